@@ -1,0 +1,168 @@
+"""Every private name of torch that we use. tests/test_torch_canaries.py checks each."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.source import AttrSource, FloatTensorSource
+from torch._functorch._aot_autograd.schemas import MutationType, OutputType
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, auto_functionalized_v2_dense
+from torch._inductor import config as inductor_config
+from torch._library._out_variant import get_out_arg_names, to_out_variant
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import compute_required_storage_length
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "auto_functionalized_v2",
+    "auto_functionalized_v2_dense",
+    "compute_required_storage_length",
+    "detect_fake_mode",
+    "get_out_arg_names",
+    "to_out_variant",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+disable_autocast = torch._C._DisableAutocast
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+outside_dispatch_modes = _disable_current_modes
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the op is only a sequence of other ops."""
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+
+
+def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def call_cpu_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run the op's body with dispatch modes still on, so that they see what it calls."""
+    return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def revive_storage(weak_pointer: int) -> torch.UntypedStorage | None:
+    """The storage behind a StorageWeakRef, if anything still holds it."""
+    storage: torch.UntypedStorage | None = torch.UntypedStorage._new_with_weak_ptr(weak_pointer)
+    return storage
+
+
+def borrow_cpu_storage(address: int, size: int) -> torch.UntypedStorage:
+    """Memory that someone else owns."""
+    return torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+
+
+def has_static_address(placeholder: Node) -> bool:
+    """Whether Dynamo knows this input as a parameter, a buffer or a tensor marked static."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def input_name(placeholder: Node) -> str:
+    """The input as the user's code reaches it, such as `self.layers.0.weight`."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    path = re.sub(r"\._(modules|parameters|buffers)|^[LG](?=\[)", "", source.name if source else placeholder.name)
+    return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".")
+
+
+def graph_break_reason(module: GraphModule) -> str | None:
+    """Why Dynamo ended this graph before the function's end, if it did."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    return ending.reason.strip().splitlines()[0] if ending and ending.graph_break else None
+
+
+def is_module_float(placeholder: Node) -> bool:
+    """Whether this input is a float attribute that is a tensor only because of `dynamic=True`."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    source = source.base if isinstance(source, FloatTensorSource) else source
+    wrapped = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return wrapped and isinstance(source, AttrSource) and not dynamo_config.assume_static_by_default
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How a functional graph's inputs and outputs relate to its caller's."""
+
+    direct: bool
+    """The graph can be called in the original's place, with none of AOTAutograd's wrappers."""
+    static_inputs: frozenset[int]
+    aliasing_outputs: frozenset[int]
+    """Outputs that the wrappers rebuild as views of an input."""
+
+
+def functionalise(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    compiler: Callable[[GraphModule, Convention], Callable[..., Any]],
+) -> Callable[..., Any]:
+    """Give `compiler` the functional ATen form of an inference graph. Input mutations stay, as final copies."""
+
+    def compile_functional(functional: GraphModule, functional_inputs: Sequence[Any]) -> Callable[..., Any]:
+        metadata = TracingContext.get().fw_metadata
+        assert metadata is not None
+        same_inputs = len(functional_inputs) == len(inputs) and not metadata.tokens
+        direct = (
+            same_inputs
+            and not any(isinstance(each, torch.Tensor) and _is_subclass(each) for each in inputs)
+            and all(info.mutation_type != MutationType.MUTATED_OUT_GRAPH for info in metadata.input_info)
+            and all(info.output_type == OutputType.non_alias for info in metadata.output_info)
+            and metadata.grad_enabled_mutation is None
+        )
+        first_output = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
+        aliasing = {
+            first_output + index
+            for index, info in enumerate(metadata.output_info)
+            if info.output_type in (OutputType.is_input, OutputType.alias_of_input)
+        }
+        placeholders = module.graph.find_nodes(op="placeholder") if same_inputs else []
+        static = {index for index, node in enumerate(placeholders) if has_static_address(node)}
+        compiled = compiler(functional, Convention(direct, frozenset(static), frozenset(aliasing)))
+
+        def boxed(args: list[Any]) -> Any:
+            return compiled(*args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    context = TracingContext.try_get() or TracingContext(detect_fake_mode(inputs))
+    # vLLM turns the second form of auto-functionalisation off, and only that one can be undone without a copy.
+    with tracing(context), inductor_config.patch(enable_auto_functionalized_v2=True):
+        return aot_module_simplified(
+            module,
+            inputs,
+            fw_compiler=compile_functional,  # type: ignore[arg-type]
+            keep_inference_input_mutations=True,
+        )
+
+
+def _is_subclass(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "__tensor_flatten__")

@@ -1,0 +1,69 @@
+"""What `torch.compile(backend="ascend")` and `explain` call."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from ascend_compile._torch import graph_break_reason
+from ascend_compile.errors import AscendCompileError
+from ascend_compile.options import Options
+from ascend_compile.passes import RULE_NAMES
+from ascend_compile.pipeline import Compilation
+from ascend_compile.report import Report
+from ascend_compile.runtime.target import Target
+from ascend_compile.targets.cpu import CpuTarget
+
+
+def ascend(
+    module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """The backend. It takes and ignores `mode`, Inductor's presets, which libraries pass by default."""
+    target = select_target(Options.parse(options, RULE_NAMES), inputs, guarded=True)
+    require_device(target, inputs)
+    return Compilation(target, capture=True).compile(module, inputs)
+
+
+def _device_types(inputs: Sequence[Any]) -> set[str]:
+    return {each.device.type for each in inputs if isinstance(each, Tensor)}
+
+
+def select_target(options: Options, inputs: Sequence[Any], *, guarded: bool) -> Target:
+    if options.graph_mode == "ge":
+        raise ValueError('graph_mode "ge" is torchair\'s, and needs the NPU target. On a CPU use "aclgraph" or "eager".')
+    return CpuTarget(options, guarded=guarded)
+
+
+def require_device(target: Target, inputs: Sequence[Any]) -> None:
+    devices = _device_types(inputs) - {"meta"}
+    if devices - {"cpu", target.device_type} or (devices and target.device_type not in devices):
+        raise AscendCompileError(
+            f"The target is {target.device_type!r}, but the model's tensors are on {', '.join(sorted(devices))}. "
+            'Backend "ascend" serves Ascend NPUs and CPUs; explain() plans for an NPU on any machine.'
+        )
+
+
+def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Callable[..., Report]:
+    options = dataclasses.replace(Options.parse(given, RULE_NAMES), cache_dir=None)
+
+    def explain(*args: Any, **kwargs: Any) -> Report:
+        compilations = []
+
+        def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            compilation = Compilation(select_target(options, inputs, guarded=True), capture=True)
+            compiled = compilation.compile(module, inputs)
+            if reason := graph_break_reason(module):
+                compilation.report.fall_back("a graph break", reason)
+            compilations.append(compilation)
+            return compiled
+
+        torch.compile(model, backend=backend, dynamic=False, isolate_recompiles=True)(*args, **kwargs)
+        report = Report()
+        for compilation in compilations:
+            report.absorb(compilation.report)
+        return report
+
+    return explain

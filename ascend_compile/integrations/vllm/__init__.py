@@ -1,0 +1,2 @@
+def cpu_platform(): return None
+def register(): pass

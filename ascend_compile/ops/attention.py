@@ -1,0 +1,79 @@
+"""Attention over dense keys and values, as in a model with a static cache or with none."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ascend_compile.ops.definition import op, wide
+
+
+def _result(query: Tensor, value: Tensor) -> Tensor:
+    """Token-major, so that the transpose and reshape which models do next are views."""
+    batch, heads, tokens, _ = query.shape
+    return query.new_empty((batch, tokens, heads, value.shape[-1])).transpose(1, 2)
+
+
+def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    def heads(count: int, tokens: int) -> Tensor:
+        return torch.randn(2, count, tokens, 64, dtype=dtype)
+
+    seen = torch.arange(32) < torch.tensor([20, 7]).view(2, 1, 1, 1)
+    yield heads(4, 1), heads(2, 32), heads(2, 32), seen, 0.125, False
+    yield heads(4, 9), heads(4, 9), heads(4, 9), None, 0.2, True
+    yield heads(4, 5), heads(1, 11), heads(1, 11), None, 0.125, False
+    yield heads(2, 3), heads(2, 7), heads(2, 7), torch.randn(1, 2, 3, 7, dtype=dtype), 0.125, False
+
+
+@op(
+    fake=lambda query, key, value, *_: _result(query, value),
+    samples=_samples,
+    query="B N S D",
+    key="B H L D",
+    value="B H L Dv",
+)
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    """torch's scaled_dot_product_attention with grouped heads. The mask has four dimensions and broadcasts."""
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(wide(query).dtype)
+    attended = F.scaled_dot_product_attention(
+        wide(query), wide(key), wide(value), mask, scale=scale, is_causal=causal, enable_gqa=True
+    )
+    return _result(query, value).copy_(attended)
+
+
+def _write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for positions in (torch.tensor([19]), torch.arange(3, 8)):
+        query, key, value = (torch.randn(2, heads, len(positions), 64, dtype=dtype) for heads in (4, 2, 2))
+        key_cache, value_cache = (torch.randn(2, 2, 32, 64, dtype=dtype) for _ in range(2))
+        mask = (torch.arange(32) <= positions[:, None])[None, None]
+        yield query, key, value, key_cache, value_cache, positions, mask, 0.125, False
+
+
+@op(
+    fake=lambda query, key, value, *_: _result(query, value),
+    samples=_write_samples,
+    writes=("key_cache", "value_cache"),
+    query="B N S D",
+    key_cache="B H L D",
+    value_cache="B H L Dv",
+    positions="W",
+)
+def attention_kv_write(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    positions: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+) -> Tensor:
+    """Write key and value at `positions` of the caches, then attend to the caches."""
+    key_cache[:, :, positions] = key
+    value_cache[:, :, positions] = value
+    attended: Tensor = attention.reference(query, key_cache, value_cache, mask, scale, causal)
+    return attended

@@ -1,0 +1,141 @@
+"""Declare an op once: schema, reference, result shapes, samples and tolerance."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile._torch import OpOverload
+
+_LIBRARY = torch.library.Library("ascend", "DEF")
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+Samples = Callable[[torch.dtype], Iterator[tuple[Any, ...]]]
+
+OPS: dict[OpOverload, "Op"] = {}
+"""Each op, by its functional overload and by its in-place one."""
+
+
+class Op:
+    """An operation that passes emit and targets lower.
+
+    Passes work on functional graphs, so an op that writes caches has two overloads. `functional` returns
+    updated copies of the caches after its own results. `in_place` is the reference's own form.
+    """
+
+    def __init__(
+        self,
+        reference: Callable[..., Any],
+        fake: Callable[..., Any],
+        samples: Samples,
+        writes: tuple[str, ...],
+        real_rows: Callable[..., Any],
+        shapes: Mapping[str, str],
+    ) -> None:
+        self.real_rows = real_rows
+        self.name = reference.__name__
+        self.reference, self.fake, self.samples, self.writes, self.shapes = reference, fake, samples, writes, shapes
+        self.parameters = list(inspect.signature(reference).parameters)
+        self.written = [self.parameters.index(name) for name in writes]
+        schema = torch.library.infer_schema(reference, mutates_args=writes)
+        self.functional = self.in_place = _define(self.name + "_" * bool(writes), schema, reference, fake)
+        self.result_count = schema.split(" -> ")[1].count("Tensor")
+        if writes:
+            arguments = torch.library.infer_schema(reference, mutates_args=()).split(" -> ")[0]
+            returns = ", ".join(["Tensor"] * (self.result_count + len(writes)))
+            self.functional = _define(
+                self.name,
+                f"{arguments} -> ({returns})",
+                self._on_copies(reference, torch.clone),
+                self._on_copies(fake, torch.empty_like),
+            )
+        OPS[self.functional] = OPS[self.in_place] = self
+
+    def _on_copies(self, function: Callable[..., Any], copy: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
+        def functional(*args: Any) -> tuple[Tensor, ...]:
+            copied = [copy(arg) if index in self.written else arg for index, arg in enumerate(args)]
+            return (*results_of(function(*copied)), *(copied[index] for index in self.written))
+
+        return functional
+
+    def tolerance(self, dtype: torch.dtype) -> float:
+        """The error that a lowering may have, relative to the reference's largest value."""
+        return _TOLERANCE[dtype]
+
+    def __repr__(self) -> str:
+        return f"ascend.{self.name}"
+
+
+def results_of(returned: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+    if returned is None:
+        return ()
+    return (returned,) if isinstance(returned, Tensor) else tuple(returned)
+
+
+def _define(name: str, schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
+    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ascend::{name}", fake, lib=_LIBRARY)
+    overload: OpOverload = getattr(torch.ops.ascend, name).default
+    return overload
+
+
+def op(
+    *,
+    fake: Callable[..., Any],
+    samples: Samples,
+    writes: tuple[str, ...] = (),
+    real_rows: Callable[..., Any] = lambda *_: ...,
+    **shapes: str,
+) -> Callable[[Callable[..., Any]], Op]:
+    """Make an op of its reference.
+
+    `real_rows` gives the index of the results' rows that are not padding. `shapes` names each tensor's
+    dimensions, for targets to state their limits in.
+    """
+    return lambda reference: Op(reference, fake, samples, writes, real_rows, shapes)
+
+
+def like_input(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def wide(x: Tensor) -> Tensor:
+    """References compute in float32 or better, and round once."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Call:
+    """An op with its arguments, whose tensors may be fake."""
+
+    op: Op
+    args: tuple[Any, ...]
+
+    def __getitem__(self, parameter: str) -> Any:
+        return self.args[self.op.parameters.index(parameter)]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.args[0].dtype
+        return dtype
+
+    def sizes(self) -> dict[str, Any]:
+        """The value of each named dimension and integer argument. `rows` stands for a leading `...`."""
+        sizes: dict[str, Any] = {}
+        for name, value in zip(self.op.parameters, self.args, strict=True):
+            if isinstance(value, int | float):
+                sizes[name] = value
+            elif value is not None and name in self.op.shapes:
+                labels = self.op.shapes[name].split()
+                shape = list(value.shape)
+                if labels[0] == "...":
+                    leading = len(shape) - len(labels) + 1
+                    labels, shape = ["rows", *labels[1:]], [math.prod(shape[:leading]), *shape[leading:]]
+                for label, size in zip(labels, shape, strict=True):
+                    sizes.setdefault(label, size)
+        return sizes

@@ -1,0 +1,38 @@
+"""RMSNorm."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile.ops.definition import like_input, op, wide
+
+
+def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    yield torch.randn(5, 128, dtype=dtype), torch.randn(128, dtype=dtype), 1e-6, 0.0
+    yield 1e-2 * torch.randn(2, 3, 64, dtype=dtype), torch.randn(64), 3e-4, 1.0
+    yield torch.randn(3, 2, 70, dtype=dtype)[..., 3:36], None, 1e-5, 0.0
+
+
+@op(fake=like_input, samples=_samples, x="... D", weight="D")
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
+    """x / sqrt(mean(x^2) + eps) * (weight_offset + weight), over the last dimension."""
+    normed = wide(x) * torch.rsqrt(wide(x).square().mean(-1, keepdim=True) + eps)
+    if weight is not None:
+        normed = normed * (wide(weight) + weight_offset)
+    return normed.to(x.dtype).contiguous()
+
+
+def _add_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for x, *rest in _samples(dtype):
+        yield x, x.std() * torch.randn_like(x), *rest
+
+
+@op(fake=lambda x, *_: (like_input(x), like_input(x)), samples=_add_samples, x="... D", weight="D")
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual, and that sum."""
+    total = wide(x) + residual
+    return rms_norm.reference(total, weight, eps, weight_offset).to(x.dtype), total.to(x.dtype).contiguous()

@@ -1,0 +1,66 @@
+"""The backend's options, checked."""
+
+import difflib
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+CHIPS = ("A2", "A3", "A5", "310P")
+_CHOICES = {"target": ("auto", "cpu", "npu"), "chip": CHIPS, "graph_mode": ("aclgraph", "ge", "eager")}
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/options.md says what each means."""
+
+    target: str = "auto"
+    chip: str | None = None
+    graph_mode: str = "aclgraph"
+    disable_passes: tuple[str, ...] = ()
+    freeze_weights: bool = False
+    strict: bool = False
+    verify: bool = False
+    cache_dir: Path | None = field(default_factory=lambda: platformdirs.user_cache_path("ascend_compile"))
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | None, rule_names: Collection[str]) -> "Options":
+        if given is None:
+            return cls()
+        if not isinstance(given, Mapping):
+            raise TypeError(f"ascend_compile's options must be a dict, not {type(given).__name__}")
+        for name in given:
+            require_choice("option", name, [option.name for option in fields(cls)])
+        return cls(**{name: _checked(name, value, rule_names) for name, value in given.items()})
+
+
+def _checked(name: str, value: Any, rule_names: Collection[str]) -> Any:
+    if value is None and name in ("chip", "cache_dir"):
+        return None
+    if name in _CHOICES:
+        return require_choice(name, value, _CHOICES[name])
+    if name == "disable_passes":
+        names = [value] if isinstance(value, str) else value or ()
+        if not isinstance(names, Collection):
+            raise TypeError(f"Option disable_passes must be a list of rule names, not {value!r}")
+        return tuple(sorted({require_choice("rule", rule, rule_names) for rule in names}))
+    if name == "cache_dir":
+        if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+            raise TypeError(f"Option cache_dir must be a folder's path, or None for no cache, not {value!r}")
+        return Path(value).expanduser().absolute()
+    if not isinstance(value, bool):
+        raise TypeError(f"Option {name} must be True or False, not {value!r}")
+    return value
+
+
+def require_choice(kind: str, value: Any, choices: Collection[str]) -> str:
+    """`value` if it is one of `choices`; otherwise an error that suggests the nearest."""
+    if isinstance(value, str) and value in choices:
+        return value
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(value).casefold(), by_folded, n=1, cutoff=0.4)
+    suggestion = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    raise ValueError(f"Unknown {kind} {value!r}.{suggestion} The choices are: {', '.join(choices)}.")

@@ -1,0 +1,48 @@
+"""The passes, and the order in which the rules run."""
+
+from ascend_compile.passes import attention, gated_activation, linear, quick_gelu, rms_norm, rope
+from ascend_compile.passes.canonical import canonicalise
+from ascend_compile.report import Refusal, Report
+from ascend_compile.rewrite.emit import Context
+from ascend_compile.rewrite.nodes import source_line
+from ascend_compile.rewrite.rule import apply_rule
+from ascend_compile.rewrite.verify import Verifier
+
+# Single ops are recognised first, then fused with their neighbours. The graph is tidied between the stages.
+STAGES = (
+    (
+        linear.linear,
+        quick_gelu.quick_gelu,
+        rms_norm.rms_norm,
+        rope.rope_of_whole_heads,
+        rope.rope_of_halves,
+        rope.rope_of_complex_pairs,
+        attention.attention,
+    ),
+    (
+        gated_activation.gated_activation,
+        rms_norm.add_rms_norm,
+        rope.partial_rope,
+        attention.grouped_heads,
+    ),
+    (attention.dense_kv_write, attention.paged_kv_write),
+)
+RULE_NAMES = tuple(dict.fromkeys(rule.name for stage in STAGES for rule in stage))
+
+
+def fuse(context: Context, disabled: tuple[str, ...], report: Report) -> None:
+    """Apply every rule that is not disabled to a functional graph."""
+    verifier = Verifier(context.graph)
+    for stage in STAGES:
+        canonicalise(context)
+        for rule in stage:
+            if rule.name in disabled:
+                continue
+            outcome = apply_rule(rule, context)
+            if outcome.fired:
+                verifier.check(rule.name)
+            if rule.counted:
+                report.fused.update([rule.name] * outcome.fired)
+                report.refused += [Refusal(rule.name, reason, source_line(node)) for node, reason in outcome.refused]
+    canonicalise(context)
+    verifier.check("canonicalising")

@@ -1,0 +1,159 @@
+"""Recognise attention that is written out, and fuse attention with the write to its KV cache."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ascend_compile import ops
+from ascend_compile.passes.formulas import reshape
+from ascend_compile.rewrite.emit import Emit, Refused, require
+from ascend_compile.rewrite.nodes import arguments, calls, fake, operand, tensor
+from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Scalar, Value
+from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.sizes import inverse, is_one
+
+aten = torch.ops.aten
+
+query, key, value, mask, scale, causal = map(Argument, ("query", "key", "value", "mask", "scale", "causal"))
+
+_product = Call(aten.bmm.default, query, Argument("transposed_key"))
+_scores = (_product | reshape(_product)).named("scores")
+_scaled = _scores * Scalar("factor") | _scores / Scalar("divisor") | _scores
+_masked = _scaled + Value("bias") | Call(aten.masked_fill.Scalar, _scaled, Argument("hidden"), -torch.inf) | _scaled
+_softmax = Call(aten._softmax.default, _masked, Argument("dim")).named("weights")
+
+
+@rule(Call(aten.bmm.default, _softmax | reshape(_softmax), value))
+def attention(
+    emit: Emit,
+    query: Node,
+    transposed_key: Node,
+    value: Node,
+    scores: Node,
+    weights: Node,
+    dim: int,
+    factor: float | None,
+    divisor: float | None,
+    bias: Node | None,
+    hidden: Node | None,
+) -> Node:
+    shape = tensor(scores).shape
+    (flat, tokens, depth), length = tensor(query).shape, tensor(transposed_key).shape[-1]
+    require(len(shape) in (3, 4) and emit.sizes.equal(shape[-2:], (tokens, length)), "the scores are regrouped")
+    require(emit.sizes.equal(tensor(weights).shape, shape), "the mask broadcasts the scores")
+    require(emit.sizes.equal(tensor(value).shape[:2], (flat, length)), "the weights are regrouped")
+    require(dim % len(shape) == len(shape) - 1, f"the softmax is over dimension {dim}, not the keys")
+    require(divisor != 0, "the scores are divided by 0")
+    heads = [1, *shape[:-2]][-2:]
+    query, transposed_key, value = emit.promoted(query, transposed_key, value)
+    mask = emit(aten.logical_not.default, hidden) if hidden else bias
+    attended = emit(
+        ops.attention,
+        emit.reshape(query, (*heads, tokens, depth)),
+        emit.permute(emit.reshape(transposed_key, (*heads, depth, length)), (0, 1, 3, 2)),
+        emit.reshape(value, (*heads, *tensor(value).shape[1:])),
+        mask and emit.reshape(mask, [1, 1, 1, 1, *tensor(mask).shape][-4:]),
+        (1.0 if factor is None else factor) / (divisor or 1),
+        False,
+    )
+    return emit.reshape(attended, tensor(emit.root).shape)
+
+
+def _repeated(name: str) -> Pattern:
+    return reshape(Call(aten.expand.default, Argument(name)).named(f"{name}_copies"))
+
+
+@rule(
+    Call(ops.attention.functional, query, _repeated("key"), _repeated("value"), mask, scale, causal).named("call"),
+    name="grouped_heads",
+    counted=False,
+)
+def grouped_heads(emit: Emit, call: Node, key: Node, key_copies: Node, value: Node, value_copies: Node) -> Node:
+    """Read each KV head where it lies, in place of a copy for each query head that shares it."""
+    query, repeated_key, repeated_value, *rest = call.args
+
+    def single(source: Node, copies: Node, repeated: Any) -> Node:
+        require(tensor(source).dim() == 5 and is_one(tensor(source).shape[2]), "the heads are not what is repeated")
+        batch, heads, _, *inner = tensor(source).shape
+        group = tensor(copies).shape[2]
+        require(emit.sizes.equal(tensor(copies).shape, (batch, heads, group, *inner)), "more than heads is repeated")
+        require(emit.sizes.equal(tensor(repeated).shape, (batch, heads * group, *inner)), "the copies are regrouped")
+        require(tensor(source).dtype == tensor(repeated).dtype, "the copies are cast")
+        return emit.reshape(source, (batch, heads, *inner))
+
+    key, value = single(key, key_copies, repeated_key), single(value, value_copies, repeated_value)
+    require(emit.sizes.equal(tensor(key).shape[:2], tensor(value).shape[:2]), "keys and values differ in heads")
+    return emit(ops.attention, query, key, value, *rest)
+
+
+def _written(name: str) -> Pattern:
+    write = (Call(aten.index_copy.default) | Call(aten.index_put.default) | Call(aten.slice_scatter.default)).named(name)
+    return write | Call(aten.permute.default, write, Argument("order"))
+
+
+def _parts_of_write(emit: Emit, write: Node) -> tuple[Node, int, Any, Node]:
+    """The cache, the dimension written along, the positions (a node or a range) and the new values."""
+    if calls(write, aten.index_copy.default):
+        cache, dim, positions, fresh = arguments(write)
+    elif calls(write, aten.index_put.default):
+        cache, indices, fresh, accumulate = arguments(write)
+        require(not accumulate, "the write adds to the cache")
+        given = [dim for dim, index in enumerate(indices) if index is not None]
+        require(len(given) == 1, "the write indexes more than the token dimension")
+        dim, positions = given[0], indices[given[0]]
+    else:
+        cache, fresh, dim, start, _, step = arguments(write)
+        start = 0 if start is None else start
+        require(not isinstance(start, Node) and emit.sizes.holds(start >= 0) and step == 1, "the slice is irregular")
+        return cache, dim % 4, (start, start + tensor(fresh).shape[dim]), fresh
+    indices = tensor(positions)
+    require(indices.dim() == 1 and indices.dtype in (torch.int32, torch.int64), "the positions are not a vector")
+    return cache, dim % 4, positions, fresh
+
+
+@rule(
+    Call(ops.attention.functional, query, _written("keys"), _written("values"), mask, scale, causal).named("call"),
+    name="attention_kv_write",
+)
+def dense_kv_write(emit: Emit, call: Node, keys: Node, values: Node, order: list[int] | None) -> Node:
+    query, read_keys, read_values, *rest = call.args
+    require(keys is not values, "the keys and the values are one tensor")
+    require(calls(read_keys, aten.permute.default) == calls(read_values, aten.permute.default), "the layouts differ")
+    order = order or [0, 1, 2, 3]
+    key_cache, dim, positions, key = _parts_of_write(emit, keys)
+    value_cache, value_dim, value_positions, value = _parts_of_write(emit, values)
+    require(dim == value_dim == order[2], "the write is not along the token dimension")
+    if isinstance(positions, tuple) and isinstance(value_positions, tuple):
+        require(emit.sizes.equal(positions, value_positions), "keys and values are written at different positions")
+        positions = emit(aten.arange.start, *positions, device=tensor(key_cache).device)
+    else:
+        require(positions is value_positions, "keys and values are written at different positions")
+    for cache, fresh in fake(((key_cache, key), (value_cache, value))):
+        fits = emit.sizes.equal(fresh.shape, (*cache.shape[:dim], tensor(positions).shape[0], *cache.shape[dim + 1 :]))
+        require(fits, "the new values broadcast")
+        require(fresh.dtype == cache.dtype == fake(query).dtype, "the cache's dtype is not the query's")
+    head_major = [emit.permute(each, order) for each in (key, value, key_cache, value_cache)]
+    attended, *caches = emit.unpack(emit(ops.attention_kv_write, query, *head_major, positions, *rest))
+    for write, cache in zip((keys, values), caches, strict=True):
+        emit.replace(write, emit.permute(cache, inverse(order)))
+    return attended
+
+
+_paged_write = Call(ops.kv_write.functional).named("write")
+_paged_keys, _paged_values = (Call(operator.getitem, _paged_write, index) for index in (0, 1))
+
+
+@rule(
+    Call(ops.paged_attention.functional, query, _paged_keys.named("keys"), _paged_values.named("values")).named("call"),
+    name="attention_kv_write",
+)
+def paged_kv_write(emit: Emit, call: Node, write: Node, keys: Node, values: Node) -> Node:
+    readers = [user for user in keys.users if user.target is call.target]
+    if min(readers) is not call:
+        raise Refused("an earlier layer shares this cache")
+    attended, *caches = emit.unpack(emit(ops.paged_attention_kv_write, operand(call), *write.args, *call.args[3:]))
+    for old, new in zip((keys, values), caches, strict=True):
+        emit.replace(old, new)
+    return attended

@@ -1,0 +1,55 @@
+"""Pieces of formula that several rules share."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ascend_compile.rewrite.emit import Emit
+from ascend_compile.rewrite.nodes import arguments, calls, tensor
+from ascend_compile.rewrite.pattern import Call, Inverse, Pattern
+
+aten = torch.ops.aten
+
+
+def exp(x: Pattern) -> Pattern:
+    return Call(aten.exp.default, x)
+
+
+def sigmoid(x: Pattern) -> Pattern:
+    return Call(aten.sigmoid.default, x) | Inverse(1 + exp(-x))
+
+
+def silu(x: Pattern) -> Pattern:
+    return Call(aten.silu.default, x)
+
+
+def power(x: Pattern, exponent: float) -> Pattern:
+    return Call(aten.pow.Tensor_Scalar, x, exponent)
+
+
+def reshape(x: Pattern) -> Pattern:
+    return Call(aten.reshape.default, x)
+
+
+def last_dim_slice(node: Node) -> tuple[Node, Any, Any] | None:
+    """The source, start and step of a slice of the last dimension."""
+    if not calls(node, aten.slice.Tensor):
+        return None
+    source, dim, start, _, step = arguments(node)
+    return (source, start, step) if dim == tensor(source).dim() - 1 and not isinstance(start, Node) else None
+
+
+def joined_halves(emit: Emit, low: Node, high: Node) -> Node | None:
+    """The tensor whose last dimension is `low` followed by `high`, if they are the halves of one."""
+    first, second = last_dim_slice(low), last_dim_slice(high)
+    if first is None or second is None or first[0] is not second[0]:
+        return None
+    (source, start, step), half = first, tensor(low).shape[-1]
+    if not emit.sizes.equal((step, second[2], second[1], tensor(high).shape[-1]), (1, 1, start + half, half)):
+        return None
+    if emit.sizes.equal((start, 2 * half), (0, tensor(source).shape[-1])):
+        return source
+    if not emit.sizes.holds(start >= 0):
+        return None
+    return emit(aten.slice.Tensor, source, tensor(source).dim() - 1, start, start + 2 * half, 1)

@@ -1,0 +1,28 @@
+"""Which users can tell what strides their operand has."""
+
+import torch
+from torch.fx import Node
+
+from ascend_compile import ops
+
+aten = torch.ops.aten
+
+_IGNORE_EVERY_OPERAND = {aten.mm.default, aten.bmm.default, aten.addmm.default}
+# The first operand of these gives the result its strides; the others are only read.
+_IGNORE_ALL_BUT_FIRST = {
+    aten.copy.default,
+    aten.copy_.default,
+    aten.index_copy.default,
+    aten.index_put.default,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+    ops.rope.functional,
+}
+
+
+def ignores_layout(user: Node, operand: Node) -> bool:
+    if user.target in _IGNORE_ALL_BUT_FIRST:
+        return user.args[0] is not operand
+    if op := ops.OPS.get(user.target):  # type: ignore[arg-type]
+        return all(user.args[index] is not operand for index in op.written)
+    return user.target in _IGNORE_EVERY_OPERAND

@@ -1,0 +1,1 @@
+"""Matching and rewriting of functional ATen graphs. Knows none of our ops."""

@@ -1,0 +1,143 @@
+"""Build the nodes that replace a match, and put them in its place or take them back."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from ascend_compile._torch import FakeTensorMode, is_erased
+from ascend_compile.rewrite.nodes import aliases, base_of, escapes, fake, is_view, tensor
+from ascend_compile.rewrite.sizes import Sizes, inverse, memory_order, plain, provably_equal, same_layout
+
+aten = torch.ops.aten
+
+
+class Refused(Exception):  # noqa: N818 - an outcome, not an error
+    """A rewrite does not apply here, for the reason given."""
+
+
+def require(condition: Any, reason: str) -> None:
+    if not condition:
+        raise Refused(reason)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What rewrites need to know of a graph and its target."""
+
+    graph: Graph
+    fake_mode: FakeTensorMode
+    sizes: Sizes
+    refusal: Callable[[Any, tuple[Any, ...]], str | None]
+    """Why the target would not run this op with these fake arguments, if it would not."""
+    ignores_layout: Callable[[Node, Node], bool]
+    """Whether a user's result, strides included, is the same whatever the strides of this operand."""
+
+    def layout_is_free(self, node: Node) -> bool:
+        return all(
+            self.ignores_layout(user, alias)
+            for alias in aliases(node)
+            for user in alias.users
+            if not (is_view(user) and user.target in _LAYOUT_FREE_VIEWS)
+        )
+
+
+_LAYOUT_FREE_VIEWS = {aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default}
+
+
+class Emit:
+    """Adds nodes before `root`. Nothing else in the graph changes until `commit`."""
+
+    def __init__(self, context: Context, root: Node) -> None:
+        self.context, self.root, self.sizes = context, root, context.sizes
+        self.created: list[Node] = []
+        self.replacements: dict[Node, Node] = {}
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the value being replaced."""
+        return tensor(self.root).dtype
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        target = getattr(target, "functional", target)
+        args = map_aggregate(args, plain)
+        if reason := self.context.refusal(target, fake(args)):
+            raise Refused(reason)
+        with self.context.fake_mode:
+            value = target(*fake(args), **fake(kwargs))
+        with self.context.graph.inserting_before(self.root):
+            node = self.context.graph.call_function(target, args, kwargs)
+        node.meta.update(val=value, stack_trace=self.root.meta.get("stack_trace"))
+        self.created.append(node)
+        return node
+
+    def unpack(self, node: Node) -> list[Node]:
+        return [self(operator.getitem, node, index) for index in range(len(node.meta["val"]))]
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if tensor(node).dtype == dtype else self(aten._to_copy.default, node, dtype=dtype)
+
+    def promoted(self, *nodes: Node) -> list[Node]:
+        """The operands in the one dtype that holds each of them and the result."""
+        dtype = self.dtype
+        for node in nodes:
+            require(tensor(node).is_floating_point(), f"an operand is {tensor(node).dtype}")
+            require(tensor(node).dtype.itemsize > 1, f"an operand is {tensor(node).dtype}")
+            dtype = torch.promote_types(dtype, tensor(node).dtype)
+        return [self.cast(node, dtype) for node in nodes]
+
+    def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
+        return node if provably_equal(tensor(node).shape, shape) else self(aten.reshape.default, node, list(shape))
+
+    def permute(self, node: Node, order: Sequence[int]) -> Node:
+        return node if list(order) == sorted(order) else self(aten.permute.default, node, list(order))
+
+    def replace(self, old: Node, new: Node) -> None:
+        """Plan to put `new` in place of `old`, with old's dtype and, where anything can tell, its strides."""
+        wanted = tensor(old)
+        require(self.sizes.equal(tensor(new).shape, wanted.shape), "an operand broadcasts the result to another shape")
+        new = self.cast(new, wanted.dtype)
+        if not same_layout(tensor(new), wanted) and not self.context.layout_is_free(old):
+            order = memory_order(wanted)
+            dense = self(aten.clone.default, self.permute(new, order), memory_format=torch.contiguous_format)
+            new = self.permute(dense, inverse(order))
+            require(same_layout(tensor(new), wanted), "the result's strides cannot be kept")
+        require(is_view(old) or base_of(new) in self.created or not escapes(old), "the result must be a new tensor")
+        self.replacements[old] = new
+
+    def commit(self) -> None:
+        users = [user for old in self.replacements for user in old.users if user not in self.replacements]
+        first_use = min((user for user in users if user not in self.created and not self._dies(user)), default=self.root)
+        if first_use < self.root:
+            operands = {each for node in self.created for each in node.all_input_nodes} - set(self.created)
+            require(all(each < first_use for each in operands), "an inner value is needed before the operands are ready")
+            for node in self.created:
+                first_use.prepend(node)
+        for old, new in self.replacements.items():
+            old.replace_all_uses_with(new, delete_user_cb=lambda user: user not in self.created)
+        for node in (*self.replacements, *reversed(self.created)):
+            erase_if_unused(node)
+
+    def _dies(self, node: Node) -> bool:
+        """Whether only replaced values depend on this node."""
+        if node in self.replacements:
+            return True
+        return node < self.root and bool(node.users) and all(map(self._dies, node.users))
+
+    def abandon(self) -> None:
+        for node in reversed(self.created):
+            self.context.graph.erase_node(node)
+
+
+def erase_if_unused(node: Node) -> None:
+    """Erase a node that nothing needs, then whatever only it needed."""
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if not is_erased(node) and not node.users and node.op != "placeholder" and not node.is_impure():
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)

@@ -1,0 +1,132 @@
+"""Questions about single nodes."""
+
+import operator
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ascend_compile._torch import OpOverload, schema, tree_leaves
+
+aten = torch.ops.aten
+
+ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+def fake(argument: Any) -> Any:
+    """An argument with each node replaced by its fake value."""
+    return map_arg(argument, lambda node: node.meta.get("val"))
+
+
+def tensor(node: Node) -> Tensor:
+    value: Tensor = node.meta["val"]
+    return value
+
+
+def is_tensor(argument: Any) -> bool:
+    return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
+
+
+def calls(node: Any, *targets: Any) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and node.target in targets
+
+
+def operand(node: Node, index: int = 0) -> Node:
+    argument = node.args[index]
+    assert isinstance(argument, Node)
+    return argument
+
+
+def arguments(node: Node) -> list[Any]:
+    """Every argument of a call in the order of its schema, defaults included."""
+    if not isinstance(node.target, OpOverload):
+        return list(node.args)
+    rest = schema(node.target).arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+def packet(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_aten(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims")
+
+
+def has_tag(node: Node, tag: torch.Tag) -> bool:
+    return isinstance(node.target, OpOverload) and tag in node.target.tags
+
+
+def is_view(node: Node) -> bool:
+    """Whether the result may share the memory of the first operand."""
+    if node.target is operator.getitem:
+        return is_view(operand(node))
+    return isinstance(node.target, OpOverload) and (node.target.is_view or node.target is aten._unsafe_view.default)
+
+
+def is_cast(node: Any) -> bool:
+    """Whether this is the canonical form of a change between floating-point dtypes."""
+    return (
+        calls(node, aten._to_copy.default)
+        and node.kwargs.keys() == {"dtype"}
+        and tensor(node).is_floating_point()
+        and tensor(operand(node)).is_floating_point()
+    )
+
+
+def holds_exactly(wider: torch.dtype, narrower: torch.dtype) -> bool:
+    return wider == narrower or (wider.itemsize >= 4 and wider.itemsize > narrower.itemsize)
+
+
+def unwidened(node: Node) -> Node:
+    """The value before any cast that loses nothing."""
+    while is_cast(node) and holds_exactly(tensor(node).dtype, tensor(operand(node)).dtype):
+        node = operand(node)
+    return node
+
+
+def base_of(node: Node) -> Node:
+    """The node that allocates this one's memory."""
+    while is_view(node):
+        node = operand(node)
+    return node
+
+
+def aliases(node: Node) -> Iterator[Node]:
+    """The node and all the views taken of it."""
+    yield node
+    for user in node.users:
+        if is_view(user) and user.args[0] is node:
+            yield from aliases(user)
+
+
+def escapes(node: Node) -> bool:
+    """Whether the caller gets this memory, or it is read after inputs have been overwritten."""
+    return any(
+        user.op == "output" or user.target is aten.copy_.default for alias in aliases(node) for user in alias.users
+    )
+
+
+def launches_kernel(node: Node) -> bool:
+    if node.op != "call_function" or node.target is operator.getitem or is_view(node) or packet(node) in ALLOCATIONS:
+        return False
+    return any(isinstance(value, Tensor) for value in tree_leaves(node.meta.get("val"))) or (
+        node.meta.get("val") is None and any(map(is_tensor, node.all_input_nodes)) and not _is_assertion(node)
+    )
+
+
+def _is_assertion(node: Node) -> bool:
+    return packet(node) in (aten._assert_tensor_metadata, aten._assert_scalar)
+
+
+def source_line(node: Node) -> str:
+    """The innermost line of the model's own code that made this node."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not Path(frame[0]).is_relative_to(Path(torch.__file__).parent)] or frames
+    return f"{own[-1][0]}:{own[-1][1]}" if own else "unknown"

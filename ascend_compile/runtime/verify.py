@@ -1,0 +1,48 @@
+"""Check a lowering against its op's reference."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile.errors import VerificationError
+from ascend_compile.ops import Op, results_of
+
+
+def relative_error(op: Op, run: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, float]:
+    """What `run` returns, and its worst error in a result or a written cache, as a share of the largest value."""
+    copies = [each.detach().to("cpu", copy=True) if isinstance(each, Tensor) else each for each in args]
+    returned = run(*args)
+    expected = (*results_of(op.reference(*copies)), *(copies[index] for index in op.written))
+    actual = (*results_of(returned), *(args[index] for index in op.written))
+    real = op.real_rows(*copies)
+    errors = [_error(*pair, real if index < op.result_count else ...) for index, pair in enumerate(zip(actual, expected, strict=True))]
+    return returned, max(errors)
+
+
+def _error(actual: Tensor, expected: Tensor, rows: Any) -> float:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return torch.inf
+    actual, expected = actual.cpu()[rows].double(), expected[rows].double()
+    # Padding and unwritten cache slots may hold anything, and nothing is asked of what follows from them.
+    finite = expected.isfinite()
+    if not finite.any():
+        return 0.0
+    difference = (actual[finite] - expected[finite]).abs().nan_to_num(torch.inf).max()
+    return float(difference / expected[finite].abs().max().clamp(min=torch.finfo(torch.float32).tiny))
+
+
+def verified(op: Op, run: Callable[..., Any], label: str) -> Callable[..., Any]:
+    """`run`, raising if it differs from the reference."""
+
+    def verify(*args: Any) -> Any:
+        returned, error = relative_error(op, run, args)
+        if error > op.tolerance(args[0].dtype):
+            raise VerificationError(
+                f"{label} differs from the reference of {op!r}: its error is {error:.3g} of the largest value, "
+                f"and {op.tolerance(args[0].dtype):.3g} is allowed"
+            )
+        return returned
+
+    return verify

@@ -1,0 +1,183 @@
+"""Capture and replay on the CPU, with the rules of an ACL graph: fixed addresses and frozen scalars.
+
+A capture runs the step and records it. Memory that the step allocated and dropped is then planned into a
+pool's arena, and the steps go to a native tape, whose replay is one call.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile._torch import (
+    OpOverload,
+    borrow_cpu_storage,
+    get_out_arg_names,
+    revive_storage,
+    schema,
+    to_out_variant,
+    tree_map_only,
+)
+from ascend_compile.counters import count
+from ascend_compile.errors import CaptureError
+from ascend_compile.runtime.memory import Lifetime, plan
+from ascend_compile.runtime.target import Capture
+from ascend_compile.targets.cpu.build import native
+from ascend_compile.targets.cpu.recorder import Buffer, Place, Recorder, Step
+
+aten = torch.ops.aten
+
+# Pages that are never touched cost nothing, so a pool reserves enough for larger graphs to join it later.
+_RESERVED_BYTES = 1 << 30
+# Beside pointwise ops, those whose out= form is known to keep the destination's shape and strides.
+_WRITE_DIRECTLY = {aten.mm, aten.addmm, aten.bmm, aten.cat, aten.index_select, aten._softmax, aten.gelu}
+_COPIES = {aten._to_copy.default, aten.clone.default}
+
+
+class _Capturing(threading.local):
+    recorder: Recorder | None = None
+
+
+_capturing = _Capturing()
+
+
+def launch(kernel: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
+    native().launch(kernel, tensors, scalars)
+    if recorder := _capturing.recorder:
+        recorder.add_kernel(kernel, tensors, scalars)
+
+
+def is_capturing() -> bool:
+    return _capturing.recorder is not None
+
+
+class Pool:
+    """Scratch memory for graphs that never replay at the same time."""
+
+    def __init__(self) -> None:
+        self._arena = torch.UntypedStorage(0)
+        self.used_bytes = 0
+
+    def reserve(self, size: int) -> torch.UntypedStorage:
+        if size > self._arena.nbytes():
+            self._arena = torch.UntypedStorage(max(2 * size, _RESERVED_BYTES))
+        self.used_bytes = max(self.used_bytes, size)
+        return self._arena
+
+    def scratch(self) -> Tensor:
+        """The bytes that graphs use. Nothing in them survives from one replay to the next."""
+        return torch.empty(0, dtype=torch.uint8).set_(self._arena, 0, (self.used_bytes,))
+
+
+class CpuGraph:
+    """Has the methods of `torch.accelerator.Graph`. Unlike a device's, its capture also runs the step."""
+
+    def __init__(self, pool: Pool | None = None, opens: Callable[[OpOverload], bool] = lambda _: False) -> None:
+        self._pool, self._opens = pool or Pool(), opens
+        self.reset()
+
+    def pool(self) -> Pool:
+        return self._pool
+
+    def capture_begin(self, borrowed: Sequence[Tensor] = ()) -> None:
+        if is_capturing():
+            raise CaptureError("This thread is already capturing a graph")
+        native()
+        _capturing.recorder = Recorder(borrowed, self._opens).__enter__()  # type: ignore[no-untyped-call]
+
+    def capture_end(self, outputs: Sequence[Any] = ()) -> list[Any]:
+        """Tensors of the step that are still alive keep their memory, except `outputs`, whose new places are returned."""
+        recorder = self._stop()
+        places = [recorder.place(each) if isinstance(each, Tensor) else each for each in outputs]
+        if recorder.failure:
+            raise CaptureError(recorder.failure)
+        storages = self._allocate(recorder, {each.buffer for each in places if isinstance(each, Place)})
+
+        def tensor_at(place: Place) -> Tensor:
+            empty = torch.empty(0, dtype=place.dtype, device="cpu")
+            return empty.set_(storages[place.buffer], place.offset, place.shape, place.strides)
+
+        tape = native().Tape()
+        for step in recorder.steps:
+            _add_step(tape, step, tensor_at)
+        self._tape = tape
+        count("captures")
+        return list(tree_map_only(Place, tensor_at, places))
+
+    def capture_abort(self) -> None:
+        self._stop()
+
+    def _stop(self) -> Recorder:
+        recorder, _capturing.recorder = _capturing.recorder, None
+        assert recorder is not None
+        recorder.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        return recorder
+
+    def _allocate(self, recorder: Recorder, outputs: set[Buffer]) -> dict[Buffer, torch.UntypedStorage]:
+        self._memory, scratch = list(recorder.held), []
+        for buffer in recorder.buffers.values():
+            survivor = revive_storage(buffer.reference.cdata) if buffer.allocated else None
+            if survivor is not None and buffer not in outputs:
+                self._memory.append(survivor)
+            elif buffer.allocated:
+                scratch.append(buffer)
+        offsets, size = plan([Lifetime(buffer.size, buffer.first, buffer.last) for buffer in scratch])
+        arena = self._pool.reserve(size)
+        self._memory.append(arena)
+        moved = {buffer: arena.data_ptr() + offset for buffer, offset in zip(scratch, offsets, strict=True)}
+        return {each: borrow_cpu_storage(moved.get(each, each.address), each.size) for each in recorder.buffers.values()}
+
+    def replay(self) -> None:
+        if self._tape is None:
+            raise CaptureError("This graph has not been captured")
+        self._tape.replay()
+        count("replays")
+
+    def reset(self) -> None:
+        self._tape: Any = None
+        self._memory: list[torch.UntypedStorage] = []
+
+
+def _add_step(tape: Any, step: Step, tensor_at: Callable[[Place], Tensor]) -> None:
+    args, kwargs, results = tree_map_only(Place, tensor_at, (step.args, step.kwargs, step.results))
+    op = step.target
+    if isinstance(op, str):
+        tape.add_kernel(op, *args)
+        return
+    if op in _COPIES:
+        op, args, kwargs, results = aten.copy_.default, (results[0], args[0]), {}, ()
+    elif len(results) == 1 and (direct := _out_variant(op)):
+        op, kwargs, results = direct, {**kwargs, get_out_arg_names(direct)[0]: results[0]}, ()
+    tape.add_operator(schema(op).name, schema(op).overload_name, tuple(args), kwargs, results)
+
+
+@functools.cache
+def _out_variant(op: OpOverload) -> OpOverload | None:
+    direct = op.namespace == "aten" and (torch.Tag.pointwise in op.tags or op.overloadpacket in _WRITE_DIRECTLY)
+    return to_out_variant(op) if direct and not schema(op).is_mutable else None
+
+
+class CpuDevice:
+    def __init__(self) -> None:
+        self.pool, self.pool_lock = Pool(), threading.Lock()
+
+    is_capturing = staticmethod(is_capturing)
+
+    def capture(self, step: Callable[[], Sequence[Any]], borrowed: Sequence[Tensor]) -> Capture:
+        graph = CpuGraph(self.pool)
+        graph.capture_begin(borrowed)
+        try:
+            results = step()
+        except BaseException:
+            graph.capture_abort()
+            raise
+        try:
+            return Capture(results, graph, graph.capture_end(results))
+        except CaptureError as error:
+            return Capture(results, failure=str(error))
+
+
+DEVICE = CpuDevice()

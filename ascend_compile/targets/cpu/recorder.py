@@ -1,0 +1,129 @@
+"""Record the kernels and operators that a step runs, with where each operand lies."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ascend_compile._torch import (
+    OpOverload,
+    TorchDispatchMode,
+    call_composite,
+    call_cpu_kernel,
+    is_composite,
+    schema,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
+from ascend_compile.rewrite.nodes import ALLOCATIONS
+
+aten = torch.ops.aten
+
+_MOVES_MEMORY = {aten.set_, aten.resize_, aten.resize_as_}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A storage that the step touches."""
+
+    reference: StorageWeakRef
+    address: int
+    size: int
+    first: int
+    last: int
+    allocated: bool
+    """By the step itself, so that a replay may keep it elsewhere."""
+
+
+@dataclass(frozen=True)
+class Place:
+    buffer: Buffer
+    dtype: torch.dtype
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
+
+
+@dataclass
+class Step:
+    """A launch of a native kernel, or a call of an operator. Places stand for the tensors."""
+
+    target: str | OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    results: Sequence[Place | None] = ()
+
+
+class Recorder(TorchDispatchMode):
+    """Lets the step run, and lists what it launches. Host reads make the list useless, and set `failure`."""
+
+    def __init__(self, borrowed: Sequence[Tensor], opens: Callable[[OpOverload], bool]) -> None:
+        """`opens` picks the operators whose Python body runs now only, as on a device, and not at each replay."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.steps: list[Step] = []
+        self.buffers: dict[int, Buffer] = {}
+        self.held: list[torch.UntypedStorage] = []
+        self.failure = ""
+        self._borrowed, self._opens = set(map(storage_id, borrowed)), opens
+
+    def place(self, tensor: Tensor, *, allocated: bool = False) -> Place | None:
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or not tensor.is_cpu:
+            return self._fail("a tensor is not a plain, dense CPU tensor")
+        if tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested:
+            return self._fail("a tensor is conjugated, negated, quantised or nested")
+        storage, now = tensor.untyped_storage(), len(self.steps)
+        # The weak reference also keeps this id from being given to another storage.
+        buffer = self.buffers.get(storage_id(tensor))
+        if buffer is None:
+            buffer = Buffer(StorageWeakRef(storage), storage.data_ptr(), storage.nbytes(), now, now, allocated)
+            self.buffers[storage_id(tensor)] = buffer
+            if not allocated and storage_id(tensor) not in self._borrowed:
+                self.held.append(storage)
+        elif buffer.address != storage.data_ptr():
+            return self._fail("a tensor is resized")
+        buffer.last = now
+        return Place(buffer, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def _fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+
+    def add_kernel(self, name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
+        self.steps.append(Step(name, ([None if each is None else self.place(each) for each in tensors], scalars)))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_composite(op) or self._opens(op):
+            with self:
+                return (call_composite if is_composite(op) else call_cpu_kernel)(op, *args, **kwargs)
+        result = op(*args, **kwargs)
+        if op.is_view or op is aten._unsafe_view.default or op.namespace == "profiler":
+            return result
+        if op.overloadpacket in _MOVES_MEMORY:
+            self._fail(f"{op} moves a tensor")
+        elif reason := _host_read(op, args, result):
+            self._fail(reason)
+        elif op.overloadpacket in ALLOCATIONS:
+            self.place(result, allocated=True)
+        elif torch.Tag.inplace_view not in op.tags:
+            self._add_operator(op, args, kwargs, result)
+        return result
+
+    def _add_operator(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
+        args, kwargs = tree_map_only(Tensor, self.place, (args, kwargs))
+        operands = {each.buffer for each in tree_leaves((args, kwargs)) if isinstance(each, Place)}
+        returned = tree_leaves(result) if schema(op).returns else ()
+        places = [self.place(each, allocated=True) if isinstance(each, Tensor) else None for each in returned]
+        results = [place if place and place.buffer not in operands else None for place in places]
+        self.steps.append(Step(op, args, kwargs, results if any(results) else ()))
+
+
+def _host_read(op: OpOverload, args: Any, result: Any) -> str | None:
+    if any(isinstance(each, bool | int | float | complex) for each in tree_leaves(result)):
+        return f"{op} reads a value on the host" if torch.Tag.data_dependent_output in op.tags or op.namespace != "aten" else None
+    if op is aten.index.Tensor and all(each is None or each.dtype.itemsize > 1 for each in args[1]):
+        return None
+    return f"the shape of {op}'s result depends on data" if torch.Tag.dynamic_output_shape in op.tags else None

@@ -1,0 +1,296 @@
+#include "attend.h"
+
+#include <cmath>
+
+#include "dot.h"
+
+namespace ascend {
+namespace {
+
+constexpr int64_t kKeysPerTile = 96, kScoreStride = kKeysPerTile + 16, kRowsPerItem = 32;
+constexpr int64_t kFewestKeysPerPart = 64;
+static_assert(kKeysPerTile % kColumnGrain == 0 && kKeysPerTile % kLanes == 0);
+
+// A unit of work: some queries of one sequence, with all the query heads of one KV head.
+struct Item {
+  const Sequence* sequence;
+  int64_t kv_head;
+  Range queries, keys;
+};
+
+// The running softmax of one row; its weighted sum of values follows it in memory.
+struct alignas(64) Running {
+  float largest, total;
+  float* sums() { return reinterpret_cast<float*>(this + 1); }
+};
+
+template <typename T>
+class Worker {
+ public:
+  explicit Worker(const Attention& attention)
+      : a_(attention),
+        group_(a_.query.sizes[2] / a_.keys.sizes[2]),
+        depth_(a_.query.width()),
+        width_(a_.values.width()),
+        row_floats_(sizeof(Running) / sizeof(float) + round_up(width_, 16)) {}
+
+  int64_t queries_per_item() const { return ceil_div(kRowsPerItem, group_); }
+  int64_t state_floats(int64_t queries) const { return queries * group_ * row_floats_; }
+
+  void accumulate(const Item& item, Range keys, float* state) {
+    static thread_local Scratch scratch;
+    const Sequence& sequence = *item.sequence;
+    const int64_t rows = row_count(item);
+    Vec* packed = scratch.get<Vec>(round_up(rows, kTileRows) * Step<T>::packed_vectors(depth_));
+    std::fill_n(state, rows * row_floats_, 0.f);
+    for (int64_t row = 0; row < rows; ++row) {
+      const char* query = a_.query.at(sequence.batch, sequence.first_query + query_of(item, row), head_of(item, row));
+      pack_row(reinterpret_cast<const T*>(query), depth_, row, packed);
+      running(state, row).largest = -kInfinity;
+    }
+    for (int64_t next = keys.begin; next < keys.end;) {
+      next = gather(item, {next, keys.end});
+      for (int64_t top = 0; count_ > 0 && top < rows; top += kTileRows) {
+        with_tile_rows(rows - top, [&](auto tile_rows) {
+          score<tile_rows>(packed + top * Step<T>::packed_vectors(depth_));
+          for (int row = 0; row < tile_rows; ++row) weigh(item, top + row, scores_[row], running(state, top + row));
+          add_values<tile_rows>(state + top * row_floats_);
+        });
+      }
+    }
+  }
+
+  // Merges the states that `parts` key ranges left, `stride` floats apart, and writes the rows out.
+  void finish(const Item& item, float* state, int64_t parts, int64_t stride) {
+    for (int64_t row = 0; row < row_count(item); ++row) {
+      Running& merged = running(state, row);
+      for (int64_t part = 1; part < parts; ++part) {
+        Running& other = running(state + part * stride, row);
+        if (other.total == 0) continue;
+        raise_largest(merged, other.largest);
+        const float weight = std::exp(other.largest - merged.largest);
+        merged.total += weight * other.total;
+        for (int64_t i = 0; i < width_; ++i) merged.sums()[i] += weight * other.sums()[i];
+      }
+      const int64_t head = head_of(item, row);
+      if (a_.sinks) merged.total += std::exp(read_float(a_.sinks.dtype, a_.sinks.at(head)) - merged.largest);
+      // A row that sees no key gives zeros, as torch's attention does.
+      const float total = merged.total == 0 ? 1 : merged.total;
+      for (int64_t i = 0; i < width_; i += kLanes) store(merged.sums() + i, load(merged.sums() + i) / total);
+      const int64_t token = item.sequence->first_query + query_of(item, row);
+      narrow(merged.sums(), width_, a_.out.dtype, a_.out.at(item.sequence->batch, token, head));
+    }
+  }
+
+ private:
+  int64_t row_count(const Item& item) const { return (item.queries.end - item.queries.begin) * group_; }
+  int64_t query_of(const Item& item, int64_t row) const { return item.queries.begin + row / group_; }
+  int64_t head_of(const Item& item, int64_t row) const { return item.kv_head * group_ + row % group_; }
+  Running& running(float* state, int64_t row) const { return *reinterpret_cast<Running*>(state + row * row_floats_); }
+
+  static float read_float(DType dtype, const char* address) {
+    if (dtype == DType::kBool) return *address ? 0 : -kInfinity;
+    float value;
+    with_float_type(dtype, [&](auto type) { value = *reinterpret_cast<const decltype(type)*>(address); });
+    return value;
+  }
+
+  const char* mask_row(const Item& item, int64_t row) const {
+    return a_.mask.at(item.sequence->batch, query_of(item, row), head_of(item, row));
+  }
+
+  // Collects a tile of keys and returns where to go on. Keys that no row sees are never read: they may hold NaN.
+  int64_t gather(const Item& item, Range keys) {
+    const Sequence& sequence = *item.sequence;
+    const int64_t end = std::min(keys.end, keys.begin + kKeysPerTile);
+    bool seen[kKeysPerTile];
+    std::fill_n(seen, kKeysPerTile, !a_.mask);
+    if (a_.mask) {
+      const int64_t stride = a_.mask.strides[3], row_step = a_.mask.strides[2] == 0 ? group_ : 1;
+      for (int64_t row = 0; row < row_count(item); row += row_step) {
+        const char* mask = mask_row(item, row);
+        for (int64_t key = keys.begin; key < end; ++key) {
+          seen[key - keys.begin] |= read_float(a_.mask.dtype, mask + key * stride) != -kInfinity;
+        }
+      }
+    }
+    count_ = 0;
+    const int64_t block_size = a_.keys.sizes[1], key_stride = a_.keys.strides[1], value_stride = a_.values.strides[1];
+    for (int64_t key = keys.begin; key < end;) {
+      const int64_t block = a_.block_table ? a_.block_table.integer(sequence.index, key / block_size) : sequence.batch;
+      const int64_t slot = a_.block_table ? key % block_size : sequence.first_key + key;
+      const char *k = a_.keys.at(block, slot, item.kv_head), *v = a_.values.at(block, slot, item.kv_head);
+      for (const int64_t stop = std::min(end, key + block_size - slot); key < stop; ++key) {
+        if (seen[key - keys.begin]) {
+          positions_[count_] = key;
+          keys_[count_] = reinterpret_cast<const T*>(k);
+          values_[count_++] = reinterpret_cast<const T*>(v);
+          for (size_t byte = 0; byte < depth_ * sizeof(T); byte += 64) __builtin_prefetch(k + byte, 0, 2);
+          for (size_t byte = 0; byte < width_ * sizeof(T); byte += 64) __builtin_prefetch(v + byte, 0, 2);
+        }
+        k += key_stride, v += value_stride;
+      }
+    }
+    if (count_ > 0) std::fill(keys_ + count_, keys_ + round_up(count_, kColumnGrain), keys_[0]);
+    return end;
+  }
+
+  template <int kRows>
+  void score(const Vec* tile) {
+    for (int64_t key = 0; key < count_; key += tile_columns(kRows)) {
+      dot_tile<T, kRows, false>(tile, keys_ + key, depth_, scores_[0] + key, kScoreStride, nullptr);
+    }
+  }
+
+  void raise_largest(Running& state, float largest) const {
+    if (!(largest > state.largest)) return;
+    const float shrink = std::exp(state.largest - largest);
+    for (int64_t i = 0; i < width_; i += kLanes) store(state.sums() + i, load(state.sums() + i) * shrink);
+    state.total *= shrink;
+    state.largest = largest;
+  }
+
+  // Turns a row's dot products into softmax weights.
+  void weigh(const Item& item, int64_t row, float* scores, Running& state) const {
+    const int64_t padded = round_up(count_, kLanes), query = query_of(item, row);
+    for (int64_t i = 0; i < padded; i += kLanes) store(scores + i, load(scores + i) * a_.scale);
+    if (a_.softcap > 0) {
+      for (int64_t i = 0; i < count_; ++i) scores[i] = a_.softcap * std::tanh(scores[i] / a_.softcap);
+    }
+    if (a_.mask) {
+      const char* mask = mask_row(item, row);
+      const int64_t stride = a_.mask.strides[3];
+      for (int64_t i = 0; i < count_; ++i) scores[i] += read_float(a_.mask.dtype, mask + positions_[i] * stride);
+    }
+    const Range visible = visible_keys(a_, *item.sequence, {query, query + 1});
+    for (int64_t i = 0; i < count_ && positions_[i] < visible.begin; ++i) scores[i] = -kInfinity;
+    for (int64_t i = count_ - 1; i >= 0 && positions_[i] >= visible.end; --i) scores[i] = -kInfinity;
+    std::fill(scores + count_, scores + padded, -kInfinity);
+
+    Vec largest = splat(-kInfinity), total{};
+    for (int64_t i = 0; i < padded; i += kLanes) largest = load(scores + i) > largest ? load(scores + i) : largest;
+    float tile_largest = -kInfinity;
+    for (int lane = 0; lane < kLanes; ++lane) tile_largest = std::max(tile_largest, float(largest[lane]));
+    raise_largest(state, tile_largest);
+    const float shift = state.largest == -kInfinity ? 0 : state.largest;
+    for (int64_t i = 0; i < padded; i += kLanes) {
+      const Vec weights = exp(load(scores + i) - shift);
+      store(scores + i, weights);
+      total += weights;
+    }
+    state.total += sum(total);
+  }
+
+  template <int kRows, int kVectors>
+  ASCEND_INLINE void add_channels(float* state, int64_t first) {
+    Vec sums[kRows][kVectors] = {};
+    for (int64_t key = 0; key < count_; ++key) {
+#pragma GCC unroll 4
+      for (int part = 0; part < kVectors; ++part) {
+        const Vec value = load(values_[key] + first + part * kLanes);
+#pragma GCC unroll 4
+        for (int row = 0; row < kRows; ++row) sums[row][part] += scores_[row][key] * value;
+      }
+    }
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int part = 0; part < kVectors; ++part) {
+        float* target = running(state, row).sums() + first + part * kLanes;
+        store(target, load(target) + sums[row][part]);
+      }
+    }
+  }
+
+  template <int kRows>
+  void add_values(float* state) {
+    constexpr int kVectors = kRows <= 2 || kRegisters == 32 ? 4 : 2;
+    int64_t first = 0;
+    for (; first + kVectors * kLanes <= width_; first += kVectors * kLanes) add_channels<kRows, kVectors>(state, first);
+    for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(state, first);
+    for (int row = 0; row < kRows; ++row) {
+      for (int64_t channel = first; channel < width_; ++channel) {
+        float total = 0;
+        for (int64_t key = 0; key < count_; ++key) total += scores_[row][key] * float(values_[key][channel]);
+        running(state, row).sums()[channel] += total;
+      }
+    }
+  }
+
+  const Attention& a_;
+  const int64_t group_, depth_, width_, row_floats_;
+  int64_t count_ = 0, positions_[kKeysPerTile];
+  const T *keys_[kKeysPerTile], *values_[kKeysPerTile];
+  alignas(64) float scores_[kTileRows][kScoreStride] = {};
+};
+
+template <typename T>
+void attend_as(const Attention& attention, const std::vector<Sequence>& sequences, Team& team) {
+  static thread_local Scratch scratch;
+  static thread_local std::vector<Item> items;
+  Worker<T> worker(attention);
+  items.clear();
+  int64_t most_keys = 0, most_queries = 0;
+  for (const Sequence& sequence : sequences) {
+    for (int64_t kv_head = 0; kv_head < attention.keys.sizes[2]; ++kv_head) {
+      for (int64_t first = 0; first < sequence.query_count; first += worker.queries_per_item()) {
+        const Range queries{first, std::min(sequence.query_count, first + worker.queries_per_item())};
+        const Range keys = visible_keys(attention, sequence, queries);
+        items.push_back({&sequence, kv_head, queries, keys});
+        most_keys = std::max(most_keys, keys.end - keys.begin);
+        most_queries = std::max(most_queries, queries.end - queries.begin);
+      }
+    }
+  }
+  const int64_t count = items.size(), stride = worker.state_floats(most_queries);
+  // Too few items to keep the threads level: they split each item's keys instead.
+  const bool uneven = count % team.size != 0 && count < 4 * team.size;
+  const int64_t parts = uneven ? std::clamp<int64_t>(most_keys / kFewestKeysPerPart, 1, team.size) : 1;
+  if (parts == 1) {
+    float* state = scratch.get<float>(stride);
+    for (int64_t index = team.rank; index < count; index += team.size) {
+      worker.accumulate(items[index], items[index].keys, state);
+      worker.finish(items[index], state, 1, 0);
+    }
+    return;
+  }
+  float* states = team.shared_floats(count * parts * stride);
+  for (int64_t index = team.rank; index < count * parts; index += team.size) {
+    const Item& item = items[index / parts];
+    const Range part = split(item.keys.end - item.keys.begin, index % parts, parts);
+    worker.accumulate(item, {item.keys.begin + part.begin, item.keys.begin + part.end}, states + index * stride);
+  }
+  team.barrier();
+  for (int64_t index = team.rank; index < count; index += team.size) {
+    worker.finish(items[index], states + index * parts * stride, parts, stride);
+  }
+}
+
+}  // namespace
+
+void Attention::check() const {
+  require_float_rows(out, query, keys, values);
+  require(out.rank() == 4 && query.rank() == 4 && keys.rank() == 4 && values.rank() == 4, "attention: wrong rank");
+  require(keys.dtype == query.dtype && values.dtype == query.dtype, "attention: the dtypes differ");
+  for (int dim = 0; dim < 3; ++dim) {
+    require(out.sizes[dim] == query.sizes[dim] && values.sizes[dim] == keys.sizes[dim], "attention: the shapes differ");
+  }
+  require(keys.width() == query.width() && out.width() == values.width(), "attention: the head sizes differ");
+  require(keys.sizes[2] > 0 && query.sizes[2] > 0 && query.sizes[2] % keys.sizes[2] == 0,
+          "attention: the query heads must be a multiple of the KV heads");
+  require(!sinks || (sinks.holds_float_rows() && sinks.sizes == std::vector{query.sizes[2]}), "attention: wrong sinks");
+}
+
+Range visible_keys(const Attention& attention, const Sequence& sequence, Range queries) {
+  const int64_t first = sequence.first_position + queries.begin, last = sequence.first_position + queries.end - 1;
+  Range keys{0, sequence.key_count};
+  if (attention.window > 0) keys = {std::max<int64_t>(0, first - attention.window + 1), std::min(keys.end, last + attention.window)};
+  if (attention.causal) keys.end = std::min(keys.end, last + 1);
+  return {keys.begin, std::max(keys.begin, keys.end)};
+}
+
+void attend(const Attention& attention, const std::vector<Sequence>& sequences, Team& team) {
+  with_float_type(attention.query.dtype, [&](auto type) { attend_as<decltype(type)>(attention, sequences, team); });
+}
+
+}  // namespace ascend

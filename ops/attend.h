@@ -1,0 +1,36 @@
+// Softmax attention over a batch of sequences, shared by the dense and the paged kernels.
+#pragma once
+
+#include "kernel.h"
+
+namespace ascend {
+
+struct Attention {
+  // [batch, token, head, channel]. In a paged cache, the first two are [block, slot in the block].
+  Tensor out, query, keys, values;
+  Tensor mask;         // [batch, query, head, key]: true or 0 where a key is seen
+  Tensor block_table;  // [sequence, block]
+  Tensor sinks;        // [head]: a logit that takes weight and has no value
+  float scale = 1;
+  bool causal = false;
+  int64_t window = 0;  // a query sees keys fewer than this many positions away; 0 is no limit
+  float softcap = 0;
+
+  void check() const;
+};
+
+struct Sequence {
+  int64_t batch, first_query, query_count;
+  int64_t first_position;  // of the first query, among the keys
+  int64_t key_count;
+  int64_t index;      // its row of the block table
+  int64_t first_key;  // without a block table: where its keys start in its batch entry
+};
+
+// The keys that any of the queries [begin, end) of a sequence may see.
+Range visible_keys(const Attention& attention, const Sequence& sequence, Range queries);
+
+// Every thread of the team must call this, with the same sequences.
+void attend(const Attention& attention, const std::vector<Sequence>& sequences, Team& team);
+
+}  // namespace ascend

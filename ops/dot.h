@@ -1,0 +1,121 @@
+// Dot products of a few packed rows with a few rows read in place: the inner loop of matmul and attention.
+#pragma once
+
+#include <type_traits>
+
+#include "simd.h"
+
+namespace ascend {
+
+constexpr int kTileRows = 4;
+
+// As many columns as leave the registers for one value of each and one of a row.
+constexpr int tile_columns(int rows) { return rows <= 2 || kRegisters == 32 ? 4 : 3; }
+constexpr int kColumnGrain = 12;
+
+// A step is one full-width load. bfloat16 is read as pairs: either the CPU multiplies pairs itself,
+// or a shift and a mask give the even and the odd values, and packing orders the other side to match.
+template <typename T>
+struct Step {
+  static constexpr bool kPairs = std::is_same_v<T, BFloat16>;
+  static constexpr int kValues = kPairs ? 2 * kLanes : kLanes;
+  static constexpr int kVectors = kPairs && !kHasPairDot ? 2 : 1;
+
+  static int64_t packed_vectors(int64_t depth) { return ceil_div(depth, kValues) * kVectors; }
+
+  static ASCEND_INLINE Vec vector(const T* values, int part) {
+    if constexpr (!kPairs) return load(values);
+    const Bits pairs = read_as<Bits>(values);
+    if constexpr (kHasPairDot) return (Vec)pairs;
+    return (Vec)(part == 0 ? pairs << 16 : pairs & 0xffff0000);
+  }
+
+  static ASCEND_INLINE Vec accumulate(Vec sum, Vec a, Vec b) {
+    if constexpr (kPairs && kHasPairDot) return add_pair_dot(sum, a, b);
+    return sum + a * b;
+  }
+};
+
+// The last, partial step of a row, with zeros after it.
+template <typename T>
+struct Tail {
+  T values[Step<T>::kValues];
+
+  const T* of(const T* row, int64_t depth) {
+    const int64_t count = depth % Step<T>::kValues;
+    std::memset(static_cast<void*>(values), 0, sizeof values);
+    std::memcpy(static_cast<void*>(values), row + depth - count, count * sizeof(T));
+    return values;
+  }
+};
+
+// Packs a row as row `index` of `packed`, where the kTileRows rows of a tile are interleaved.
+template <typename T>
+void pack_row(const T* row, int64_t depth, int64_t index, Vec* packed) {
+  using S = Step<T>;
+  Vec* target = packed + index / kTileRows * kTileRows * S::packed_vectors(depth) + index % kTileRows;
+  Tail<T> tail;
+  for (int64_t k = 0; k < depth; k += S::kValues) {
+    const T* values = k + S::kValues <= depth ? row + k : tail.of(row, depth);
+    for (int part = 0; part < S::kVectors; ++part, target += kTileRows) *target = S::vector(values, part);
+  }
+}
+
+// out[row * out_stride + column] = tile[row] . columns[column]. Writes four floats to each row.
+// Meanwhile prefetches, from `upcoming` on, as many bytes as the columns hold.
+template <typename T, int kRows, bool kPrefetch>
+ASCEND_INLINE void dot_tile(const Vec* tile, const T* const* columns, int64_t depth, float* out,
+                            int64_t out_stride, const char* upcoming) {
+  using S = Step<T>;
+  constexpr int kColumns = tile_columns(kRows), kStepBytes = kColumns * S::kValues * sizeof(T);
+  Vec sums[kRows][4] = {};
+  const auto step = [&](const T* const* sources, int64_t k) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+    for (int part = 0; part < S::kVectors; ++part, tile += kTileRows) {
+      Vec values[kColumns];
+#pragma GCC unroll 4
+      for (int column = 0; column < kColumns; ++column) values[column] = S::vector(sources[column] + k, part);
+#pragma GCC unroll 4
+      for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+        for (int column = 0; column < kColumns; ++column) {
+          sums[row][column] = S::accumulate(sums[row][column], tile[row], values[column]);
+        }
+      }
+      // Reading the pairs again costs less than the registers that would keep them.
+      if constexpr (S::kVectors == 2 && kRegisters == 16) asm volatile("" ::: "memory");
+    }
+  };
+  const T* sources[kColumns];
+  std::copy_n(columns, kColumns, sources);
+  int64_t k = 0;
+  for (; k + S::kValues <= depth; k += S::kValues) {
+    if constexpr (kPrefetch) {
+      for (int byte = 0; byte < kStepBytes; byte += 64) __builtin_prefetch(upcoming + byte, 0, 2);
+      upcoming += kStepBytes;
+    }
+    step(sources, k);
+  }
+  if (k < depth) {
+    Tail<T> tails[kColumns];
+    const T* padded[kColumns];
+    for (int column = 0; column < kColumns; ++column) padded[column] = tails[column].of(columns[column], depth);
+    step(padded, 0);
+  }
+#pragma GCC unroll 4
+  for (int row = 0; row < kRows; ++row) {
+    const Quad totals = sum_each(sums[row][0], sums[row][1], sums[row][2], sums[row][3]);
+    std::memcpy(out + row * out_stride, &totals, sizeof totals);
+  }
+}
+
+// Calls `body` with the row count of a tile as a compile-time constant.
+template <typename Body>
+ASCEND_INLINE void with_tile_rows(int64_t rows, Body&& body) {
+  if (rows == 1) return body(std::integral_constant<int, 1>());
+  if (rows == 2) return body(std::integral_constant<int, 2>());
+  if (rows == 3) return body(std::integral_constant<int, 3>());
+  body(std::integral_constant<int, kTileRows>());
+}
+
+}  // namespace ascend

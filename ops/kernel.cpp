@@ -1,0 +1,88 @@
+#include "kernel.h"
+
+#include <omp.h>
+
+#include <exception>
+#include <map>
+#include <thread>
+
+namespace ascend {
+namespace {
+
+std::map<std::string, Kernel>& kernels() {
+  static std::map<std::string, Kernel> by_name;
+  return by_name;
+}
+
+// Unwinds the threads that wait for one that has failed.
+struct Abandoned {};
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+bool register_kernel(const char* name, Kernel kernel) { return kernels().emplace(name, kernel).second; }
+
+Kernel find_kernel(const std::string& name) {
+  const auto found = kernels().find(name);
+  if (found == kernels().end()) throw std::invalid_argument("no kernel is named " + name);
+  return found->second;
+}
+
+struct Team::Shared {
+  alignas(64) std::atomic<int> arrived{0};
+  alignas(64) std::atomic<int> generation{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error;
+  Scratch* scratch = nullptr;
+  float* floats = nullptr;
+};
+
+// A decode step meets hundreds of barriers, and OpenMP's own makes a system call at each.
+void Team::barrier() {
+  constexpr int kSpinsBeforeYield = 2000;
+  if (size == 1) return;
+  const int generation = shared_.generation.load(std::memory_order_acquire);
+  if (shared_.arrived.fetch_add(1, std::memory_order_acq_rel) == size - 1) {
+    shared_.arrived.store(0, std::memory_order_relaxed);
+    shared_.generation.store(generation + 1, std::memory_order_release);
+    return;
+  }
+  for (int64_t spins = 0; shared_.generation.load(std::memory_order_acquire) == generation; ++spins) {
+    if (shared_.failed.load(std::memory_order_relaxed)) throw Abandoned();
+    spins < kSpinsBeforeYield ? relax() : std::this_thread::yield();
+  }
+}
+
+float* Team::shared_floats(int64_t count) {
+  if (rank == 0) shared_.floats = shared_.scratch->get<float>(count);
+  barrier();
+  return shared_.floats;
+}
+
+void run(const Task* tasks, size_t count, int threads) {
+  static thread_local Scratch scratch;
+  Team::Shared shared;
+  shared.scratch = &scratch;
+#pragma omp parallel num_threads(threads)
+  {
+    Team team(omp_get_thread_num(), omp_get_num_threads(), shared);
+    try {
+      for (size_t index = 0; index < count; ++index) {
+        if (index > 0) team.barrier();
+        tasks[index](team);
+      }
+    } catch (...) {
+      if (!shared.failed.exchange(true)) shared.error = std::current_exception();
+    }
+  }
+  if (shared.error) std::rethrow_exception(shared.error);
+}
+
+}  // namespace ascend

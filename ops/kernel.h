@@ -1,0 +1,157 @@
+// What a kernel is: a function that checks its operands once and returns a task for a team of threads.
+// Kernels know nothing of torch, so they compile in seconds.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace ascend {
+
+enum class DType { kFloat, kBFloat16, kHalf, kInt32, kInt64, kBool };
+
+constexpr int64_t size_of(DType dtype) {
+  constexpr int64_t kBytes[] = {4, 2, 2, 4, 8, 1};
+  return kBytes[static_cast<int>(dtype)];
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline void require_index(int64_t index, int64_t begin, int64_t end, const char* what) {
+  if (index < begin || index >= end) {
+    throw std::out_of_range(std::string(what) + " " + std::to_string(index) + " is out of range [" +
+                            std::to_string(begin) + ", " + std::to_string(end) + ")");
+  }
+}
+
+// A borrowed, strided array. Strides count bytes.
+struct Tensor {
+  bool given = false;
+  char* data = nullptr;
+  DType dtype = DType::kFloat;
+  std::vector<int64_t> sizes, strides;
+
+  explicit operator bool() const { return given; }
+  int rank() const { return static_cast<int>(sizes.size()); }
+  int64_t width() const { return sizes.back(); }
+
+  int64_t rows() const {
+    int64_t count = 1;
+    for (int dim = 0; dim + 1 < rank(); ++dim) count *= sizes[dim];
+    return count;
+  }
+
+  // Rows are numbered as if every dimension but the last were flattened.
+  char* row(int64_t index) const {
+    char* address = data;
+    for (int dim = rank() - 2; dim >= 0 && index > 0; --dim) {
+      address += index % sizes[dim] * strides[dim];
+      index /= sizes[dim];
+    }
+    return address;
+  }
+
+  template <typename... Index>
+  char* at(Index... indices) const {
+    char* address = data;
+    int dim = 0;
+    ((address += indices * strides[dim++]), ...);
+    return address;
+  }
+
+  template <typename... Index>
+  int64_t integer(Index... indices) const {
+    const char* address = at(indices...);
+    return dtype == DType::kInt32 ? *reinterpret_cast<const int32_t*>(address)
+                                  : *reinterpret_cast<const int64_t*>(address);
+  }
+
+  bool holds_integers(int expected_rank) const {
+    return given && rank() == expected_rank && (dtype == DType::kInt32 || dtype == DType::kInt64);
+  }
+
+  bool holds_float_rows() const {
+    return given && rank() > 0 && dtype <= DType::kHalf &&
+           (width() <= 1 || rows() == 0 || strides.back() == size_of(dtype));
+  }
+};
+
+template <typename... Tensors>
+void require_float_rows(const Tensors&... tensors) {
+  require((tensors.holds_float_rows() && ...), "expected floating-point tensors with contiguous rows");
+}
+
+struct Range {
+  int64_t begin, end;
+};
+
+// Part `part` of [0, count) cut into `parts`, at multiples of `grain`.
+inline Range split(int64_t count, int64_t part, int64_t parts, int64_t grain = 1) {
+  const int64_t grains = ceil_div(count, grain);
+  return {std::min(count, grains * part / parts * grain), std::min(count, grains * (part + 1) / parts * grain)};
+}
+
+// Memory that grows to the largest request and is aligned to a cache line.
+class Scratch {
+ public:
+  template <typename T>
+  T* get(int64_t count) {
+    const size_t lines = ceil_div(count * sizeof(T), sizeof(Line)) + 1;
+    if (lines > lines_.size()) lines_.resize(lines);
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> lines_;
+};
+
+// One thread's view of the threads that run a task together.
+class Team {
+ public:
+  struct Shared;
+  Team(int rank, int size, Shared& shared) : rank(rank), size(size), shared_(shared) {}
+
+  void barrier();
+  Range share(int64_t count, int64_t grain = 1) const { return split(count, rank, size, grain); }
+  // The same memory for every thread. All of them must ask.
+  float* shared_floats(int64_t count);
+
+  const int rank, size;
+
+ private:
+  Shared& shared_;
+};
+
+using Task = std::function<void(Team&)>;
+
+// Runs the tasks in order inside one parallel region, and rethrows the first error.
+void run(const Task* tasks, size_t count, int threads);
+
+struct Arguments {
+  std::vector<Tensor> tensors;
+  std::vector<double> scalars;
+};
+
+using Kernel = Task (*)(const Arguments&);
+
+Kernel find_kernel(const std::string& name);
+bool register_kernel(const char* name, Kernel kernel);
+
+#define ASCEND_KERNEL(name)                                                  \
+  static Task name##_kernel(const Arguments& arguments);                     \
+  static const bool name##_registered = register_kernel(#name, name##_kernel); \
+  static Task name##_kernel(const Arguments& arguments)
+
+}  // namespace ascend

@@ -1,0 +1,103 @@
+// out = x @ weight.T + bias, with the weight read where it lies.
+#include "dot.h"
+
+namespace ascend {
+namespace {
+
+// Packed rows of x stay in the last-level cache, and a block of the weight in the core's own.
+constexpr int64_t kPackedBytes = 2 << 20, kBlockBytesPerPass = 6 << 10, kBlockBytes = 96 << 10;
+
+struct Linear {
+  Tensor out, x, weight, bias;
+};
+
+// One tile of rows against a block of the weight. The `passes` over a block take turns at prefetching the next.
+template <typename T, int kRows>
+__attribute__((noinline)) void multiply_block(const Vec* tile, const Tensor& weight, Range block, int64_t pass,
+                                              int64_t passes, float* sums, int64_t sums_stride) {
+  constexpr int kColumns = tile_columns(kRows);
+  const int64_t depth = weight.width(), stride = weight.strides[0];
+  const char* const base = weight.data;
+  for (int64_t first = block.begin; first < block.end; first += kColumns, sums += kColumns) {
+    const T* columns[kColumns];
+    for (int column = 0; column < kColumns; ++column) {
+      columns[column] = reinterpret_cast<const T*>(base + std::min(first + column, block.end - 1) * stride);
+    }
+    if (pass-- == 0) {
+      pass = passes - 1;
+      const char* upcoming = base + (first + block.end - block.begin) * stride;
+      dot_tile<T, kRows, true>(tile, columns, depth, sums, sums_stride, upcoming);
+    } else {
+      dot_tile<T, kRows, false>(tile, columns, depth, sums, sums_stride, nullptr);
+    }
+  }
+}
+
+template <typename T>
+void multiply(const Linear& linear, Range rows, Range columns) {
+  static thread_local Scratch packed_memory, sums_memory, address_memory;
+  const auto& [out, x, weight, bias] = linear;
+  const int64_t depth = x.width(), row_vectors = Step<T>::packed_vectors(depth);
+  const int64_t count = rows.end - rows.begin, passes = ceil_div(count, kTileRows);
+
+  Vec* packed = packed_memory.get<Vec>(passes * kTileRows * row_vectors);
+  char** out_rows = address_memory.get<char*>(count);
+  for (int64_t row = 0; row < count; ++row) {
+    pack_row(reinterpret_cast<const T*>(x.row(rows.begin + row)), depth, row, packed);
+    out_rows[row] = out.row(rows.begin + row);
+  }
+
+  const int64_t block_bytes = std::min(kBlockBytes, kBlockBytesPerPass * passes);
+  const int64_t block_size = round_up(ceil_div(block_bytes, (depth + 1) * sizeof(T)), kColumnGrain);
+  const int64_t stride = round_up(block_size + 4, kLanes);
+  float* sums = sums_memory.get<float>((kTileRows + 1) * stride);
+  float* biases = sums + kTileRows * stride;
+
+  for (int64_t first = columns.begin; first < columns.end; first += block_size) {
+    const int64_t width = std::min(block_size, columns.end - first);
+    if (bias) widen(bias.dtype, bias.at(first), width, biases);
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      const int64_t top = pass * kTileRows, height = std::min<int64_t>(kTileRows, count - top);
+      with_tile_rows(height, [&](auto tile_rows) {
+        multiply_block<T, tile_rows>(packed + top * row_vectors, linear.weight, {first, first + width}, pass,
+                                     passes, sums, stride);
+      });
+      for (int64_t row = 0; row < height; ++row) {
+        float* totals = sums + row * stride;
+        for (int64_t i = 0; bias && i < width; i += kLanes) store(totals + i, load(totals + i) + load(biases + i));
+        narrow(totals, width, out.dtype, out_rows[top + row] + first * size_of(out.dtype));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+ASCEND_KERNEL(linear) {
+  const auto& tensors = arguments.tensors;
+  const Linear linear{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3)};
+  const auto& [out, x, weight, bias] = linear;
+  require_float_rows(out, x, weight);
+  require(weight.rank() == 2 && weight.dtype == x.dtype && weight.width() == x.width(),
+          "linear: the weight does not fit the input");
+  require(out.rows() == x.rows() && out.width() == weight.rows(), "linear: wrong output shape");
+  require(!bias || (bias.holds_float_rows() && bias.sizes == std::vector{out.width()}), "linear: wrong bias");
+
+  return [linear](Team& team) {
+    const int64_t height = linear.x.rows(), width = linear.out.width();
+    // Threads split the weight, so that each byte of it is read once; a narrow weight splits the rows too.
+    const int64_t column_parts = std::clamp<int64_t>(width / (2 * kColumnGrain), 1, team.size);
+    const int64_t row_parts = team.size / column_parts;
+    if (team.rank >= column_parts * row_parts) return;
+    const Range columns = split(width, team.rank % column_parts, column_parts, kColumnGrain);
+    const Range rows = split(height, team.rank / column_parts, row_parts, kTileRows);
+    const int64_t batch = round_up(ceil_div(kPackedBytes, 4 * linear.x.width() + 64), kTileRows);
+    with_float_type(linear.x.dtype, [&](auto type) {
+      for (int64_t top = rows.begin; top < rows.end; top += batch) {
+        multiply<decltype(type)>(linear, {top, std::min(top + batch, rows.end)}, columns);
+      }
+    });
+  };
+}
+
+}  // namespace ascend

@@ -1,0 +1,127 @@
+// The write to a paged KV cache, and attention over one. All metadata is read from memory at each run,
+// and checked before anything is written.
+#include <cstring>
+
+#include "attend.h"
+
+namespace ascend {
+namespace {
+
+struct CacheWrite {
+  Tensor key_cache, value_cache;  // [block, slot in the block, head, channel]
+  Tensor keys, values, slots;     // [token, head, channel] and [token]
+
+  void check() const {
+    require(slots.holds_integers(1), "kv_write: the slots must be a vector of integers");
+    for (const auto& [fresh, cache] : {std::pair{keys, key_cache}, {values, value_cache}}) {
+      require_float_rows(fresh, cache);
+      require(cache.rank() == 4 && cache.sizes[0] == key_cache.sizes[0] && cache.sizes[1] == key_cache.sizes[1],
+              "kv_write: the caches differ in shape");
+      require(fresh.dtype == cache.dtype && fresh.sizes == std::vector{slots.sizes[0], cache.sizes[2], cache.width()},
+              "kv_write: the new keys and values do not fit the cache");
+    }
+  }
+
+  void run(Team& team) const {
+    const int64_t block_size = key_cache.sizes[1], tokens = slots.sizes[0];
+    for (int64_t token = 0; token < tokens; ++token) {
+      require_index(slots.integer(token), -1, key_cache.sizes[0] * block_size, "slot");
+    }
+    const Range share = team.share(tokens);
+    for (int64_t token = share.begin; token < share.end; ++token) {
+      const int64_t slot = slots.integer(token);
+      if (slot < 0) continue;
+      for (const auto& [fresh, cache] : {std::pair{&keys, &key_cache}, {&values, &value_cache}}) {
+        for (int64_t head = 0; head < fresh->sizes[1]; ++head) {
+          std::memcpy(cache->at(slot / block_size, slot % block_size, head), fresh->at(token, head),
+                      fresh->width() * size_of(fresh->dtype));
+        }
+      }
+    }
+  }
+};
+
+void read_sequences(const Attention& attention, const Tensor& lengths, const Tensor& query_starts,
+                    std::vector<Sequence>& sequences) {
+  const Tensor& table = attention.block_table;
+  const int64_t tokens = attention.query.sizes[1], block_size = attention.keys.sizes[1];
+  sequences.clear();
+  for (int64_t index = 0; index < lengths.sizes[0]; ++index) {
+    const int64_t begin = query_starts.integer(index), end = query_starts.integer(index + 1);
+    const int64_t length = lengths.integer(index);
+    require_index(begin, 0, tokens + 1, "query offset");
+    require_index(end, begin, tokens + 1, "query offset");
+    if (length == 0 || begin == end) continue;
+    if (!table) {
+      sequences.push_back({0, begin, end - begin, 0, end - begin, index, begin});
+      continue;
+    }
+    require_index(length, 0, table.sizes[1] * block_size + 1, "sequence length");
+    sequences.push_back({0, begin, end - begin, length - (end - begin), length, index, 0});
+    const Range keys = visible_keys(attention, sequences.back(), {0, end - begin});
+    for (int64_t block = keys.begin / block_size; block < ceil_div(keys.end, block_size); ++block) {
+      require_index(table.integer(index, block), 0, attention.keys.sizes[0], "block id");
+    }
+  }
+}
+
+void zero_padding_rows(const Tensor& out, const std::vector<Sequence>& sequences) {
+  int64_t token = 0;
+  const auto zero_until = [&](int64_t end) {
+    for (; token < end; ++token) {
+      for (int64_t head = 0; head < out.sizes[2]; ++head) {
+        std::memset(out.at(0, token, head), 0, out.width() * size_of(out.dtype));
+      }
+    }
+  };
+  for (const Sequence& sequence : sequences) {
+    zero_until(sequence.first_query);
+    token += sequence.query_count;
+  }
+  zero_until(out.sizes[1]);
+}
+
+}  // namespace
+
+ASCEND_KERNEL(kv_write) {
+  const auto& tensors = arguments.tensors;
+  const CacheWrite write{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), tensors.at(4)};
+  write.check();
+  return [write](Team& team) { write.run(team); };
+}
+
+ASCEND_KERNEL(paged_attention) {
+  const auto& tensors = arguments.tensors;
+  Attention attention{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), {}, tensors.at(4), tensors.at(5)};
+  const Tensor &lengths = tensors.at(6), &query_starts = tensors.at(7);
+  const CacheWrite write{attention.keys, attention.values, tensors.at(8), tensors.at(9), tensors.at(10)};
+  attention.scale = arguments.scalars.at(0);
+  attention.causal = arguments.scalars.at(1);
+  attention.window = arguments.scalars.at(2);
+  attention.softcap = arguments.scalars.at(3);
+  attention.check();
+  require(attention.query.sizes[0] == 1, "paged_attention: the queries must be one run of tokens");
+  require(lengths.holds_integers(1) && query_starts.holds_integers(1) && query_starts.sizes[0] > lengths.sizes[0],
+          "paged_attention: expected a length for each request, and one query offset more");
+  if (const Tensor& table = attention.block_table) {
+    require(table.holds_integers(2) && table.sizes[0] >= lengths.sizes[0] && attention.keys.sizes[1] > 0,
+            "paged_attention: expected a row of the block table for each request");
+  } else {
+    require(attention.keys.sizes[0] == 1 && attention.keys.sizes[1] == attention.query.sizes[1],
+            "paged_attention: without a block table, each query needs its own key");
+  }
+  if (write.slots) write.check();
+
+  return [=](Team& team) {
+    static thread_local std::vector<Sequence> sequences;
+    read_sequences(attention, lengths, query_starts, sequences);
+    if (write.slots) {
+      write.run(team);
+      team.barrier();
+    }
+    if (team.rank == 0) zero_padding_rows(attention.out, sequences);
+    attend(attention, sequences, team);
+  };
+}
+
+}  // namespace ascend

@@ -1,0 +1,132 @@
+// The Python module: launches one kernel, or replays a recorded list of kernels and ATen calls in one call.
+#include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "kernel.h"
+
+namespace ascend {
+namespace {
+
+using Operands = std::vector<std::optional<at::Tensor>>;
+
+DType dtype_of(const at::Tensor& tensor) {
+  static const std::map<at::ScalarType, DType> kDTypes = {
+      {at::kFloat, DType::kFloat}, {at::kBFloat16, DType::kBFloat16}, {at::kHalf, DType::kHalf},
+      {at::kInt, DType::kInt32},   {at::kLong, DType::kInt64},        {at::kBool, DType::kBool}};
+  const auto found = kDTypes.find(tensor.scalar_type());
+  TORCH_CHECK_TYPE(found != kDTypes.end(), "the CPU kernels do not take ", tensor.scalar_type());
+  return found->second;
+}
+
+Tensor describe(const at::Tensor& tensor) {
+  TORCH_CHECK_VALUE(tensor.is_cpu() && !tensor.is_neg(), "the CPU kernels take plain CPU tensors");
+  Tensor described{true, static_cast<char*>(tensor.data_ptr()), dtype_of(tensor), tensor.sizes().vec(),
+                   tensor.strides().vec()};
+  for (int64_t& stride : described.strides) stride *= tensor.element_size();
+  return described;
+}
+
+Task prepare(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
+  Arguments arguments{{}, std::move(scalars)};
+  for (const auto& operand : operands) arguments.tensors.push_back(operand ? describe(*operand) : Tensor());
+  return find_kernel(kernel)(arguments);
+}
+
+void launch(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
+  const Task task = prepare(kernel, operands, std::move(scalars));
+  py::gil_scoped_release released;
+  run(&task, 1, at::get_num_threads());
+}
+
+// A call through the dispatcher. Its results, if any are wanted, are copied to where the recording had them.
+struct OperatorCall {
+  c10::OperatorHandle op;
+  torch::jit::Stack arguments;
+  Operands destinations;
+
+  void run() const {
+    torch::jit::Stack stack = arguments;
+    op.callBoxed(stack);
+    if (destinations.empty()) return;
+    size_t index = 0;
+    for (const c10::IValue& result : stack) {
+      if (!result.isList()) {
+        deliver(result, index++);
+        continue;
+      }
+      for (const c10::IValue& element : result.toListRef()) deliver(element, index++);
+    }
+  }
+
+  void deliver(const c10::IValue& result, size_t index) const {
+    const auto& destination = destinations.at(index);
+    if (!destination) return;
+    const at::Tensor& tensor = result.toTensor();
+    TORCH_CHECK(tensor.sizes() == destination->sizes(), op.operator_name(), " gave a result of shape ", tensor.sizes(),
+                ", but ", destination->sizes(), " when it was captured");
+    destination->copy_(tensor);
+  }
+};
+
+class Tape {
+ public:
+  void add_kernel(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
+    if (segments_.empty() || !segments_.back().calls.empty()) segments_.emplace_back();
+    segments_.back().tasks.push_back(prepare(kernel, operands, std::move(scalars)));
+  }
+
+  void add_operator(const std::string& name, const std::string& overload, const py::args& args,
+                    const py::kwargs& kwargs, Operands destinations) {
+    const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+    const torch::jit::ToIValueAllowNumbersAsTensors numbers_are_tensors(true);
+    auto stack = torch::jit::createStackForSchema(op.schema(), args, kwargs, std::nullopt);
+    if (segments_.empty()) segments_.emplace_back();
+    segments_.back().calls.push_back({op, std::move(stack), std::move(destinations)});
+  }
+
+  void replay() const {
+    const c10::InferenceMode no_autograd;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    for (const Segment& segment : segments_) {
+      if (!segment.tasks.empty()) run(segment.tasks.data(), segment.tasks.size(), at::get_num_threads());
+      for (const OperatorCall& call : segment.calls) call.run();
+    }
+  }
+
+ private:
+  // Kernels that follow each other share one parallel region.
+  struct Segment {
+    std::vector<Task> tasks;
+    std::vector<OperatorCall> calls;
+  };
+  std::vector<Segment> segments_;
+};
+
+}  // namespace
+}  // namespace ascend
+
+PYBIND11_MODULE(ascend_kernels, module) {
+  using ascend::Tape;
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    // torch's own errors keep their Python types; pybind11 translates the rest.
+    try {
+      std::rethrow_exception(error);
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(error);
+    } catch (const python_error&) {
+      torch::translate_exception_to_python(error);
+    }
+  });
+  module.def("launch", &ascend::launch);
+  py::class_<Tape>(module, "Tape", py::module_local())
+      .def(py::init())
+      .def("add_kernel", &Tape::add_kernel)
+      .def("add_operator",
+           [](Tape& tape, const std::string& name, const std::string& overload, const py::tuple& args,
+              const py::dict& kwargs, ascend::Operands destinations) {
+             tape.add_operator(name, overload, py::args(args), py::kwargs(kwargs), std::move(destinations));
+           })
+      .def("replay", &Tape::replay, py::call_guard<py::gil_scoped_release>());
+}

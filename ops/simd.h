@@ -1,0 +1,168 @@
+// Vectors of floats for every instruction set. The compiler's vector types do the arithmetic;
+// intrinsics appear here alone, where the compiler finds no good code by itself.
+#pragma once
+
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include <cstring>
+#include <limits>
+
+#include "kernel.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define ASCEND_INLINE inline __attribute__((always_inline))
+
+namespace ascend {
+
+using c10::BFloat16;
+using c10::Half;
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Quad = float __attribute__((vector_size(16)));
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <typename To>
+ASCEND_INLINE To read_as(const void* source) {
+  To value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+ASCEND_INLINE Vec splat(float value) { return value - Vec{}; }
+
+ASCEND_INLINE Vec load(const float* source) { return read_as<Vec>(source); }
+
+ASCEND_INLINE Vec load(const BFloat16* source) {
+#if defined(__AVX512F__)
+  return (Vec)((Bits)_mm512_cvtepu16_epi32(read_as<__m256i>(source)) << 16);
+#elif defined(__AVX2__)
+  return (Vec)((Bits)_mm256_cvtepu16_epi32(read_as<__m128i>(source)) << 16);
+#else
+  return (Vec)(__builtin_convertvector(read_as<Shorts>(source), Bits) << 16);
+#endif
+}
+
+ASCEND_INLINE Vec load(const Half* source) {
+#if defined(__AVX512F__)
+  return (Vec)_mm512_cvtph_ps(read_as<__m256i>(source));
+#elif defined(__AVX2__)
+  return (Vec)_mm256_cvtph_ps(read_as<__m128i>(source));
+#else
+  Vec values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = source[lane];
+  return values;
+#endif
+}
+
+ASCEND_INLINE void store(float* target, Vec values) { std::memcpy(target, &values, sizeof values); }
+
+ASCEND_INLINE void store(BFloat16* target, Vec values) {
+  const Bits bits = (Bits)values;
+  const Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const Shorts narrow = __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Shorts);
+  std::memcpy(static_cast<void*>(target), &narrow, sizeof narrow);
+}
+
+ASCEND_INLINE void store(Half* target, Vec values) {
+  for (int lane = 0; lane < kLanes; ++lane) target[lane] = values[lane];
+}
+
+#if defined(__AVX512BF16__)
+constexpr bool kHasPairDot = true;
+// Adds to each lane the dot product of that lane's two bfloat16 pairs.
+ASCEND_INLINE Vec add_pair_dot(Vec sum, Vec a, Vec b) {
+  return (Vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
+}
+#else
+constexpr bool kHasPairDot = false;
+Vec add_pair_dot(Vec sum, Vec a, Vec b);
+#endif
+
+ASCEND_INLINE Quad fold(Vec values) {
+  Quad sum = read_as<Quad>(&values);
+  for (int lane = 4; lane < kLanes; lane += 4) {
+    sum += Quad{values[lane], values[lane + 1], values[lane + 2], values[lane + 3]};
+  }
+  return sum;
+}
+
+// The sums of four vectors, side by side.
+ASCEND_INLINE Quad sum_each(Vec first, Vec second, Vec third, Vec fourth) {
+  const Quad a = fold(first), b = fold(second), c = fold(third), d = fold(fourth);
+  const Quad ab = Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
+  const Quad cd = Quad{c[0], d[0], c[1], d[1]} + Quad{c[2], d[2], c[3], d[3]};
+  return Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
+}
+
+ASCEND_INLINE float sum(Vec values) {
+  const Quad quad = fold(values);
+  return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven Taylor terms are within an ulp.
+// Results below the smallest normal float are 0.
+ASCEND_INLINE Vec exp(Vec x) {
+  constexpr float kLowest = -87.3f, kHighest = 89.f, kRounder = 0x1.8p23f;
+  constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  const Vec bounded = x > kHighest ? splat(kHighest) : x;
+  const Vec shifted = bounded * 1.44269504f + kRounder;
+  const Vec n = shifted - kRounder;
+  const Vec r = bounded - n * kLn2High - n * kLn2Low;
+  Vec series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + term;
+  // 2^n in two factors, since n reaches 128.
+  const Ints power = (Ints)((Bits)shifted - (Bits)splat(kRounder)), half = power >> 1;
+  const Vec result = series * (Vec)((Bits)(half + 127) << 23) * (Vec)((Bits)(power - half + 127) << 23);
+  return x < kLowest ? Vec{} : result;
+}
+
+// Calls `body` with a value of the C++ type of a floating-point dtype.
+template <typename Body>
+ASCEND_INLINE void with_float_type(DType dtype, Body&& body) {
+  if (dtype == DType::kBFloat16) return body(BFloat16());
+  if (dtype == DType::kHalf) return body(Half());
+  body(float());
+}
+
+// Copies `count` values to floats, and zeroes the rest of the last vector.
+inline void widen(DType dtype, const char* row, int64_t count, float* target) {
+  with_float_type(dtype, [&](auto type) {
+    const auto* source = reinterpret_cast<const decltype(type)*>(row);
+    int64_t index = 0;
+    for (; index + kLanes <= count; index += kLanes) store(target + index, load(source + index));
+    if (index < count) store(target + index, Vec{});
+    for (; index < count; ++index) target[index] = source[index];
+  });
+}
+
+inline void narrow(const float* source, int64_t count, DType dtype, char* row) {
+  with_float_type(dtype, [&](auto type) {
+    auto* target = reinterpret_cast<decltype(type)*>(row);
+    int64_t index = 0;
+    for (; index + kLanes <= count; index += kLanes) store(target + index, load(source + index));
+    for (; index < count; ++index) target[index] = source[index];
+  });
+}
+
+// How many rows of this width are worth a thread of their own.
+constexpr int64_t row_grain(int64_t width) { return ceil_div(2048, std::max<int64_t>(width, 1)); }
+
+}  // namespace ascend
