@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import config as dynamo_config
-from torch._dynamo.source import AttrSource, FloatTensorSource
+from torch._dynamo.source import AttrSource, ConstantSource, FloatTensorSource
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -16,8 +16,9 @@ from torch._inductor import config as inductor_config
 from torch._library._out_variant import get_out_arg_names, to_out_variant
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import compute_required_storage_length
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -82,6 +83,13 @@ def borrow_cpu_storage(address: int, size: int) -> torch.UntypedStorage:
     return torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
 
 
+def new_symbolic_size(fake_mode: Any, name: str, hint: int) -> torch.SymInt:
+    """A size for an input that is added after Dynamo has traced."""
+    symbol = fake_mode.shape_env.create_symbol(hint, ConstantSource(name), DimDynamic.DYNAMIC)
+    size: torch.SymInt = fake_mode.shape_env.create_symintnode(symbol, hint=hint)
+    return size
+
+
 def has_static_address(placeholder: Node) -> bool:
     """Whether Dynamo knows this input as a parameter, a buffer or a tensor marked static."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
@@ -132,7 +140,7 @@ def functionalise(
         same_inputs = len(functional_inputs) == len(inputs) and not metadata.tokens
         direct = (
             same_inputs
-            and not any(isinstance(each, torch.Tensor) and _is_subclass(each) for each in inputs)
+            and not any(isinstance(each, torch.Tensor) and intercepts_ops(each) for each in inputs)
             and all(info.mutation_type != MutationType.MUTATED_OUT_GRAPH for info in metadata.input_info)
             and all(info.output_type == OutputType.non_alias for info in metadata.output_info)
             and metadata.grad_enabled_mutation is None
@@ -145,6 +153,8 @@ def functionalise(
         }
         placeholders = module.graph.find_nodes(op="placeholder") if same_inputs else []
         static = {index for index, node in enumerate(placeholders) if has_static_address(node)}
+        for original, placeholder in zip(placeholders, functional.graph.find_nodes(op="placeholder"), strict=False):
+            placeholder.meta["input_name"] = input_name(original)
         compiled = compiler(functional, Convention(direct, frozenset(static), frozenset(aliasing)))
 
         def boxed(args: list[Any]) -> Any:
@@ -164,5 +174,7 @@ def functionalise(
         )
 
 
-def _is_subclass(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "__tensor_flatten__")
+def intercepts_ops(tensor: torch.Tensor) -> bool:
+    """Whether this is a subclass with operators of its own, which may have no memory to read."""
+    own = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return own and not isinstance(tensor, FakeTensor)

@@ -33,7 +33,9 @@ def _device_types(inputs: Sequence[Any]) -> set[str]:
 
 def select_target(options: Options, inputs: Sequence[Any], *, guarded: bool) -> Target:
     if options.graph_mode == "ge":
-        raise ValueError('graph_mode "ge" is torchair\'s, and needs the NPU target. On a CPU use "aclgraph" or "eager".')
+        raise ValueError(
+            'graph_mode "ge" is torchair\'s, and needs the NPU target. On a CPU use "aclgraph" or "eager".'
+        )
     return CpuTarget(options, guarded=guarded)
 
 

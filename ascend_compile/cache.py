@@ -181,7 +181,16 @@ def _describe(node: Node) -> Any:
     name = [str(schema(each)) for each in _overloads(target)] or (
         target if isinstance(target, str) else (target.__module__, getattr(target, "__qualname__", repr(target)))
     )
-    return node.op, node.name, name, node.args, node.kwargs, values, has_static_address(node), node.meta.get("stack_trace")
+    return (
+        node.op,
+        node.name,
+        name,
+        node.args,
+        node.kwargs,
+        values,
+        has_static_address(node),
+        node.meta.get("stack_trace"),
+    )
 
 
 def _strides(value: Tensor, node: Node) -> Any:

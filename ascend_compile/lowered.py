@@ -26,7 +26,9 @@ class Lowered:
         """Names and numbers only: no address, and no weight."""
         graph = self.module.graph
         nodes = [(node.name, node.op, node.target, _by_name(node.args), _by_name(node.kwargs)) for node in graph.nodes]
-        constants = {node.target: getattr(self.module, node.target) for node in graph.find_nodes(op="get_attr", sort=False)}
+        constants = {
+            node.target: getattr(self.module, node.target) for node in graph.find_nodes(op="get_attr", sort=False)
+        }
         file = io.BytesIO()
         with outside_dispatch_modes():
             _Pickler(file).dump((nodes, constants, self.inputs, self.written_inputs, self.report))

@@ -58,7 +58,9 @@ class Compilation:
         if reason := _why_not_compiled(module, self.target):
             count("compiles")
             self.report.graph_inputs = names
-            self.report.launches_before = self.report.launches_after = sum(n.op.startswith("call") for n in module.graph.nodes)
+            self.report.launches_before = self.report.launches_after = sum(
+                n.op.startswith("call") for n in module.graph.nodes
+            )
             self._fall_back("the whole graph", reason)
             return module.forward
         cache = CompileCache.of(module, self.target)
@@ -68,7 +70,7 @@ class Compilation:
             return _called_directly(self._runner(lowered), lowered.written_inputs)
         count("compiles")
         self.report.graph_inputs = names
-        retarget(module, self._refusal, self.options.disable_passes, self.report)
+        retarget(module, self.refusal, self.options.disable_passes, self.report)
         direct: list[Callable[..., Any]] = []
 
         def compile_functional(functional: GraphModule, convention: Convention) -> Callable[..., Any]:
@@ -83,7 +85,8 @@ class Compilation:
         wrapped = functionalise(module, inputs, compile_functional)
         return direct[0] if direct else wrapped
 
-    def _refusal(self, target: Any, args: tuple[Any, ...]) -> str | None:
+    def refusal(self, target: Any, args: tuple[Any, ...]) -> str | None:
+        """Why the target would not run this call, if it is of one of our ops."""
         if target not in OPS:
             return None
         chosen = self.target.choose(Call(OPS[target], args))
@@ -95,7 +98,7 @@ class Compilation:
         placeholders = graph.find_nodes(op="placeholder")
         fake_mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
         assert fake_mode is not None
-        context = Context(graph, fake_mode, Sizes(graph, guarded=self.target.guarded), self._refusal, ignores_layout)
+        context = Context(graph, fake_mode, Sizes(graph, guarded=self.target.guarded), self.refusal, ignores_layout)
         written = {base_of(arguments(node)[0]) for node in graph.nodes if _writes_first_operand(node)}
         report.launches_before = sum(map(launches_kernel, graph.nodes))
         context.sizes.inline(graph)
@@ -122,16 +125,25 @@ class Compilation:
                 capturable = False
             elif isinstance(target, OpOverload) and context.sizes.depends_on_data(node):
                 if not any(map(context.sizes.depends_on_data, node.all_input_nodes)):
-                    self.report.fall_back(str(target), "its result's shape or value depends on data, so the graph runs uncaptured")
+                    self.report.fall_back(
+                        str(target), "its result's shape or value depends on data, so the graph runs uncaptured"
+                    )
                 capturable = False
-            elif isinstance(target, OpOverload) and not is_aten(node) and target not in OPS and not self.target.knows(target):
+            elif (
+                isinstance(target, OpOverload)
+                and not is_aten(node)
+                and target not in OPS
+                and not self.target.knows(target)
+            ):
                 self.report.fall_back(str(target), "is unknown to us, and runs its own implementation")
         return capturable
 
     def _checking_twin(self, module: GraphModule) -> GraphModule:
         twin = GraphModule(module, copy.deepcopy(module.graph))
         for node in twin.graph.nodes:
-            if (op := OPS.get(node.target)) and not isinstance(chosen := self.target.choose(Call(op, fake(node.args))), str):
+            if (op := OPS.get(node.target)) and not isinstance(
+                chosen := self.target.choose(Call(op, fake(node.args))), str
+            ):
                 node.target = verified(op, chosen.run, f"{node.name}, lowered to {chosen.name} ({source_line(node)}),")
         materialise(twin.graph)
         twin.recompile()
@@ -159,7 +171,10 @@ def _why_not_compiled(module: GraphModule, target: Target) -> str | None:
     values = [(node, value) for node in module.graph.nodes for value in tree_leaves(example(node))]
     tensors = [(node, value) for node, value in values if isinstance(value, Tensor)]
     results = {id(value) for value in tree_leaves(example(module.graph.output_node().args))}
-    if any(value.requires_grad and (node.op != "placeholder" or id(value) in results) and value.grad_fn for node, value in tensors):
+    if any(
+        value.requires_grad and (node.op != "placeholder" or id(value) in results) and value.grad_fn
+        for node, value in tensors
+    ):
         return "records gradients, so it runs in eager PyTorch. For inference, call it under torch.no_grad()"
     return None
 
@@ -172,14 +187,18 @@ def _roles(module: GraphModule, fixed: set[int]) -> Inputs:
     values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     tensors = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
     # These ops address an operand's whole storage, which a copy of the operand would lack.
-    if any(packet(node) in (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter) for node in module.graph.nodes):
+    if any(
+        packet(node) in (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter) for node in module.graph.nodes
+    ):
         fixed = set(tensors)
     return Inputs(
         scalars=tuple(index for index in range(len(values)) if index not in tensors),
         fixed=tuple(index for index in tensors if index in fixed),
         movable=tuple(index for index in tensors if index not in fixed),
         resizable=tuple(
-            index for index in tensors if not all(isinstance(size, int) for size in (*values[index].shape, *values[index].stride()))
+            index
+            for index in tensors
+            if not all(isinstance(size, int) for size in (*values[index].shape, *values[index].stride()))
         ),
     )
 

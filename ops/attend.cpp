@@ -44,7 +44,8 @@ class Worker {
     Vec* packed = scratch.get<Vec>(round_up(rows, kTileRows) * Step<T>::packed_vectors(depth_));
     std::fill_n(state, rows * row_floats_, 0.f);
     for (int64_t row = 0; row < rows; ++row) {
-      const char* query = a_.query.at(sequence.batch, sequence.first_query + query_of(item, row), head_of(item, row));
+      const char* query =
+          a_.query.at(sequence.batch, sequence.first_query + query_of(item, row), head_of(item, row));
       pack_row(reinterpret_cast<const T*>(query), depth_, row, packed);
       running(state, row).largest = -kInfinity;
     }
@@ -53,7 +54,8 @@ class Worker {
       for (int64_t top = 0; count_ > 0 && top < rows; top += kTileRows) {
         with_tile_rows(rows - top, [&](auto tile_rows) {
           score<tile_rows>(packed + top * Step<T>::packed_vectors(depth_));
-          for (int row = 0; row < tile_rows; ++row) weigh(item, top + row, scores_[row], running(state, top + row));
+          for (int row = 0; row < tile_rows; ++row)
+            weigh(item, top + row, scores_[row], running(state, top + row));
           add_values<tile_rows>(state + top * row_floats_);
         });
       }
@@ -86,7 +88,9 @@ class Worker {
   int64_t row_count(const Item& item) const { return (item.queries.end - item.queries.begin) * group_; }
   int64_t query_of(const Item& item, int64_t row) const { return item.queries.begin + row / group_; }
   int64_t head_of(const Item& item, int64_t row) const { return item.kv_head * group_ + row % group_; }
-  Running& running(float* state, int64_t row) const { return *reinterpret_cast<Running*>(state + row * row_floats_); }
+  Running& running(float* state, int64_t row) const {
+    return *reinterpret_cast<Running*>(state + row * row_floats_);
+  }
 
   static float read_float(DType dtype, const char* address) {
     if (dtype == DType::kBool) return *address ? 0 : -kInfinity;
@@ -99,7 +103,8 @@ class Worker {
     return a_.mask.at(item.sequence->batch, query_of(item, row), head_of(item, row));
   }
 
-  // Collects a tile of keys and returns where to go on. Keys that no row sees are never read: they may hold NaN.
+  // Collects a tile of keys and returns where to go on. Keys that no row sees are never read: they may hold
+  // NaN.
   int64_t gather(const Item& item, Range keys) {
     const Sequence& sequence = *item.sequence;
     const int64_t end = std::min(keys.end, keys.begin + kKeysPerTile);
@@ -115,9 +120,11 @@ class Worker {
       }
     }
     count_ = 0;
-    const int64_t block_size = a_.keys.sizes[1], key_stride = a_.keys.strides[1], value_stride = a_.values.strides[1];
+    const int64_t block_size = a_.keys.sizes[1], key_stride = a_.keys.strides[1],
+                  value_stride = a_.values.strides[1];
     for (int64_t key = keys.begin; key < end;) {
-      const int64_t block = a_.block_table ? a_.block_table.integer(sequence.index, key / block_size) : sequence.batch;
+      const int64_t block =
+          a_.block_table ? a_.block_table.integer(sequence.index, key / block_size) : sequence.batch;
       const int64_t slot = a_.block_table ? key % block_size : sequence.first_key + key;
       const char *k = a_.keys.at(block, slot, item.kv_head), *v = a_.values.at(block, slot, item.kv_head);
       for (const int64_t stop = std::min(end, key + block_size - slot); key < stop; ++key) {
@@ -138,7 +145,7 @@ class Worker {
   template <int kRows>
   void score(const Vec* tile) {
     for (int64_t key = 0; key < count_; key += tile_columns(kRows)) {
-      dot_tile<T, kRows, false>(tile, keys_ + key, depth_, scores_[0] + key, kScoreStride, nullptr);
+      dot_tile<T, kRows, false>(tile, keys_ + key, depth_, scores_[0] + key, kScoreStride, 0);
     }
   }
 
@@ -160,7 +167,8 @@ class Worker {
     if (a_.mask) {
       const char* mask = mask_row(item, row);
       const int64_t stride = a_.mask.strides[3];
-      for (int64_t i = 0; i < count_; ++i) scores[i] += read_float(a_.mask.dtype, mask + positions_[i] * stride);
+      for (int64_t i = 0; i < count_; ++i)
+        scores[i] += read_float(a_.mask.dtype, mask + positions_[i] * stride);
     }
     const Range visible = visible_keys(a_, *item.sequence, {query, query + 1});
     for (int64_t i = 0; i < count_ && positions_[i] < visible.begin; ++i) scores[i] = -kInfinity;
@@ -168,7 +176,8 @@ class Worker {
     std::fill(scores + count_, scores + padded, -kInfinity);
 
     Vec largest = splat(-kInfinity), total{};
-    for (int64_t i = 0; i < padded; i += kLanes) largest = load(scores + i) > largest ? load(scores + i) : largest;
+    for (int64_t i = 0; i < padded; i += kLanes)
+      largest = load(scores + i) > largest ? load(scores + i) : largest;
     float tile_largest = -kInfinity;
     for (int lane = 0; lane < kLanes; ++lane) tile_largest = std::max(tile_largest, float(largest[lane]));
     raise_largest(state, tile_largest);
@@ -206,7 +215,8 @@ class Worker {
   void add_values(float* state) {
     constexpr int kVectors = kRows <= 2 || kRegisters == 32 ? 4 : 2;
     int64_t first = 0;
-    for (; first + kVectors * kLanes <= width_; first += kVectors * kLanes) add_channels<kRows, kVectors>(state, first);
+    for (; first + kVectors * kLanes <= width_; first += kVectors * kLanes)
+      add_channels<kRows, kVectors>(state, first);
     for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(state, first);
     for (int row = 0; row < kRows; ++row) {
       for (int64_t channel = first; channel < width_; ++channel) {
@@ -258,7 +268,8 @@ void attend_as(const Attention& attention, const std::vector<Sequence>& sequence
   for (int64_t index = team.rank; index < count * parts; index += team.size) {
     const Item& item = items[index / parts];
     const Range part = split(item.keys.end - item.keys.begin, index % parts, parts);
-    worker.accumulate(item, {item.keys.begin + part.begin, item.keys.begin + part.end}, states + index * stride);
+    worker.accumulate(item, {item.keys.begin + part.begin, item.keys.begin + part.end},
+                      states + index * stride);
   }
   team.barrier();
   for (int64_t index = team.rank; index < count; index += team.size) {
@@ -270,27 +281,33 @@ void attend_as(const Attention& attention, const std::vector<Sequence>& sequence
 
 void Attention::check() const {
   require_float_rows(out, query, keys, values);
-  require(out.rank() == 4 && query.rank() == 4 && keys.rank() == 4 && values.rank() == 4, "attention: wrong rank");
+  require(out.rank() == 4 && query.rank() == 4 && keys.rank() == 4 && values.rank() == 4,
+          "attention: wrong rank");
   require(keys.dtype == query.dtype && values.dtype == query.dtype, "attention: the dtypes differ");
   for (int dim = 0; dim < 3; ++dim) {
-    require(out.sizes[dim] == query.sizes[dim] && values.sizes[dim] == keys.sizes[dim], "attention: the shapes differ");
+    require(out.sizes[dim] == query.sizes[dim] && values.sizes[dim] == keys.sizes[dim],
+            "attention: the shapes differ");
   }
   require(keys.width() == query.width() && out.width() == values.width(), "attention: the head sizes differ");
   require(keys.sizes[2] > 0 && query.sizes[2] > 0 && query.sizes[2] % keys.sizes[2] == 0,
           "attention: the query heads must be a multiple of the KV heads");
-  require(!sinks || (sinks.holds_float_rows() && sinks.sizes == std::vector{query.sizes[2]}), "attention: wrong sinks");
+  require(!sinks || (sinks.holds_float_rows() && sinks.sizes == std::vector{query.sizes[2]}),
+          "attention: wrong sinks");
 }
 
 Range visible_keys(const Attention& attention, const Sequence& sequence, Range queries) {
-  const int64_t first = sequence.first_position + queries.begin, last = sequence.first_position + queries.end - 1;
+  const int64_t first = sequence.first_position + queries.begin,
+                last = sequence.first_position + queries.end - 1;
   Range keys{0, sequence.key_count};
-  if (attention.window > 0) keys = {std::max<int64_t>(0, first - attention.window + 1), std::min(keys.end, last + attention.window)};
+  if (attention.window > 0)
+    keys = {std::max<int64_t>(0, first - attention.window + 1), std::min(keys.end, last + attention.window)};
   if (attention.causal) keys.end = std::min(keys.end, last + 1);
   return {keys.begin, std::max(keys.begin, keys.end)};
 }
 
 void attend(const Attention& attention, const std::vector<Sequence>& sequences, Team& team) {
-  with_float_type(attention.query.dtype, [&](auto type) { attend_as<decltype(type)>(attention, sequences, team); });
+  with_float_type(attention.query.dtype,
+                  [&](auto type) { attend_as<decltype(type)>(attention, sequences, team); });
 }
 
 }  // namespace ascend

@@ -46,7 +46,8 @@ ASCEND_KERNEL(attention) {
     }
   }
   std::vector<Sequence> sequences;
-  for (int64_t batch = 0; batch < shape[0]; ++batch) sequences.push_back({batch, 0, shape[1], 0, length, 0, 0});
+  for (int64_t batch = 0; batch < shape[0]; ++batch)
+    sequences.push_back({batch, 0, shape[1], 0, length, 0, 0});
 
   return [=](Team& team) {
     if (positions) {

@@ -41,7 +41,7 @@ template <typename T>
 struct Tail {
   T values[Step<T>::kValues];
 
-  const T* of(const T* row, int64_t depth) {
+  __attribute__((noinline)) const T* of(const T* row, int64_t depth) {
     const int64_t count = depth % Step<T>::kValues;
     std::memset(static_cast<void*>(values), 0, sizeof values);
     std::memcpy(static_cast<void*>(values), row + depth - count, count * sizeof(T));
@@ -62,12 +62,18 @@ void pack_row(const T* row, int64_t depth, int64_t index, Vec* packed) {
 }
 
 // out[row * out_stride + column] = tile[row] . columns[column]. Writes four floats to each row.
-// Meanwhile prefetches, from `upcoming` on, as many bytes as the columns hold.
+// Meanwhile prefetches what lies `ahead` bytes after each column.
 template <typename T, int kRows, bool kPrefetch>
 ASCEND_INLINE void dot_tile(const Vec* tile, const T* const* columns, int64_t depth, float* out,
-                            int64_t out_stride, const char* upcoming) {
+                            int64_t out_stride, int64_t ahead) {
   using S = Step<T>;
-  constexpr int kColumns = tile_columns(kRows), kStepBytes = kColumns * S::kValues * sizeof(T);
+  constexpr int kColumns = tile_columns(kRows);
+  Tail<T> tails[kColumns];
+  const T* padded[kColumns];
+  if (depth % S::kValues != 0) {
+    for (int column = 0; column < kColumns; ++column)
+      padded[column] = tails[column].of(columns[column], depth);
+  }
   Vec sums[kRows][4] = {};
   const auto step = [&](const T* const* sources, int64_t k) __attribute__((always_inline)) {
 #pragma GCC unroll 2
@@ -91,17 +97,13 @@ ASCEND_INLINE void dot_tile(const Vec* tile, const T* const* columns, int64_t de
   int64_t k = 0;
   for (; k + S::kValues <= depth; k += S::kValues) {
     if constexpr (kPrefetch) {
-      for (int byte = 0; byte < kStepBytes; byte += 64) __builtin_prefetch(upcoming + byte, 0, 2);
-      upcoming += kStepBytes;
+#pragma GCC unroll 4
+      for (const T* source : sources)
+        __builtin_prefetch(reinterpret_cast<const char*>(source + k) + ahead, 0, 2);
     }
     step(sources, k);
   }
-  if (k < depth) {
-    Tail<T> tails[kColumns];
-    const T* padded[kColumns];
-    for (int column = 0; column < kColumns; ++column) padded[column] = tails[column].of(columns[column], depth);
-    step(padded, 0);
-  }
+  if (k < depth) step(padded, 0);
 #pragma GCC unroll 4
   for (int row = 0; row < kRows; ++row) {
     const Quad totals = sum_each(sums[row][0], sums[row][1], sums[row][2], sums[row][3]);

@@ -97,7 +97,8 @@ struct Range {
 // Part `part` of [0, count) cut into `parts`, at multiples of `grain`.
 inline Range split(int64_t count, int64_t part, int64_t parts, int64_t grain = 1) {
   const int64_t grains = ceil_div(count, grain);
-  return {std::min(count, grains * part / parts * grain), std::min(count, grains * (part + 1) / parts * grain)};
+  return {std::min(count, grains * part / parts * grain),
+          std::min(count, grains * (part + 1) / parts * grain)};
 }
 
 // Memory that grows to the largest request and is aligned to a cache line.
@@ -149,8 +150,8 @@ using Kernel = Task (*)(const Arguments&);
 Kernel find_kernel(const std::string& name);
 bool register_kernel(const char* name, Kernel kernel);
 
-#define ASCEND_KERNEL(name)                                                  \
-  static Task name##_kernel(const Arguments& arguments);                     \
+#define ASCEND_KERNEL(name)                                                    \
+  static Task name##_kernel(const Arguments& arguments);                       \
   static const bool name##_registered = register_kernel(#name, name##_kernel); \
   static Task name##_kernel(const Arguments& arguments)
 

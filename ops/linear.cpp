@@ -7,14 +7,18 @@ namespace {
 // Packed rows of x stay in the last-level cache, and a block of the weight in the core's own.
 constexpr int64_t kPackedBytes = 2 << 20, kBlockBytesPerPass = 6 << 10, kBlockBytes = 96 << 10;
 
+constexpr int64_t kStreamedRows = 2048, kStreamAheadBytes = 1024;
+
 struct Linear {
   Tensor out, x, weight, bias;
 };
 
-// One tile of rows against a block of the weight. The `passes` over a block take turns at prefetching the next.
+// One tile of rows against a block of the weight. The `passes` over a block take turns at prefetching the
+// next.
 template <typename T, int kRows>
-__attribute__((noinline)) void multiply_block(const Vec* tile, const Tensor& weight, Range block, int64_t pass,
-                                              int64_t passes, float* sums, int64_t sums_stride) {
+__attribute__((noinline)) void multiply_block(const Vec* tile, const Tensor& weight, Range block,
+                                              int64_t pass, int64_t passes, float* sums,
+                                              int64_t sums_stride) {
   constexpr int kColumns = tile_columns(kRows);
   const int64_t depth = weight.width(), stride = weight.strides[0];
   const char* const base = weight.data;
@@ -25,10 +29,34 @@ __attribute__((noinline)) void multiply_block(const Vec* tile, const Tensor& wei
     }
     if (pass-- == 0) {
       pass = passes - 1;
-      const char* upcoming = base + (first + block.end - block.begin) * stride;
-      dot_tile<T, kRows, true>(tile, columns, depth, sums, sums_stride, upcoming);
+      dot_tile<T, kRows, true>(tile, columns, depth, sums, sums_stride, (block.end - block.begin) * stride);
     } else {
-      dot_tile<T, kRows, false>(tile, columns, depth, sums, sums_stride, nullptr);
+      dot_tile<T, kRows, false>(tile, columns, depth, sums, sums_stride, 0);
+    }
+  }
+}
+
+// With one tile of rows, memory is the limit. It delivers most when a core reads several distant streams at
+// once.
+template <typename T, int kRows>
+__attribute__((noinline)) void multiply_streams(const Vec* tile, const Tensor& weight, Range block,
+                                                float* sums, int64_t sums_stride) {
+  constexpr int kColumns = tile_columns(kRows);
+  const int64_t depth = weight.width(), stride = weight.strides[0], count = block.end - block.begin;
+  const int64_t length = ceil_div(count, kColumns);
+  const char* const base = weight.at(block.begin);
+  for (int64_t step = 0; step < length; ++step) {
+    const T* columns[kColumns];
+    int64_t indices[kColumns];
+    for (int column = 0; column < kColumns; ++column) {
+      indices[column] = std::min(column * length + step, count - 1);
+      columns[column] = reinterpret_cast<const T*>(base + indices[column] * stride);
+    }
+    float products[kRows][4];
+    dot_tile<T, kRows, true>(tile, columns, depth, products[0], 4, kStreamAheadBytes);
+    for (int row = 0; row < kRows; ++row) {
+      for (int column = 0; column < kColumns; ++column)
+        sums[row * sums_stride + indices[column]] = products[row][column];
     }
   }
 }
@@ -48,7 +76,8 @@ void multiply(const Linear& linear, Range rows, Range columns) {
   }
 
   const int64_t block_bytes = std::min(kBlockBytes, kBlockBytesPerPass * passes);
-  const int64_t block_size = round_up(ceil_div(block_bytes, (depth + 1) * sizeof(T)), kColumnGrain);
+  const int64_t block_size =
+      passes == 1 ? kStreamedRows : round_up(ceil_div(block_bytes, (depth + 1) * sizeof(T)), kColumnGrain);
   const int64_t stride = round_up(block_size + 4, kLanes);
   float* sums = sums_memory.get<float>((kTileRows + 1) * stride);
   float* biases = sums + kTileRows * stride;
@@ -59,12 +88,15 @@ void multiply(const Linear& linear, Range rows, Range columns) {
     for (int64_t pass = 0; pass < passes; ++pass) {
       const int64_t top = pass * kTileRows, height = std::min<int64_t>(kTileRows, count - top);
       with_tile_rows(height, [&](auto tile_rows) {
+        if (passes == 1)
+          return multiply_streams<T, tile_rows>(packed, linear.weight, {first, first + width}, sums, stride);
         multiply_block<T, tile_rows>(packed + top * row_vectors, linear.weight, {first, first + width}, pass,
                                      passes, sums, stride);
       });
       for (int64_t row = 0; row < height; ++row) {
         float* totals = sums + row * stride;
-        for (int64_t i = 0; bias && i < width; i += kLanes) store(totals + i, load(totals + i) + load(biases + i));
+        for (int64_t i = 0; bias && i < width; i += kLanes)
+          store(totals + i, load(totals + i) + load(biases + i));
         narrow(totals, width, out.dtype, out_rows[top + row] + first * size_of(out.dtype));
       }
     }

@@ -15,9 +15,11 @@ struct CacheWrite {
     require(slots.holds_integers(1), "kv_write: the slots must be a vector of integers");
     for (const auto& [fresh, cache] : {std::pair{keys, key_cache}, {values, value_cache}}) {
       require_float_rows(fresh, cache);
-      require(cache.rank() == 4 && cache.sizes[0] == key_cache.sizes[0] && cache.sizes[1] == key_cache.sizes[1],
-              "kv_write: the caches differ in shape");
-      require(fresh.dtype == cache.dtype && fresh.sizes == std::vector{slots.sizes[0], cache.sizes[2], cache.width()},
+      require(
+          cache.rank() == 4 && cache.sizes[0] == key_cache.sizes[0] && cache.sizes[1] == key_cache.sizes[1],
+          "kv_write: the caches differ in shape");
+      require(fresh.dtype == cache.dtype &&
+                  fresh.sizes == std::vector{slots.sizes[0], cache.sizes[2], cache.width()},
               "kv_write: the new keys and values do not fit the cache");
     }
   }
@@ -92,7 +94,8 @@ ASCEND_KERNEL(kv_write) {
 
 ASCEND_KERNEL(paged_attention) {
   const auto& tensors = arguments.tensors;
-  Attention attention{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), {}, tensors.at(4), tensors.at(5)};
+  Attention attention{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), {},
+                      tensors.at(4), tensors.at(5)};
   const Tensor &lengths = tensors.at(6), &query_starts = tensors.at(7);
   const CacheWrite write{attention.keys, attention.values, tensors.at(8), tensors.at(9), tensors.at(10)};
   attention.scale = arguments.scalars.at(0);
@@ -101,8 +104,9 @@ ASCEND_KERNEL(paged_attention) {
   attention.softcap = arguments.scalars.at(3);
   attention.check();
   require(attention.query.sizes[0] == 1, "paged_attention: the queries must be one run of tokens");
-  require(lengths.holds_integers(1) && query_starts.holds_integers(1) && query_starts.sizes[0] > lengths.sizes[0],
-          "paged_attention: expected a length for each request, and one query offset more");
+  require(
+      lengths.holds_integers(1) && query_starts.holds_integers(1) && query_starts.sizes[0] > lengths.sizes[0],
+      "paged_attention: expected a length for each request, and one query offset more");
   if (const Tensor& table = attention.block_table) {
     require(table.holds_integers(2) && table.sizes[0] >= lengths.sizes[0] && attention.keys.sizes[1] > 0,
             "paged_attention: expected a row of the block table for each request");

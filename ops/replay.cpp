@@ -46,7 +46,7 @@ struct OperatorCall {
   torch::jit::Stack arguments;
   Operands destinations;
 
-  void run() const {
+  void operator()() const {
     torch::jit::Stack stack = arguments;
     op.callBoxed(stack);
     if (destinations.empty()) return;
@@ -64,8 +64,8 @@ struct OperatorCall {
     const auto& destination = destinations.at(index);
     if (!destination) return;
     const at::Tensor& tensor = result.toTensor();
-    TORCH_CHECK(tensor.sizes() == destination->sizes(), op.operator_name(), " gave a result of shape ", tensor.sizes(),
-                ", but ", destination->sizes(), " when it was captured");
+    TORCH_CHECK(tensor.sizes() == destination->sizes(), op.operator_name(), " gave a result of shape ",
+                tensor.sizes(), ", but ", destination->sizes(), " when it was captured");
     destination->copy_(tensor);
   }
 };
@@ -82,8 +82,14 @@ class Tape {
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
     const torch::jit::ToIValueAllowNumbersAsTensors numbers_are_tensors(true);
     auto stack = torch::jit::createStackForSchema(op.schema(), args, kwargs, std::nullopt);
-    if (segments_.empty()) segments_.emplace_back();
-    segments_.back().calls.push_back({op, std::move(stack), std::move(destinations)});
+    add_call(OperatorCall{op, std::move(stack), std::move(destinations)});
+  }
+
+  void add_callback(const py::function& callback) {
+    add_call([callback] {
+      const py::gil_scoped_acquire acquired;
+      callback();
+    });
   }
 
   void replay() const {
@@ -91,7 +97,7 @@ class Tape {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     for (const Segment& segment : segments_) {
       if (!segment.tasks.empty()) run(segment.tasks.data(), segment.tasks.size(), at::get_num_threads());
-      for (const OperatorCall& call : segment.calls) call.run();
+      for (const auto& call : segment.calls) call();
     }
   }
 
@@ -99,8 +105,14 @@ class Tape {
   // Kernels that follow each other share one parallel region.
   struct Segment {
     std::vector<Task> tasks;
-    std::vector<OperatorCall> calls;
+    std::vector<std::function<void()>> calls;
   };
+
+  void add_call(std::function<void()> call) {
+    if (segments_.empty()) segments_.emplace_back();
+    segments_.back().calls.push_back(std::move(call));
+  }
+
   std::vector<Segment> segments_;
 };
 
@@ -128,5 +140,6 @@ PYBIND11_MODULE(ascend_kernels, module) {
               const py::dict& kwargs, ascend::Operands destinations) {
              tape.add_operator(name, overload, py::args(args), py::kwargs(kwargs), std::move(destinations));
            })
+      .def("add_callback", &Tape::add_callback)
       .def("replay", &Tape::replay, py::call_guard<py::gil_scoped_release>());
 }

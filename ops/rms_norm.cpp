@@ -44,7 +44,8 @@ ASCEND_KERNEL(rms_norm) {
     float* values = scratch.get<float>(3 * padded);
     float *addend = values + padded, *gains = addend + padded;
     if (weight) widen(weight.dtype, weight.data, width, gains);
-    for (int64_t i = 0; i < width; i += kLanes) store(gains + i, weight ? load(gains + i) + weight_offset : splat(1));
+    for (int64_t i = 0; i < width; i += kLanes)
+      store(gains + i, weight ? load(gains + i) + weight_offset : splat(1));
 
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       widen(x.dtype, x.row(row), width, values);
@@ -54,7 +55,8 @@ ASCEND_KERNEL(rms_norm) {
         narrow(values, width, total.dtype, total.row(row));
       }
       const float scale = 1 / std::sqrt(sum_of_squares(values, width) / width + eps);
-      for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) * scale * load(gains + i));
+      for (int64_t i = 0; i < width; i += kLanes)
+        store(values + i, load(values + i) * scale * load(gains + i));
       narrow(values, width, out.dtype, out.row(row));
     }
   };

@@ -8,12 +8,14 @@ ASCEND_KERNEL(rope) {
   const Tensor &out = tensors.at(0), &x = tensors.at(1), &cos = tensors.at(2), &sin = tensors.at(3);
   const bool interleaved = arguments.scalars.at(0);
   require_float_rows(out, x, cos, sin);
-  require(out.sizes == x.sizes && sin.sizes == cos.sizes && cos.rows() == x.rows(), "rope: the shapes differ");
+  require(out.sizes == x.sizes && sin.sizes == cos.sizes && cos.rows() == x.rows(),
+          "rope: the shapes differ");
   require(cos.width() % 2 == 0 && cos.width() <= x.width(), "rope: wrong number of rotated channels");
 
   return [=](Team& team) {
     static thread_local Scratch scratch;
-    const int64_t width = x.width(), rotated = cos.width(), half = rotated / 2, padded = round_up(width, kLanes);
+    const int64_t width = x.width(), rotated = cos.width(), half = rotated / 2,
+                  padded = round_up(width, kLanes);
     float* __restrict values = scratch.get<float>(4 * padded);
     float* __restrict partners = values + padded;
     float *cosines = partners + padded, *sines = cosines + padded;
@@ -21,8 +23,10 @@ ASCEND_KERNEL(rope) {
     const Range rows = team.share(x.rows(), row_grain(width));
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       // The heads of a token share their angles.
-      if (const char* next = cos.row(row); next != loaded_cos) widen(cos.dtype, loaded_cos = next, rotated, cosines);
-      if (const char* next = sin.row(row); next != loaded_sin) widen(sin.dtype, loaded_sin = next, rotated, sines);
+      if (const char* next = cos.row(row); next != loaded_cos)
+        widen(cos.dtype, loaded_cos = next, rotated, cosines);
+      if (const char* next = sin.row(row); next != loaded_sin)
+        widen(sin.dtype, loaded_sin = next, rotated, sines);
       widen(x.dtype, x.row(row), width, values);
       if (interleaved) {
         for (int64_t i = 0; i < rotated; i += 2) partners[i] = -values[i + 1], partners[i + 1] = values[i];

@@ -89,7 +89,9 @@ def grouped_heads(emit: Emit, call: Node, key: Node, key_copies: Node, value: No
 
 
 def _written(name: str) -> Pattern:
-    write = (Call(aten.index_copy.default) | Call(aten.index_put.default) | Call(aten.slice_scatter.default)).named(name)
+    write = (Call(aten.index_copy.default) | Call(aten.index_put.default) | Call(aten.slice_scatter.default)).named(
+        name
+    )
     return write | Call(aten.permute.default, write, Argument("order"))
 
 

@@ -150,7 +150,9 @@ def _slice(node: Node, x: Node, dim: int, start: Any, end: Any, step: Any) -> No
 @_respells(aten.select.int)
 def _select(node: Node, x: Node, dim: int, index: Any) -> None:
     dim %= tensor(x).dim()
-    _become(node, aten.select.int, x, dim, index + tensor(x).shape[dim] if isinstance(index, int) and index < 0 else index)
+    _become(
+        node, aten.select.int, x, dim, index + tensor(x).shape[dim] if isinstance(index, int) and index < 0 else index
+    )
 
 
 @_respells(operator.getitem)
@@ -168,7 +170,9 @@ def _piece(node: Node, pieces: Node, index: int) -> Node | None:
 @_respells(aten.cat.default)
 def _cat(node: Node, parts: list[Node], dim: int) -> Node | None:
     dtype = tensor(node).dtype
-    kept = [part for part in parts if tensor(part).dtype != dtype or not statically_known_true(tensor(part).numel() == 0)]
+    kept = [
+        part for part in parts if tensor(part).dtype != dtype or not statically_known_true(tensor(part).numel() == 0)
+    ]
     _become(node, aten.cat.default, kept or parts, dim % tensor(node).dim())
     return _if_same_kind(node, kept[0]) if len(kept) == 1 else None
 
@@ -195,4 +199,6 @@ def _scale(node: Node, x: Node, factor: Any) -> Node | None:
 def _shift(node: Node, x: Node, term: Any, alpha: Any) -> Node | None:
     _become(node, packet(node).Tensor, x, term, **({} if isinstance(alpha, int) and alpha == 1 else {"alpha": alpha}))
     # Adding 0 to a float changes -0.0.
-    return _if_same_kind(node, x) if isinstance(term, int) and term == 0 and not tensor(node).is_floating_point() else None
+    return (
+        _if_same_kind(node, x) if isinstance(term, int) and term == 0 and not tensor(node).is_floating_point() else None
+    )

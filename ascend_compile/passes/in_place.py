@@ -47,7 +47,8 @@ def write_in_place(context: Context, aliasing_outputs: Collection[int], report: 
                 continue
             undone = _undone_views(base, result) if result else {}
             if reason := _obstacle(context, node, base, result, undone, final_copy):
-                report.fall_back(str(node.target), f"copies all of {base_of(base).name} to update it: {reason}")
+                name = base_of(base).meta.get("input_name", "an input")
+                report.fall_back(str(node.target), f"copies all of {name} to update it: {reason}")
             else:
                 allowed[index] = base, result, undone
         _write(node, allowed)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ascend_compile import ops
-from ascend_compile._torch import is_module_float
+from ascend_compile._torch import intercepts_ops, is_module_float
 from ascend_compile.report import Refusal, Report
 from ascend_compile.rewrite.emit import Refused, require
 from ascend_compile.rewrite.nodes import calls, source_line
@@ -47,7 +47,9 @@ def _make_constant(item: Node) -> None:
 
 def _replace(node: Node, op: ops.Op, args: tuple[Any, ...], refusal: Refusals) -> None:
     graph, wanted = node.graph, example(node)
-    require(all(type(each) is type(wanted) for each in example(args) if isinstance(each, Tensor)), "a tensor subclass")
+    require(
+        not any(intercepts_ops(each) for each in example(args) if isinstance(each, Tensor)), "an operand is a subclass"
+    )
     operands = tuple(_prepared(op, index, each, wanted.dtype) for index, each in enumerate(example(args)))
     if reason := refusal(op.functional, operands):
         raise Refused(reason)

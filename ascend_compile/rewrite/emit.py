@@ -46,7 +46,13 @@ class Context:
         )
 
 
-_LAYOUT_FREE_VIEWS = {aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default}
+_LAYOUT_FREE_VIEWS = {
+    aten.reshape.default,
+    aten.permute.default,
+    aten.slice.Tensor,
+    aten.select.int,
+    aten.expand.default,
+}
 
 
 class Emit:
@@ -111,10 +117,14 @@ class Emit:
 
     def commit(self) -> None:
         users = [user for old in self.replacements for user in old.users if user not in self.replacements]
-        first_use = min((user for user in users if user not in self.created and not self._dies(user)), default=self.root)
+        first_use = min(
+            (user for user in users if user not in self.created and not self._dies(user)), default=self.root
+        )
         if first_use < self.root:
             operands = {each for node in self.created for each in node.all_input_nodes} - set(self.created)
-            require(all(each < first_use for each in operands), "an inner value is needed before the operands are ready")
+            require(
+                all(each < first_use for each in operands), "an inner value is needed before the operands are ready"
+            )
             for node in self.created:
                 first_use.prepend(node)
         for old, new in self.replacements.items():

@@ -15,7 +15,14 @@ from ascend_compile._torch import OpOverload, schema, tree_leaves
 
 aten = torch.ops.aten
 
-ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.new_empty, aten.new_empty_strided}
+ALLOCATIONS = {
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.empty_permuted,
+    aten.new_empty,
+    aten.new_empty_strided,
+}
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -107,10 +114,8 @@ def aliases(node: Node) -> Iterator[Node]:
 
 
 def escapes(node: Node) -> bool:
-    """Whether the caller gets this memory, or it is read after inputs have been overwritten."""
-    return any(
-        user.op == "output" or user.target is aten.copy_.default for alias in aliases(node) for user in alias.users
-    )
+    """Whether the caller gets this memory."""
+    return any(user.op == "output" for alias in aliases(node) for user in alias.users)
 
 
 def launches_kernel(node: Node) -> bool:

@@ -276,6 +276,8 @@ class Product(Pattern):
         for count in range(1, 2 if dividing else len(self.factors)):
             for chosen in combinations(indices, count):
                 left = Product(tuple(self.factors[index] for index in indices if index not in chosen))
-                right = self.factors[chosen[0]].divisor() if dividing else Product(tuple(self.factors[i] for i in chosen))
+                right = (
+                    self.factors[chosen[0]].divisor() if dividing else Product(tuple(self.factors[i] for i in chosen))
+                )
                 if right is not None:
                     yield from _match_all((left, right), subject.args, match.through(subject))

@@ -70,7 +70,9 @@ def _holds(limit: Boolean, values: dict[str, Any], *, guarded: bool) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _substituted(limit: Boolean, values: tuple[tuple[str, Any], ...]) -> Any:
-    return limit.xreplace({sympy.Symbol(name): sympy.sympify(int(v) if isinstance(v, bool) else v) for name, v in values})
+    return limit.xreplace(
+        {sympy.Symbol(name): sympy.sympify(int(v) if isinstance(v, bool) else v) for name, v in values}
+    )
 
 
 class _Printer(sympy.StrPrinter):  # type: ignore[misc]

@@ -149,7 +149,9 @@ class Replayer:
 
 def _span(tensor: Tensor) -> Tensor:
     """All the memory from a tensor's first element to its last, so that a copy can have the same strides."""
-    length = tensor.numel() if tensor.is_contiguous() else compute_required_storage_length(tensor.shape, tensor.stride(), 0)
+    length = (
+        tensor.numel() if tensor.is_contiguous() else compute_required_storage_length(tensor.shape, tensor.stride(), 0)
+    )
     return tensor.as_strided((length,), (1,))
 
 

@@ -17,7 +17,10 @@ def relative_error(op: Op, run: Callable[..., Any], args: Sequence[Any]) -> tupl
     expected = (*results_of(op.reference(*copies)), *(copies[index] for index in op.written))
     actual = (*results_of(returned), *(args[index] for index in op.written))
     real = op.real_rows(*copies)
-    errors = [_error(*pair, real if index < op.result_count else ...) for index, pair in enumerate(zip(actual, expected, strict=True))]
+    errors = [
+        _error(*pair, real if index < op.result_count else ...)
+        for index, pair in enumerate(zip(actual, expected, strict=True))
+    ]
     return returned, max(errors)
 
 

@@ -83,7 +83,11 @@ def _build(library: Path, kernel_flags: Sequence[str]) -> None:
         )
     logger.warning("Building ascend_compile's CPU kernels. This takes about a minute, once.")
     torch_folder = Path(torch.__file__).parent
-    includes = [torch_folder / "include", torch_folder / "include/torch/csrc/api/include", sysconfig.get_path("include")]
+    includes = [
+        torch_folder / "include",
+        torch_folder / "include/torch/csrc/api/include",
+        sysconfig.get_path("include"),
+    ]
     common = [*compiler, "-std=c++20", "-fPIC", "-fopenmp", "-fvisibility=hidden", *(f"-isystem{i}" for i in includes)]
     # torch's headers make the binding slow to compile, so builds with other flags share its object file.
     binding = library.with_name(f"binding-{_digest([SOURCES / _BINDING, SOURCES / 'kernel.h'], ())}.o")

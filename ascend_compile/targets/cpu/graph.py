@@ -4,9 +4,10 @@ A capture runs the step and records it. Memory that the step allocated and dropp
 pool's arena, and the steps go to a native tape, whose replay is one call.
 """
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from ascend_compile._torch import (
     OpOverload,
     borrow_cpu_storage,
     get_out_arg_names,
+    outside_dispatch_modes,
     revive_storage,
     schema,
     to_out_variant,
+    tree_leaves,
     tree_map_only,
 )
 from ascend_compile.counters import count
@@ -50,6 +53,21 @@ def launch(kernel: str, tensors: Sequence[Tensor | None], scalars: Sequence[floa
         recorder.add_kernel(kernel, tensors, scalars)
 
 
+def launch_python(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a kernel that is written in Python and touches memory behind torch's back. A replay calls it again."""
+    recorder = _capturing.recorder
+    if recorder is None:
+        return function(*args, **kwargs)
+    _capturing.recorder = None
+    try:
+        with outside_dispatch_modes():
+            result = function(*args, **kwargs)
+    finally:
+        _capturing.recorder = recorder
+    recorder.add_call(function, args, kwargs, result)
+    return result
+
+
 def is_capturing() -> bool:
     return _capturing.recorder is not None
 
@@ -70,6 +88,11 @@ class Pool:
     def scratch(self) -> Tensor:
         """The bytes that graphs use. Nothing in them survives from one replay to the next."""
         return torch.empty(0, dtype=torch.uint8).set_(self._arena, 0, (self.used_bytes,))
+
+
+@functools.cache
+def shared_pool(handle: Hashable) -> Pool:
+    return Pool()
 
 
 class CpuGraph:
@@ -107,8 +130,21 @@ class CpuGraph:
         count("captures")
         return list(tree_map_only(Place, tensor_at, places))
 
-    def capture_abort(self) -> None:
-        self._stop()
+    @contextlib.contextmanager
+    def capturing(self, pool: Pool) -> Iterator[None]:
+        self._pool = pool
+        self.capture_begin()
+        with self.abandoned_on_error():
+            yield
+        self.capture_end()
+
+    @contextlib.contextmanager
+    def abandoned_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._stop()
+            raise
 
     def _stop(self) -> Recorder:
         recorder, _capturing.recorder = _capturing.recorder, None
@@ -128,7 +164,9 @@ class CpuGraph:
         arena = self._pool.reserve(size)
         self._memory.append(arena)
         moved = {buffer: arena.data_ptr() + offset for buffer, offset in zip(scratch, offsets, strict=True)}
-        return {each: borrow_cpu_storage(moved.get(each, each.address), each.size) for each in recorder.buffers.values()}
+        return {
+            each: borrow_cpu_storage(moved.get(each, each.address), each.size) for each in recorder.buffers.values()
+        }
 
     def replay(self) -> None:
         if self._tape is None:
@@ -147,11 +185,20 @@ def _add_step(tape: Any, step: Step, tensor_at: Callable[[Place], Tensor]) -> No
     if isinstance(op, str):
         tape.add_kernel(op, *args)
         return
+    if not isinstance(op, OpOverload):
+        tape.add_callback(functools.partial(_call_again, op, args, kwargs, results))
+        return
     if op in _COPIES:
         op, args, kwargs, results = aten.copy_.default, (results[0], args[0]), {}, ()
     elif len(results) == 1 and (direct := _out_variant(op)):
         op, kwargs, results = direct, {**kwargs, get_out_arg_names(direct)[0]: results[0]}, ()
     tape.add_operator(schema(op).name, schema(op).overload_name, tuple(args), kwargs, results)
+
+
+def _call_again(function: Callable[..., Any], args: Any, kwargs: Any, destinations: Sequence[Tensor | None]) -> None:
+    for destination, result in zip(destinations, tree_leaves(function(*args, **kwargs)), strict=False):
+        if destination is not None:
+            destination.copy_(result)
 
 
 @functools.cache
@@ -169,11 +216,8 @@ class CpuDevice:
     def capture(self, step: Callable[[], Sequence[Any]], borrowed: Sequence[Tensor]) -> Capture:
         graph = CpuGraph(self.pool)
         graph.capture_begin(borrowed)
-        try:
+        with graph.abandoned_on_error():
             results = step()
-        except BaseException:
-            graph.capture_abort()
-            raise
         try:
             return Capture(results, graph, graph.capture_end(results))
         except CaptureError as error:

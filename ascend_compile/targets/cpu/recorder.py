@@ -13,8 +13,8 @@ from ascend_compile._torch import (
     TorchDispatchMode,
     call_composite,
     call_cpu_kernel,
+    intercepts_ops,
     is_composite,
-    schema,
     storage_id,
     tree_leaves,
     tree_map_only,
@@ -50,9 +50,9 @@ class Place:
 
 @dataclass
 class Step:
-    """A launch of a native kernel, or a call of an operator. Places stand for the tensors."""
+    """A native kernel by name, an operator or a Python function, with places for its tensors."""
 
-    target: str | OpOverload
+    target: str | Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
     results: Sequence[Place | None] = ()
@@ -71,7 +71,7 @@ class Recorder(TorchDispatchMode):
         self._borrowed, self._opens = set(map(storage_id, borrowed)), opens
 
     def place(self, tensor: Tensor, *, allocated: bool = False) -> Place | None:
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or not tensor.is_cpu:
+        if intercepts_ops(tensor) or tensor.layout != torch.strided or not tensor.is_cpu:
             return self._fail("a tensor is not a plain, dense CPU tensor")
         if tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested:
             return self._fail("a tensor is conjugated, negated, quantised or nested")
@@ -109,13 +109,13 @@ class Recorder(TorchDispatchMode):
         elif op.overloadpacket in ALLOCATIONS:
             self.place(result, allocated=True)
         elif torch.Tag.inplace_view not in op.tags:
-            self._add_operator(op, args, kwargs, result)
+            self.add_call(op, args, kwargs, result)
         return result
 
-    def _add_operator(self, op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
+    def add_call(self, op: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         args, kwargs = tree_map_only(Tensor, self.place, (args, kwargs))
         operands = {each.buffer for each in tree_leaves((args, kwargs)) if isinstance(each, Place)}
-        returned = tree_leaves(result) if schema(op).returns else ()
+        returned = tree_leaves(result)
         places = [self.place(each, allocated=True) if isinstance(each, Tensor) else None for each in returned]
         results = [place if place and place.buffer not in operands else None for place in places]
         self.steps.append(Step(op, args, kwargs, results if any(results) else ()))
@@ -123,7 +123,11 @@ class Recorder(TorchDispatchMode):
 
 def _host_read(op: OpOverload, args: Any, result: Any) -> str | None:
     if any(isinstance(each, bool | int | float | complex) for each in tree_leaves(result)):
-        return f"{op} reads a value on the host" if torch.Tag.data_dependent_output in op.tags or op.namespace != "aten" else None
+        return (
+            f"{op} reads a value on the host"
+            if torch.Tag.data_dependent_output in op.tags or op.namespace != "aten"
+            else None
+        )
     if op is aten.index.Tensor and all(each is None or each.dtype.itemsize > 1 for each in args[1]):
         return None
     return f"the shape of {op}'s result depends on data" if torch.Tag.dynamic_output_shape in op.tags else None

@@ -1,0 +1,75 @@
+"""Check what vLLM's configuration asks of us, and fill in our defaults."""
+
+import dataclasses
+import difflib
+import os
+from importlib.metadata import version
+
+import torch
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.logger import init_logger
+
+from ascend_compile.options import Options, require_choice
+
+logger = init_logger(f"vllm.{__name__}")
+
+BACKEND = "ascend"
+COMPILER = "ascend_compile.integrations.vllm.compiler.Compiler"
+TESTED_VLLM = "0.35.0"
+
+
+def wants_ascend(config: VllmConfig | None) -> bool:
+    return config is not None and config.compilation_config.backend == BACKEND
+
+
+def options_of(config: VllmConfig) -> Options:
+    from ascend_compile.passes import RULE_NAMES
+
+    given = config.compilation_config.inductor_compile_config.get(BACKEND) or {}
+    options = Options.parse(given, RULE_NAMES)
+    return dataclasses.replace(options, freeze_weights=given.get("freeze_weights", True))
+
+
+def check_backend_name(config: VllmConfig, *, any_unknown: bool) -> None:
+    """vLLM takes any name, and then runs its platform's compiler. On another's platform, only ours is our business."""
+    compilation = config.compilation_config
+    name = compilation.backend
+    if name == BACKEND or not (
+        any_unknown or difflib.get_close_matches(name.casefold().strip(), [BACKEND], cutoff=0.7)
+    ):
+        return
+    through_dynamo = compilation.mode in (CompilationMode.STOCK_TORCH_COMPILE, CompilationMode.DYNAMO_TRACE_ONCE)
+    if not (through_dynamo and ("." in name or name in torch.compiler.list_backends(exclude_tags=()))):
+        require_choice("compilation backend", name, (BACKEND, "inductor", "eager"))
+
+
+def apply_defaults(config: VllmConfig) -> None:
+    """For backend "ascend": whole decode steps as one graph, with attention inside it."""
+    compilation, options = config.compilation_config, options_of(config)
+    if version("vllm").split("+")[0] != TESTED_VLLM:
+        logger.warning_once("ascend_compile is tested with vLLM %s, and this is %s.", TESTED_VLLM, version("vllm"))
+    if compilation.mode == CompilationMode.NONE or (compilation.mode is None and not config.optimization_level):
+        logger.warning('Backend "ascend" will compile nothing, because %s.', _why_uncompiled(config))
+        return
+    if options.graph_mode != "aclgraph":
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+    elif compilation.cudagraph_mode is None:
+        pooling = config.model_config is not None and config.model_config.pooler_config is not None
+        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE if pooling else CUDAGraphMode.FULL_DECODE_ONLY
+    # vLLM would otherwise cut attention out before we see the graph.
+    if compilation.splitting_ops is None and not compilation.cudagraph_mode.has_piecewise_cudagraphs():
+        compilation.splitting_ops = []
+    # Our rules match what vLLM's own IR ops are made of.
+    compilation.ir_enable_torch_wrap = False
+    # That artifact can hold Inductor's output only; with it, a second start finds nothing to run.
+    os.environ["VLLM_USE_MEGA_AOT_ARTIFACT"] = "0"
+
+
+def _why_uncompiled(config: VllmConfig) -> str:
+    if config.model_config is not None and config.model_config.enforce_eager:
+        return "enforce_eager is set"
+    if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+        return "TORCH_COMPILE_DISABLE is set"
+    if config.compilation_config.use_breakable_cudagraph:
+        return "vLLM runs this model with breakable graphs; set VLLM_USE_BREAKABLE_CUDAGRAPH=0 to compile it"
+    return "the optimization level is 0" if config.compilation_config.mode is None else "the compilation mode is NONE"

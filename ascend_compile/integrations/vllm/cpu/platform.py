@@ -1,0 +1,146 @@
+"""The platform: what vLLM asks before and while it builds an engine."""
+
+import dataclasses
+import os
+import platform
+from typing import TYPE_CHECKING, Any
+
+import psutil
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_PACKAGE = __name__.rpartition(".")[0]
+# Padding costs real arithmetic here, so the small sizes are exact. Larger steps gain little from a graph.
+_DECODE_SIZES = (*range(1, 9), 12, 16, 20, 24, 28, 32)
+_PIECEWISE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
+
+
+class CpuPlatform(Platform):
+    # As a platform from a plugin, it has vLLM's layers run their PyTorch forms: no compiled extension is needed.
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CUDAGraphMode
+
+        from ascend_compile.integrations.vllm import config
+
+        compilation = vllm_config.compilation_config
+        # vLLM fills in our compiler where no backend is named. Its usual default stands.
+        if compilation.backend == config.COMPILER:
+            compilation.backend = "inductor"
+        # vLLM's own fusion passes exist for GPUs only, and some would be on by default.
+        for field in dataclasses.fields(compilation.pass_config):
+            if field.name.startswith("fuse_"):
+                setattr(compilation.pass_config, field.name, False)
+        config.check_backend_name(vllm_config, any_unknown=True)
+        if config.wants_ascend(vllm_config):
+            config.apply_defaults(vllm_config)
+            return
+        # Inductor's kernels call no operator, so a capture would not see them.
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        if compilation.splitting_ops is None:
+            compilation.splitting_ops = []
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = f"{_PACKAGE}.worker.CpuWorker"
+        parallel.disable_custom_all_reduce = True
+        # Both need a second stream.
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+        parallel.enable_dbo = False
+        # OpenMP's threads do not survive a fork.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        # vLLM's benchmark of Inductor's combined kernels needs a GPU.
+        vllm_config.compilation_config.inductor_compile_config.update(combo_kernels=False, benchmark_combo_kernel=False)
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
+        from ascend_compile.integrations.vllm.cpu.attention import Backend
+
+        if selected_backend is not None and selected_backend.name != Backend.get_name():
+            raise ValueError(f"The CPU platform has one attention backend, so it cannot use {selected_backend.name}")
+        if reasons := Backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
+            raise ValueError(f"ascend_compile's CPU attention cannot serve this model: {'; '.join(reasons)}")
+        return f"{Backend.__module__}.{Backend.__name__}"
+
+    @classmethod
+    def get_compile_backend(cls) -> str:
+        return "ascend_compile.integrations.vllm.compiler.Compiler"
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from ascend_compile.integrations.vllm.patches import replace_triton_kernels
+
+        replace_triton_kernels()
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        return sorted({min(size, max_requests) for size in _DECODE_SIZES})
+
+    @classmethod
+    def get_prefill_cudagraph_capture_grid(cls, max_tokens: int, dense_head: bool = False) -> list[int]:
+        return sorted({min(size, max_tokens) for size in _PIECEWISE_SIZES})
+
+    @classmethod
+    def is_current_stream_capturing(cls) -> bool:
+        from ascend_compile.targets.cpu.graph import is_capturing
+
+        return is_capturing()
+
+    @classmethod
+    def get_static_graph_wrapper_cls(cls) -> str:
+        return "vllm.compilation.cuda_graph.CUDAGraphWrapper"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return platform.machine()
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return int(psutil.virtual_memory().total)
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return float(psutil.Process().memory_info().rss)
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return torch.get_num_threads()
+
+    @classmethod
+    def graph_pool_handle(cls) -> tuple[int, int]:
+        return (0, 0)
+
+    @classmethod
+    def _yes(cls) -> bool:
+        return True
+
+    opaque_attention_op = support_static_graph_mode = support_hybrid_kv_cache = use_custom_op_collectives = _yes
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def _nothing_to_do(cls, *_: Any) -> None:
+        pass
+
+    set_device = manual_seed_all = import_kernels = check_runner_kv_caches_multi_layer = _nothing_to_do

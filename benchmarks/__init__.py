@@ -1,0 +1,1 @@
+"""Benchmarks: ratios to peers that are timed in turns within one run."""

@@ -1,0 +1,44 @@
+"""Time contestants in turns, and write what was found."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def interleaved(contestants: Mapping[str, Callable[[], Any]], rounds: int, calls: int = 3) -> dict[str, float]:
+    """Median milliseconds a call. Taking turns gives each contestant the same share of the machine's noise."""
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name, run in contestants.items():
+            run()  # wakes the threads, and brings this contestant's code back into the caches
+            started = time.perf_counter()
+            for _ in range(calls):
+                run()
+            times[name].append((time.perf_counter() - started) * 1e3 / calls)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def hardware() -> str:
+    name = torch.cpu.get_capabilities().get("cpu_name", "CPU")
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def publish(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Print a Markdown table, and keep it and the JSON under `results/`."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    cells = [
+        [f"{value:.3g}" if isinstance(value := row.get(column, ""), float) else str(value) for column in columns]
+        for row in rows
+    ]
+    table = "\n".join(f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *cells))
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.md").write_text(f"{hardware()}\n\n{table}\n")
+    (RESULTS / f"{name}.json").write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1))
+    print(f"\n{hardware()}\n\n{table}")
