@@ -1,13 +1,13 @@
 """Every private name of torch that we use. tests/test_torch_canaries.py checks each."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._dynamo import config as dynamo_config
-from torch._dynamo.source import AttrSource, ConstantSource, FloatTensorSource
+from torch._dynamo.source import AttrSource, ConstantSource, DefaultsSource, FloatTensorSource, GlobalSource
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -19,8 +19,9 @@ from torch._prims_common import compute_required_storage_length
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 __all__ = [
     "FakeTensorMode",
@@ -42,6 +43,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 disable_autocast = torch._C._DisableAutocast
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+current_dispatch_mode = _get_current_dispatch_mode
 outside_dispatch_modes = _disable_current_modes
 
 
@@ -90,6 +92,14 @@ def new_symbolic_size(fake_mode: Any, name: str, hint: int) -> torch.SymInt:
     return size
 
 
+def holds_over_range(condition: Any, shape_env: Any, largest: Mapping[Any, int]) -> bool:
+    """Whether a sympy condition holds for every size from 1 up to the largest, where that is known."""
+    ranges = {
+        size: ValueRanges(1, largest.get(size, shape_env.var_to_range[size].upper)) for size in condition.free_symbols
+    }
+    return bool(bound_sympy(condition, ranges).lower)
+
+
 def has_static_address(placeholder: Node) -> bool:
     """Whether Dynamo knows this input as a parameter, a buffer or a tensor marked static."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
@@ -108,12 +118,13 @@ def graph_break_reason(module: GraphModule) -> str | None:
     return ending.reason.strip().splitlines()[0] if ending and ending.graph_break else None
 
 
-def is_module_float(placeholder: Node) -> bool:
-    """Whether this input is a float attribute that is a tensor only because of `dynamic=True`."""
-    source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    source = source.base if isinstance(source, FloatTensorSource) else source
-    wrapped = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
-    return wrapped and isinstance(source, AttrSource) and not dynamo_config.assume_static_by_default
+def float_origin(placeholder: Node) -> str | None:
+    """For a float that is an input only because of `dynamic=True`: "argument", or "constant" for any other."""
+    argument = placeholder.meta.get("grapharg")
+    if argument is None or not argument.pass_arg_as_tensor or dynamo_config.assume_static_by_default:
+        return None
+    source = argument.source.base if isinstance(argument.source, FloatTensorSource) else argument.source
+    return "constant" if isinstance(source, AttrSource | DefaultsSource | GlobalSource) else "argument"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from ascend_compile.pipeline import Compilation
 from ascend_compile.report import Report
 from ascend_compile.runtime.target import Target
 from ascend_compile.targets.cpu import CpuTarget
+from ascend_compile.targets.npu import NpuTarget
 
 
 def ascend(
@@ -32,6 +33,8 @@ def _device_types(inputs: Sequence[Any]) -> set[str]:
 
 
 def select_target(options: Options, inputs: Sequence[Any], *, guarded: bool) -> Target:
+    if options.target == "npu" or (options.target == "auto" and "npu" in _device_types(inputs)):
+        return NpuTarget(options, guarded=guarded)
     if options.graph_mode == "ge":
         raise ValueError(
             'graph_mode "ge" is torchair\'s, and needs the NPU target. On a CPU use "aclgraph" or "eager".'
@@ -40,7 +43,7 @@ def select_target(options: Options, inputs: Sequence[Any], *, guarded: bool) -> 
 
 
 def require_device(target: Target, inputs: Sequence[Any]) -> None:
-    devices = _device_types(inputs) - {"meta"}
+    devices = _device_types(inputs)
     if devices - {"cpu", target.device_type} or (devices and target.device_type not in devices):
         raise AscendCompileError(
             f"The target is {target.device_type!r}, but the model's tensors are on {', '.join(sorted(devices))}. "
@@ -55,8 +58,10 @@ def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Cal
         compilations = []
 
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            compilation = Compilation(select_target(options, inputs, guarded=True), capture=True)
-            compiled = compilation.compile(module, inputs)
+            target = select_target(options, inputs, guarded=True)
+            compilation = Compilation(target, capture=True)
+            present = target.device_type in (_device_types(inputs) or {"cpu"})
+            compiled = compilation.compile(module, inputs) if present else compilation.plan(module, inputs)
             if reason := graph_break_reason(module):
                 compilation.report.fall_back("a graph break", reason)
             compilations.append(compilation)

@@ -49,9 +49,10 @@ class CompileCache:
         key = (
             _own_sources(),
             torch.__version__,
-            dataclasses.replace(options, cache_dir=None, strict=False),
+            dataclasses.replace(options, cache_dir=None, ge_dump_dir=None, strict=False),
             target.identity(),
             target.guarded,
+            target.largest_sizes,
             _global_state(target.device_type),
             _size_ranges(module),
             [_describe(node) for node in module.graph.nodes],
@@ -140,7 +141,8 @@ def _own_sources() -> str:
 
 
 def _global_state(device_type: str) -> Any:
-    autocast = [(torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in ("cpu",)]
+    devices = [each for each in ("cpu", device_type) if hasattr(torch, each)]
+    autocast = [(torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in devices]
     attention = [getattr(torch.backends.cuda, f"{kind}_sdp_enabled")() for kind in ("flash", "math")]
     modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled())
     return autocast, attention, modes, torch.get_default_dtype(), torch.get_default_device()

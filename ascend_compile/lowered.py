@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.immutable_collections import immutable_dict, immutable_list
+from torch.fx.node import map_aggregate
 
 from ascend_compile._torch import OpOverload, outside_dispatch_modes, schema
 from ascend_compile.report import Report
@@ -17,6 +18,8 @@ from ascend_compile.runtime.replay import Inputs
 @dataclass
 class Lowered:
     module: GraphModule
+    prologue: GraphModule | None
+    """Gives the calls whose results are the module's last inputs: see runtime/prologue.py."""
     inputs: Inputs | None
     """None if the graph cannot be captured."""
     written_inputs: tuple[int, ...]
@@ -24,26 +27,33 @@ class Lowered:
 
     def to_bytes(self) -> bytes:
         """Names and numbers only: no address, and no weight."""
-        graph = self.module.graph
-        nodes = [(node.name, node.op, node.target, _by_name(node.args), _by_name(node.kwargs)) for node in graph.nodes]
-        constants = {
-            node.target: getattr(self.module, node.target) for node in graph.find_nodes(op="get_attr", sort=False)
-        }
         file = io.BytesIO()
         with outside_dispatch_modes():
-            _Pickler(file).dump((nodes, constants, self.inputs, self.written_inputs, self.report))
+            _Pickler(file).dump(self)
         return file.getvalue()
 
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "Lowered":
+    @staticmethod
+    def from_bytes(data: bytes) -> "Lowered":
         with outside_dispatch_modes():
-            nodes, constants, *rest = pickle.loads(data)
-        graph = Graph()
-        made: dict[str, Node] = {}
-        for name, kind, target, *operands in nodes:
-            args, kwargs = torch.fx.node.map_aggregate(operands, lambda x: made[x.name] if isinstance(x, _Name) else x)
-            made[name] = graph.create_node(kind, target, args, kwargs, name)
-        return cls(GraphModule(constants, graph), *rest)
+            lowered: Lowered = pickle.loads(data)
+        return lowered
+
+
+def _take_apart(module: GraphModule) -> tuple[Any, ...]:
+    """FX's own pickling stores source code, and traces it again to load."""
+    nodes = [
+        (node.name, node.op, node.target, _by_name(node.args), _by_name(node.kwargs)) for node in module.graph.nodes
+    ]
+    return nodes, {target: getattr(module, target) for _, kind, target, *_ in nodes if kind == "get_attr"}
+
+
+def _put_together(nodes: list[Any], constants: dict[str, Any]) -> GraphModule:
+    graph = Graph()
+    made: dict[str, Node] = {}
+    for name, kind, target, *operands in nodes:
+        args, kwargs = map_aggregate(operands, lambda each: made[each.name] if isinstance(each, _Name) else each)
+        made[name] = graph.create_node(kind, target, args, kwargs, name)
+    return GraphModule(constants, graph)
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,8 @@ def _find_op(qualified_name: str, overload: str) -> OpOverload:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, GraphModule):
+            return _put_together, _take_apart(value)
         if isinstance(value, OpOverload):
             return _find_op, (schema(value).name, schema(value).overload_name)
         if isinstance(value, immutable_list):

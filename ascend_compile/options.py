@@ -24,6 +24,7 @@ class Options:
     freeze_weights: bool = False
     strict: bool = False
     verify: bool = False
+    ge_dump_dir: Path | None = None
     cache_dir: Path | None = field(default_factory=lambda: platformdirs.user_cache_path("ascend_compile"))
 
     @classmethod
@@ -38,7 +39,7 @@ class Options:
 
 
 def _checked(name: str, value: Any, rule_names: Collection[str]) -> Any:
-    if value is None and name in ("chip", "cache_dir"):
+    if value is None and name in ("chip", "cache_dir", "ge_dump_dir"):
         return None
     if name in _CHOICES:
         return require_choice(name, value, _CHOICES[name])
@@ -47,9 +48,9 @@ def _checked(name: str, value: Any, rule_names: Collection[str]) -> Any:
         if not isinstance(names, Collection):
             raise TypeError(f"Option disable_passes must be a list of rule names, not {value!r}")
         return tuple(sorted({require_choice("rule", rule, rule_names) for rule in names}))
-    if name == "cache_dir":
+    if name in ("cache_dir", "ge_dump_dir"):
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-            raise TypeError(f"Option cache_dir must be a folder's path, or None for no cache, not {value!r}")
+            raise TypeError(f"Option {name} must be a folder's path or None, not {value!r}")
         return Path(value).expanduser().absolute()
     if not isinstance(value, bool):
         raise TypeError(f"Option {name} must be True or False, not {value!r}")

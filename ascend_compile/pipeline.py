@@ -7,83 +7,81 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from ascend_compile import passes
+from ascend_compile import passes, survey
 from ascend_compile._torch import (
     Convention,
-    HigherOrderOperator,
-    OpOverload,
     any_autocast_enabled,
-    auto_functionalized_v2_dense,
     detect_fake_mode,
     disable_autocast,
     functionalise,
     input_name,
-    schema,
-    tree_leaves,
 )
 from ascend_compile.cache import CompileCache
 from ascend_compile.counters import count
 from ascend_compile.errors import FallbackError
 from ascend_compile.lowered import Lowered
 from ascend_compile.ops import OPS, Call
-from ascend_compile.options import Options
 from ascend_compile.passes.in_place import write_in_place
 from ascend_compile.passes.layout import ignores_layout
-from ascend_compile.passes.retarget import example, retarget
+from ascend_compile.passes.retarget import retarget
 from ascend_compile.report import Report
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import arguments, base_of, fake, is_aten, launches_kernel, packet, source_line
+from ascend_compile.rewrite.nodes import base_of, fake, is_aten, launches_kernel, source_line, written_operands
 from ascend_compile.rewrite.sizes import Sizes, materialise
-from ascend_compile.runtime.replay import Inputs, Replayer
+from ascend_compile.runtime.prologue import Prepare, call_now, can_hoist, hoist, with_prologue
+from ascend_compile.runtime.replay import Replayer
 from ascend_compile.runtime.target import Target
 from ascend_compile.runtime.verify import verified
 
 logger = logging.getLogger(__name__)
-aten = torch.ops.aten
+
+_TRAINING = "records gradients, so it runs in eager PyTorch. For inference, call it under torch.no_grad()"
 
 
 class Compilation:
     """One of Dynamo's graphs on its way to a target."""
 
-    def __init__(self, target: Target, *, capture: bool) -> None:
+    def __init__(self, target: Target, *, capture: bool, prepare: Prepare = call_now) -> None:
         """Without `capture` the result runs its kernels one by one, for a caller that captures them itself."""
-        self.target, self.options = target, target.options
-        self.capture = capture and self.options.graph_mode == "aclgraph"
+        self.target, self.options, self._prepare = target, target.options, prepare
+        self._capture = capture and self.options.graph_mode == "aclgraph"
         self.report = Report(target=target.name, graphs=1)
+        self.from_cache = False
+        self.lowered: Lowered | None = None
+        self._checking_twin: GraphModule | None = None
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        names = [input_name(node) for node in module.graph.find_nodes(op="placeholder")]
-        if reason := _why_not_compiled(module, self.target):
-            count("compiles")
-            self.report.graph_inputs = names
-            self.report.launches_before = self.report.launches_after = sum(
-                n.op.startswith("call") for n in module.graph.nodes
-            )
-            self._fall_back("the whole graph", reason)
-            return module.forward
+        devices = [each.device for each in inputs if isinstance(each, Tensor)]
+        device_index = next((each.index for each in devices if each.type == self.target.device_type), None)
+        if survey.records_gradients(module):
+            return self._leave_to_eager(module)
         cache = CompileCache.of(module, self.target)
         if cache and (lowered := cache.load()):
             count("cache_hits")
-            self.report = lowered.report
-            return _called_directly(self._runner(lowered), lowered.written_inputs)
-        count("compiles")
-        self.report.graph_inputs = names
-        retarget(module, self.refusal, self.options.disable_passes, self.report)
+            self.lowered, self.report, self.from_cache = lowered, lowered.report, True
+            return _called_directly(self._runner(lowered, device_index), lowered.written_inputs)
         direct: list[Callable[..., Any]] = []
 
-        def compile_functional(functional: GraphModule, convention: Convention) -> Callable[..., Any]:
-            lowered, checked = self._lower(functional, convention)
-            run = self._runner(lowered, checked)
+        def make_runner(lowered: Lowered, convention: Convention) -> Callable[..., Any]:
+            if convention.direct and cache:
+                cache.store(lowered, guarded=self.target.guarded)
+            run = self._runner(lowered, device_index)
             if convention.direct:
                 direct.append(_called_directly(run, lowered.written_inputs))
-                if cache:
-                    cache.store(lowered, guarded=self.target.guarded)
             return run
 
-        wrapped = functionalise(module, inputs, compile_functional)
+        wrapped = self._run_passes(module, inputs, make_runner)
         return direct[0] if direct else wrapped
+
+    def plan(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """Fill in the report for a target that is not present. The result runs the graph in eager PyTorch."""
+        if survey.records_gradients(module):
+            return self._leave_to_eager(module)
+        unchanged = GraphModule(module, copy.deepcopy(module.graph))
+        self._run_passes(module, inputs, lambda lowered, _: lowered.module.forward)
+        return unchanged.forward
 
     def refusal(self, target: Any, args: tuple[Any, ...]) -> str | None:
         """Why the target would not run this call, if it is of one of our ops."""
@@ -92,70 +90,66 @@ class Compilation:
         chosen = self.target.choose(Call(OPS[target], args))
         return chosen if isinstance(chosen, str) else None
 
-    def _lower(self, module: GraphModule, convention: Convention) -> tuple[Lowered, GraphModule | None]:
-        """The lowered graph and, under `verify`, a twin that checks each op."""
-        graph, report = module.graph, self.report
+    def _leave_to_eager(self, module: GraphModule) -> Callable[..., Any]:
+        self._fall_back("the whole graph", _TRAINING)
+        count("compiles")
+        self.report.graph_inputs = list(map(input_name, module.graph.find_nodes(op="placeholder")))
+        calls = sum(node.op.startswith("call") for node in module.graph.nodes)
+        self.report.launches_before = self.report.launches_after = calls
+        return module.forward
+
+    def _run_passes(
+        self, module: GraphModule, inputs: Sequence[Any], finish: Callable[[Lowered, Convention], Callable[..., Any]]
+    ) -> Callable[..., Any]:
+        self.report.graph_inputs = list(map(input_name, module.graph.find_nodes(op="placeholder")))
+        retarget(module, self.refusal, self.options.disable_passes, self.report)
+        wrapped = functionalise(module, inputs, lambda functional, how: finish(self._lower(functional, how), how))
+        count("compiles")
+        return wrapped
+
+    def _lower(self, module: GraphModule, convention: Convention) -> Lowered:
+        graph, report, target = module.graph, self.report, self.target
         placeholders = graph.find_nodes(op="placeholder")
-        fake_mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes])
+        fake_mode = detect_fake_mode(fake(list(graph.nodes)))
         assert fake_mode is not None
-        context = Context(graph, fake_mode, Sizes(graph, guarded=self.target.guarded), self.refusal, ignores_layout)
-        written = {base_of(arguments(node)[0]) for node in graph.nodes if _writes_first_operand(node)}
+        context = Context(graph, fake_mode, Sizes(graph, guarded=target.guarded), self.refusal, ignores_layout)
+        written = {base_of(each) for node in graph.nodes for each in written_operands(node)}
         report.launches_before = sum(map(launches_kernel, graph.nodes))
+
         context.sizes.inline(graph)
         passes.fuse(context, self.options.disable_passes, report)
         write_in_place(context, convention.aliasing_outputs, report)
-        capturable = self._survey(context)
-        checked = self._checking_twin(module) if self.options.verify else None
-        self.target.lower(context, report)
+        if self.options.verify:
+            self._checking_twin = _with_checks(module, target)
+        target.lower(context, report)
+        materialise(graph)
+
         report.launches_after = sum(map(launches_kernel, graph.nodes))
         report.aten_ops.update(str(node.target) for node in graph.nodes if is_aten(node) and launches_kernel(node))
-        materialise(graph)
+        outside = target.outside_graph if self.options.graph_mode == "aclgraph" else ()
+        hoisted = [node for node in graph.nodes if node.target in outside and can_hoist(node, written)]
+        report.graph_inputs += [node.name for node in hoisted]
+        prologue = hoist(graph, hoisted)
         module.recompile()
+
         written_inputs = tuple(index for index, node in enumerate(placeholders) if node in written)
-        roles = _roles(module, {*convention.static_inputs, *written_inputs}) if capturable else None
-        return Lowered(module, roles, written_inputs, report), checked
+        roles = None
+        if survey.can_capture(context, target, report, by_us=self._capture):
+            roles = survey.input_roles(graph, {*convention.static_inputs, *written_inputs}, len(hoisted))
+        self.lowered = Lowered(module, prologue, roles, written_inputs, report)
+        return self.lowered
 
-    def _survey(self, context: Context) -> bool:
-        """Report the ops that we know nothing of, and say whether the graph can be captured."""
-        capturable = True
-        for node in context.graph.nodes:
-            target = node.args[0] if node.target is auto_functionalized_v2_dense else node.target
-            if isinstance(target, HigherOrderOperator):
-                self.report.fall_back(str(target), "has control flow or effects, so the graph runs uncaptured")
-                capturable = False
-            elif isinstance(target, OpOverload) and context.sizes.depends_on_data(node):
-                if not any(map(context.sizes.depends_on_data, node.all_input_nodes)):
-                    self.report.fall_back(
-                        str(target), "its result's shape or value depends on data, so the graph runs uncaptured"
-                    )
-                capturable = False
-            elif (
-                isinstance(target, OpOverload)
-                and not is_aten(node)
-                and target not in OPS
-                and not self.target.knows(target)
-            ):
-                self.report.fall_back(str(target), "is unknown to us, and runs its own implementation")
-        return capturable
-
-    def _checking_twin(self, module: GraphModule) -> GraphModule:
-        twin = GraphModule(module, copy.deepcopy(module.graph))
-        for node in twin.graph.nodes:
-            if (op := OPS.get(node.target)) and not isinstance(
-                chosen := self.target.choose(Call(op, fake(node.args))), str
-            ):
-                node.target = verified(op, chosen.run, f"{node.name}, lowered to {chosen.name} ({source_line(node)}),")
-        materialise(twin.graph)
-        twin.recompile()
-        return twin
-
-    def _runner(self, lowered: Lowered, checked: GraphModule | None = None) -> Callable[..., Any]:
+    def _runner(self, lowered: Lowered, device_index: int | None) -> Callable[..., Any]:
         if self.options.strict and self.report.fallbacks:
             self._fall_back(self.report.fallbacks[0].op, self.report.fallbacks[0].reason)
         run = self.target.executable(lowered.module)
-        if self.capture and lowered.inputs is not None:
-            run = Replayer(run, lowered.inputs, self.target.device(), self.report.host_updates, self._not_captured)
-        return run if checked is None else _first_call_to(checked.forward, run)
+        if self._capture and lowered.inputs is not None:
+            run = Replayer(run, lowered.inputs, self.target.device(device_index), self._not_captured)
+        if lowered.prologue is not None:
+            run = with_prologue(run, lowered.prologue, self._prepare)
+        if self.report.host_updates:
+            run = _counting_host_updates(run, self.report.host_updates)
+        return run if self._checking_twin is None else _first_call_to(self._checking_twin.forward, run)
 
     def _not_captured(self, reason: str) -> None:
         self._fall_back("the whole graph", f"runs uncaptured: {reason}")
@@ -167,40 +161,16 @@ class Compilation:
         logger.info("%s: %s", op, reason)
 
 
-def _why_not_compiled(module: GraphModule, target: Target) -> str | None:
-    values = [(node, value) for node in module.graph.nodes for value in tree_leaves(example(node))]
-    tensors = [(node, value) for node, value in values if isinstance(value, Tensor)]
-    results = {id(value) for value in tree_leaves(example(module.graph.output_node().args))}
-    if any(
-        value.requires_grad and (node.op != "placeholder" or id(value) in results) and value.grad_fn
-        for node, value in tensors
-    ):
-        return "records gradients, so it runs in eager PyTorch. For inference, call it under torch.no_grad()"
-    return None
-
-
-def _writes_first_operand(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable and isinstance(node.args[0], Node)
-
-
-def _roles(module: GraphModule, fixed: set[int]) -> Inputs:
-    values = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-    tensors = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
-    # These ops address an operand's whole storage, which a copy of the operand would lack.
-    if any(
-        packet(node) in (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter) for node in module.graph.nodes
-    ):
-        fixed = set(tensors)
-    return Inputs(
-        scalars=tuple(index for index in range(len(values)) if index not in tensors),
-        fixed=tuple(index for index in tensors if index in fixed),
-        movable=tuple(index for index in tensors if index not in fixed),
-        resizable=tuple(
-            index
-            for index in tensors
-            if not all(isinstance(size, int) for size in (*values[index].shape, *values[index].stride()))
-        ),
-    )
+def _with_checks(module: GraphModule, target: Target) -> GraphModule:
+    """A copy in which each of our ops compares its lowering with its reference."""
+    twin = GraphModule(module, copy.deepcopy(module.graph))
+    for node in twin.graph.nodes:
+        if (op := OPS.get(node.target)) and not isinstance(chosen := target.choose(Call(op, fake(node.args))), str):
+            label = f"{node.name}, lowered to {chosen.name} ({source_line(node)}),"
+            node.target = verified(op, target.standalone(chosen), label)
+    materialise(twin.graph)
+    twin.recompile()
+    return twin
 
 
 def _first_call_to(first: Callable[..., Any], later: Callable[..., Any]) -> Callable[..., Any]:
@@ -213,6 +183,14 @@ def _first_call_to(first: Callable[..., Any], later: Callable[..., Any]) -> Call
         return results
 
     return run
+
+
+def _counting_host_updates(run: Callable[..., Any], updates: int) -> Callable[..., Any]:
+    def counted(*args: Any) -> Any:
+        count("host_updates", updates)
+        return run(*args)
+
+    return counted
 
 
 def _called_directly(run: Callable[..., Any], written_inputs: Sequence[int]) -> Callable[..., Any]:

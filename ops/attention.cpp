@@ -9,11 +9,11 @@ namespace {
 
 // Split by head, so that a position given twice keeps its last value whatever the thread count.
 void write(const Tensor& fresh, const Tensor& cache, const Tensor& positions, Team& team) {
-  const int64_t heads = fresh.sizes[2], length = cache.sizes[1];
+  const int64_t heads = fresh.sizes[2];
   const Range share = team.share(fresh.sizes[0] * heads);
   for (int64_t item = share.begin; item < share.end; ++item) {
     for (int64_t token = 0; token < fresh.sizes[1]; ++token) {
-      const int64_t position = (positions.integer(token) + length) % length;
+      const int64_t position = positions.integer(token);
       std::memcpy(cache.at(item / heads, position, item % heads), fresh.at(item / heads, token, item % heads),
                   fresh.width() * size_of(fresh.dtype));
     }
@@ -52,7 +52,7 @@ ASCEND_KERNEL(attention) {
   return [=](Team& team) {
     if (positions) {
       for (int64_t token = 0; token < positions.sizes[0]; ++token) {
-        require_index(positions.integer(token), -length, length, "cache position");
+        require_index(positions.integer(token), 0, length, "cache position");
       }
       write(new_keys, attention.keys, positions, team);
       write(new_values, attention.values, positions, team);

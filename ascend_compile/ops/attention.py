@@ -73,7 +73,7 @@ def attention_kv_write(
     causal: bool,
 ) -> Tensor:
     """Write key and value at `positions` of the caches, then attend to the caches."""
-    key_cache[:, :, positions] = key
-    value_cache[:, :, positions] = value
+    key_cache.index_copy_(2, positions.long(), key)
+    value_cache.index_copy_(2, positions.long(), value)
     attended: Tensor = attention.reference(query, key_cache, value_cache, mask, scale, causal)
     return attended

@@ -2,7 +2,7 @@
 
 Requests lie side by side along the token dimension: request r owns the tokens from `query_starts[r]` up to
 `query_starts[r + 1]`, which are the last of its `lengths[r]` positions. Slot -1, a length of 0 and tokens that
-no request owns are padding: they write nothing, and their output rows are finite.
+no request owns are padding: they write nothing, and their output rows mean nothing (the CPU's are 0).
 """
 
 from collections.abc import Iterator

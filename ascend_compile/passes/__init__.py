@@ -1,6 +1,6 @@
 """The passes, and the order in which the rules run."""
 
-from ascend_compile.passes import attention, gated_activation, linear, quick_gelu, rms_norm, rope
+from ascend_compile.passes import attention, gated_activation, linear, quick_gelu, rms_norm, rope, vendor_forms
 from ascend_compile.passes.canonical import canonicalise
 from ascend_compile.report import Refusal, Report
 from ascend_compile.rewrite.emit import Context
@@ -11,6 +11,7 @@ from ascend_compile.rewrite.verify import Verifier
 # Single ops are recognised first, then fused with their neighbours. The graph is tidied between the stages.
 STAGES = (
     (
+        *vendor_forms.RULES,
         linear.linear,
         quick_gelu.quick_gelu,
         rms_norm.rms_norm,

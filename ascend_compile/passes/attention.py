@@ -105,6 +105,8 @@ def _parts_of_write(emit: Emit, write: Node) -> tuple[Node, int, Any, Node]:
         given = [dim for dim, index in enumerate(indices) if index is not None]
         require(len(given) == 1, "the write indexes more than the token dimension")
         dim, positions = given[0], indices[given[0]]
+        # Assignment drops the value's leading dimensions of size 1.
+        fresh = emit.reshape(fresh, [1, 1, 1, 1, *tensor(fresh).shape][-4:])
     else:
         cache, fresh, dim, start, _, step = arguments(write)
         start = 0 if start is None else start
@@ -132,6 +134,10 @@ def dense_kv_write(emit: Emit, call: Node, keys: Node, values: Node, order: list
         positions = emit(aten.arange.start, *positions, device=tensor(key_cache).device)
     else:
         require(positions is value_positions, "keys and values are written at different positions")
+    if calls(keys, aten.index_put.default):
+        # Indexing counts negative positions from the end; the op, like index_copy, takes none.
+        from_end = emit(aten.add.Tensor, positions, tensor(key_cache).shape[dim])
+        positions = emit(aten.where.self, emit(aten.lt.Scalar, positions, 0), from_end, positions)
     for cache, fresh in fake(((key_cache, key), (value_cache, value))):
         fits = emit.sizes.equal(fresh.shape, (*cache.shape[:dim], tensor(positions).shape[0], *cache.shape[dim + 1 :]))
         require(fits, "the new values broadcast")

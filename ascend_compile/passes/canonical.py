@@ -97,7 +97,7 @@ def _identity(node: Node, x: Node, *_: Any) -> Node | None:
     return _if_same_kind(node, x)
 
 
-@_respells(aten.copy.default)
+@_respells(aten.copy.default, aten.slice_scatter.default)
 def _overwrite(node: Node, destination: Node, source: Node, *_: Any) -> Node | None:
     return _if_same_kind(node, source)
 

@@ -30,6 +30,8 @@ _WRITES = {
     aten.scatter_add.default: aten.scatter_add_.default,
     aten.copy.default: aten.copy_.default,
 }
+# Such as a counter's step. Worth undoing only where the result goes straight back.
+_ARITHMETIC = {aten.add.Tensor: aten.add_.Tensor, aten.sub.Tensor: aten.sub_.Tensor, aten.mul.Tensor: aten.mul_.Tensor}
 _VIEW_OF_SCATTER = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
 
 
@@ -40,6 +42,8 @@ def write_in_place(context: Context, aliasing_outputs: Collection[int], report: 
     for node in list(graph.nodes):
         if is_erased(node) or node.op != "call_function":
             continue
+        if node.target in _ARITHMETIC:
+            _update_counter(context, node, final_copies)
         allowed = {}
         for index, base, result in _updates(node):
             final_copy = final_copies.get(base_of(base))
@@ -53,6 +57,16 @@ def write_in_place(context: Context, aliasing_outputs: Collection[int], report: 
                 allowed[index] = base, result, undone
         _write(node, allowed)
     _separate_results(graph, final_copies, {*returned_inputs, *aliasing_outputs})
+
+
+def _update_counter(context: Context, node: Node, final_copies: dict[Node, Node]) -> None:
+    base = node.args[0]
+    if not isinstance(base, Node) or (final_copy := final_copies.get(base)) is None or final_copy.args[1] is not node:
+        return
+    same_kind = tensor(node).dtype == tensor(base).dtype and provably_equal(tensor(node).shape, tensor(base).shape)
+    if same_kind and not _obstacle(context, node, base, node, {}, final_copy):
+        node.replace_all_uses_with(base)
+        node.target = _ARITHMETIC[node.target]
 
 
 def _outputs(graph: Graph) -> list[Any]:

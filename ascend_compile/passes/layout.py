@@ -21,6 +21,8 @@ _IGNORE_ALL_BUT_FIRST = {
 
 
 def ignores_layout(user: Node, operand: Node) -> bool:
+    if user.target is aten.clone.default:
+        return user.kwargs.get("memory_format") is torch.contiguous_format
     if user.target in _IGNORE_ALL_BUT_FIRST:
         return user.args[0] is not operand
     if op := ops.OPS.get(user.target):  # type: ignore[arg-type]

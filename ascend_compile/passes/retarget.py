@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ascend_compile import ops
-from ascend_compile._torch import intercepts_ops, is_module_float
+from ascend_compile._torch import float_origin, intercepts_ops
 from ascend_compile.report import Refusal, Report
 from ascend_compile.rewrite.emit import Refused, require
 from ascend_compile.rewrite.nodes import calls, source_line
@@ -26,7 +26,7 @@ def example(argument: Any) -> Any:
 
 def retarget(module: GraphModule, refusal: Refusals, disabled: tuple[str, ...], report: Report) -> None:
     for node in list(module.graph.nodes):
-        if node.op == "call_method" and node.target == "item" and is_module_float(node.all_input_nodes[0]):
+        if node.op == "call_method" and node.target == "item" and _is_hyperparameter(node):
             _make_constant(node)
         for function, name, rewrite in _CALLS:
             if calls(node, function) and name not in disabled and isinstance(example(node), Tensor):
@@ -35,6 +35,13 @@ def retarget(module: GraphModule, refusal: Refusals, disabled: tuple[str, ...], 
                 except Refused as reason:
                     report.refused.append(Refusal(name, str(reason), source_line(node)))
     module.recompile()
+
+
+def _is_hyperparameter(item: Node) -> bool:
+    """An argument such as a temperature stays a variable, unless it meets a mean, as an eps does."""
+    origin = float_origin(item.all_input_nodes[0])
+    meets_mean = any(each.target in ("mean", torch.mean) for user in item.users for each in user.all_input_nodes)
+    return origin == "constant" or (origin == "argument" and meets_mean)
 
 
 def _make_constant(item: Node) -> None:

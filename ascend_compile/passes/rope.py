@@ -63,7 +63,7 @@ def _rotate(emit: Emit, x: Node, cos: Node, sin: Node, *, interleaved: bool) -> 
     return emit(ops.rope, *emit.promoted(x), cos, sin, interleaved)
 
 
-def _for_both_of_a_pair(emit: Emit, table: Node, *, interleaved: bool) -> Node:
+def for_both_of_a_pair(emit: Emit, table: Node, *, interleaved: bool) -> Node:
     """A table of one angle a pair, as one angle a channel. Layers share the result, so it is made once a step."""
     require(tensor(table).dim() > 0, "cos and sin do not fit the input")
     *leading, half = tensor(table).shape
@@ -94,7 +94,7 @@ def _same_values(emit: Emit, first: Node, second: Node) -> bool:
 def rope_of_halves(emit: Emit, first: Node, second: Node, cos: Node, sin: Node, pairs: Node | None) -> Node:
     interleaved = pairs is not None
     x = _split_source(emit, first, second, pairs)
-    cos, sin = (_for_both_of_a_pair(emit, table, interleaved=interleaved) for table in (cos, sin))
+    cos, sin = (for_both_of_a_pair(emit, table, interleaved=interleaved) for table in (cos, sin))
     rotated = _rotate(emit, x, cos, sin, interleaved=interleaved)
     return emit.reshape(rotated, tensor(emit.root).shape) if interleaved else rotated
 
@@ -109,7 +109,7 @@ def rope_of_complex_pairs(emit: Emit, paired: Node, turns: Node, pairs: Node) ->
     require(emit.sizes.equal(tensor(pairs).shape, tensor(paired).shape), "cos and sin do not fit the input")
     parts = emit(aten.view_as_real.default, turns)
     cos, sin = (emit(aten.select.int, parts, tensor(turns).dim(), index) for index in (0, 1))
-    cos, sin = (_for_both_of_a_pair(emit, table, interleaved=True) for table in (cos, sin))
+    cos, sin = (for_both_of_a_pair(emit, table, interleaved=True) for table in (cos, sin))
     return emit.reshape(_rotate(emit, _unpaired(emit, paired), cos, sin, interleaved=True), tensor(emit.root).shape)
 
 

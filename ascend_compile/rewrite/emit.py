@@ -74,9 +74,14 @@ class Emit:
         if reason := self.context.refusal(target, fake(args)):
             raise Refused(reason)
         with self.context.fake_mode:
-            value = target(*fake(args), **fake(kwargs))
+            return self.add(target, args, kwargs, target(*fake(args), **fake(kwargs)))
+
+    def add(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], value: Any) -> Node:
+        """A node whose fake value is known already."""
         with self.context.graph.inserting_before(self.root):
-            node = self.context.graph.call_function(target, args, kwargs)
+            node = self.context.graph.call_function(target)
+        # Not given above, where FX warns of symbolic sizes that are not nodes.
+        node.args, node.kwargs = args, kwargs
         node.meta.update(val=value, stack_trace=self.root.meta.get("stack_trace"))
         self.created.append(node)
         return node

@@ -118,6 +118,14 @@ def escapes(node: Node) -> bool:
     return any(user.op == "output" for alias in aliases(node) for user in alias.users)
 
 
+def written_operands(node: Node) -> list[Node]:
+    """The tensors that the node writes in place."""
+    if not isinstance(node.target, OpOverload) or not schema(node.target).is_mutable:
+        return []
+    parameters = zip(schema(node.target).arguments, arguments(node), strict=True)
+    return [each for parameter, each in parameters if parameter.is_write and isinstance(each, Node)]
+
+
 def launches_kernel(node: Node) -> bool:
     if node.op != "call_function" or node.target is operator.getitem or is_view(node) or packet(node) in ALLOCATIONS:
         return False

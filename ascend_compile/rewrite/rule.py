@@ -36,7 +36,7 @@ class Outcome:
 def apply_rule(rule: Rule, context: Context) -> Outcome:
     """Rewrite every match. Later nodes go first, so that the largest match of a formula wins."""
     outcome = Outcome()
-    misses: list[tuple[Node, Match, str]] = []
+    misses: list[tuple[int, set[Node], Node, str]] = []
     parameters = list(inspect.signature(rule.rewrite).parameters)[1:]
     for root in reversed(list(context.graph.nodes)):
         if is_erased(root) or root.op != "call_function" or not is_tensor(root):
@@ -48,7 +48,8 @@ def apply_rule(rule: Rule, context: Context) -> Outcome:
                 _rewrite(rule, parameters, match, emit)
             except Refused as refusal:
                 emit.abandon()
-                tried.append((root, match, str(refusal)))
+                work = {node for node in match.inner if not is_view(node) and not is_cast(node)}
+                tried.append((len(match.flaws), work, root, str(refusal)))
             else:
                 outcome.fired += 1
                 break
@@ -56,17 +57,12 @@ def apply_rule(rule: Rule, context: Context) -> Outcome:
             misses += tried[:1]
     # Many roots and spellings can miss one formula. Its closest miss speaks for all, unless part of it fused.
     covered: set[Node] = set()
-    for root, match, reason in sorted(misses, key=lambda miss: (len(miss[1].flaws), _work(miss[1]))):
-        work = {node for node in match.inner if not is_view(node) and not is_cast(node)}
+    for _, work, root, reason in sorted(misses, key=lambda miss: (miss[0], len(miss[1]))):
         if covered.isdisjoint(work) and not any(map(is_erased, work)):
             outcome.refused.append((root, reason))
         covered |= work
     outcome.refused.sort(key=lambda refusal: refusal[0])
     return outcome
-
-
-def _work(match: Match) -> int:
-    return sum(not is_cast(node) for node in match.inner)
 
 
 def _rewrite(rule: Rule, parameters: list[str], match: Match, emit: Emit) -> None:

@@ -1,8 +1,8 @@
 """A way for a target to run an op, with the limits within which it may."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -10,9 +10,14 @@ import torch
 from sympy.logic.boolalg import Boolean
 from torch import SymInt, Tensor
 
+from ascend_compile._torch import holds_over_range
 from ascend_compile.ops import Call, Op
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+Largest = Mapping[sympy.Symbol, int] | None
+"""The most that symbolic sizes will be, where guards are dropped. None where a guard can check them."""
 
 
 def size_symbols(names: str) -> tuple[sympy.Symbol, ...]:
@@ -29,13 +34,14 @@ class Lowering:
     needs: Sequence[Callable[[Call], str | None]] = ()
     """Conditions that are not about sizes. Each returns its complaint, if it has one."""
     source: str = ""
-    tags: dict[str, Any] = field(default_factory=dict)
+    last_resort: bool = False
+    """Right but slow: a caller that has an implementation of its own had better keep that."""
 
     @property
     def name(self) -> str:
         return self.run.__name__
 
-    def refusal(self, call: Call, *, guarded: bool) -> str | None:
+    def refusal(self, call: Call, largest: Largest) -> str | None:
         """Why this lowering cannot serve the call, if it cannot."""
         if call.dtype not in self.dtypes:
             return f"{self.name} takes {_dtype_names(self.dtypes)}, not {_dtype_names([call.dtype])}"
@@ -46,8 +52,9 @@ class Lowering:
                 return f"{self.name} {complaint}"
         sizes = call.sizes() if self.limits else {}
         for limit in self.limits:
-            values = {symbol.name: sizes[symbol.name] for symbol in sorted(limit.free_symbols, key=str)}
-            if not _holds(limit, values, guarded=guarded):
+            # The dimensions of a tensor that is left out count as 1.
+            values = {symbol.name: sizes.get(symbol.name, 1) for symbol in sorted(limit.free_symbols, key=str)}
+            if not _holds(limit, values, largest):
                 given = ", ".join(f"{name} is {value}" for name, value in values.items())
                 return f"{self.name} needs {describe(limit)}, and {given}"
         return None
@@ -57,15 +64,15 @@ def _dtype_names(dtypes: Sequence[torch.dtype]) -> str:
     return " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
 
 
-def _holds(limit: Boolean, values: dict[str, Any], *, guarded: bool) -> bool:
+def _holds(limit: Boolean, values: dict[str, Any], largest: Largest) -> bool:
     exprs = tuple((name, value.node.expr if isinstance(value, SymInt) else value) for name, value in values.items())
     condition = _substituted(limit, exprs)
     if not condition.free_symbols:
         return bool(condition)
     shape_env = next(value for value in values.values() if isinstance(value, SymInt)).node.shape_env
-    if guarded:
+    if largest is None:
         return bool(shape_env.evaluate_expr(condition, fallback_value=False))
-    return bool(shape_env.bound_sympy(condition).lower)
+    return holds_over_range(condition, shape_env, largest)
 
 
 @functools.lru_cache(maxsize=4096)

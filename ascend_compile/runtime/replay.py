@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ascend_compile._torch import compute_required_storage_length, storage_id
-from ascend_compile.counters import count
 from ascend_compile.runtime.target import Device, Graph
 
 MOST_GRAPHS = 32
@@ -64,11 +63,10 @@ class Replayer:
         function: Callable[..., Sequence[Any]],
         inputs: Inputs,
         device: Device,
-        host_updates: int,
         on_failure: Callable[[str], None],
     ) -> None:
         self._function, self._inputs, self._device = function, inputs, device
-        self._host_updates, self._on_failure = host_updates, on_failure
+        self._on_failure = on_failure
         self._graphs: OrderedDict[Hashable, _Captured] = OrderedDict()
         self._sightings: OrderedDict[Hashable, int] = OrderedDict()
         # A large input is worth no copy until it has been seen to move.
@@ -141,8 +139,6 @@ class Replayer:
         for index, buffer in captured.buffers.items():
             buffer.copy_(_span(args[index]))
         captured.graph.replay()
-        if self._host_updates:
-            count("host_updates", self._host_updates)
         copies: dict[int, torch.UntypedStorage] = {}
         return [_own_copy(output, args, copies) for output in captured.outputs]
 

@@ -1,13 +1,12 @@
 """What the pipeline asks of a target."""
 
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from ascend_compile._torch import OpOverload
 from ascend_compile.ops import Call
@@ -33,10 +32,17 @@ class Capture:
     failure: str = ""
 
 
+class Lock(Protocol):
+    def acquire(self, blocking: bool) -> bool: ...
+
+    def release(self) -> None: ...
+
+
 class Device(Protocol):
     """Records steps into one memory pool."""
 
-    pool_lock: threading.Lock
+    @property
+    def pool_lock(self) -> Lock: ...
 
     def capture(self, step: Callable[[], Sequence[Any]], borrowed: Sequence[Tensor]) -> Capture:
         """Run `step` exactly once for real, and record it. The graph does not keep `borrowed` alive."""
@@ -47,9 +53,14 @@ class Device(Protocol):
 class Target(ABC):
     name: str
     device_type: str
+    replays_python: bool
+    """Whether a replay calls an operator's Python body again. A device replays only what that body launched."""
+    outside_graph: Sequence[OpOverload] = ()
+    """Operators that cannot be captured, and whose results become inputs of the graph."""
 
     def __init__(self, options: Options, *, guarded: bool) -> None:
         self.options, self.guarded = options, guarded
+        self.largest_sizes: dict[Any, int] = {}
 
     @abstractmethod
     def lowerings(self, call: Call) -> Sequence[Lowering]:
@@ -64,21 +75,42 @@ class Target(ABC):
         """Whatever, beside the graph and the options, decides what `lower` gives."""
 
     @abstractmethod
-    def device(self) -> Device: ...
+    def device(self, index: int | None) -> Device: ...
 
     def knows(self, op: OpOverload) -> bool:
         """Whether an operator outside ATen is one of the target's own."""
         return False
 
+    def needs_host(self, node: Node) -> bool:
+        """Whether the host would have to refresh this node's arguments at each replay."""
+        return False
+
+    def choose_and_report(self, call: Call, report: Report) -> Lowering | None:
+        chosen = self.choose(call)
+        if isinstance(chosen, str):
+            report.fall_back(repr(call.op), f"runs as its PyTorch reference: {chosen}")
+            return None
+        report.routes[chosen.name] += 1
+        return chosen
+
+    def standalone(self, lowering: Lowering) -> Callable[..., Any]:
+        """A lowering as a function of real tensors."""
+        return lowering.run
+
     def executable(self, module: GraphModule) -> Callable[..., Any]:
         """A lowered graph as a function that can be called or captured."""
         return module.forward
 
+    def serving(self, call: Call) -> Iterator[Lowering]:
+        """Every lowering that can serve the call, best first."""
+        return (each for each in self.lowerings(call) if not self._refusal(each, call))
+
     def choose(self, call: Call) -> Lowering | str:
         """The best lowering that serves the call, or why none does."""
-        reasons = []
-        for lowering in self.lowerings(call):
-            if not (reason := lowering.refusal(call, guarded=self.guarded)):
-                return lowering
-            reasons.append(reason)
-        return "; ".join(dict.fromkeys(reasons)) or f"{self.name} has no lowering of {call.op.name}"
+        if chosen := next(self.serving(call), None):
+            return chosen
+        reasons = dict.fromkeys(str(self._refusal(each, call)) for each in self.lowerings(call))
+        return "; ".join(reasons) or f"{self.name} has no lowering of {call.op.name}"
+
+    def _refusal(self, lowering: Lowering, call: Call) -> str | None:
+        return lowering.refusal(call, None if self.guarded else self.largest_sizes)

@@ -18,13 +18,13 @@ def relative_error(op: Op, run: Callable[..., Any], args: Sequence[Any]) -> tupl
     actual = (*results_of(returned), *(args[index] for index in op.written))
     real = op.real_rows(*copies)
     errors = [
-        _error(*pair, real if index < op.result_count else ...)
+        error_of(*pair, real if index < op.result_count else ...)
         for index, pair in enumerate(zip(actual, expected, strict=True))
     ]
     return returned, max(errors)
 
 
-def _error(actual: Tensor, expected: Tensor, rows: Any) -> float:
+def error_of(actual: Tensor, expected: Tensor, rows: Any = ...) -> float:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return torch.inf
     actual, expected = actual.cpu()[rows].double(), expected[rows].double()

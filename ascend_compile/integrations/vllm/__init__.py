@@ -28,7 +28,12 @@ def register() -> None:
     """Make a platform that is not ours answer for the backend "ascend"."""
     from vllm.platforms import current_platform
 
-    if not type(current_platform).__module__.startswith(__name__):
-        from ascend_compile.integrations.vllm.patches import watch_backend_name
+    platform = type(current_platform)
+    if platform.__module__.startswith(__name__):
+        return
+    from ascend_compile.integrations.vllm import patches
 
-        watch_backend_name(type(current_platform))
+    served = any(each.__module__.startswith("vllm_ascend.") for each in platform.__mro__)
+    patches.watch_backend_name(platform, served=served)
+    if served:
+        patches.take_over_compiling(platform)

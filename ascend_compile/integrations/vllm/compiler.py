@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from vllm.compilation.compiler_interface import CompilerInterface
+from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 
 from ascend_compile.backend import require_device, select_target
-from ascend_compile.integrations.vllm.config import BACKEND, options_of
-from ascend_compile.integrations.vllm.lift import Lifter, needs_metadata
-from ascend_compile.options import Options
+from ascend_compile.integrations.vllm.config import BACKEND
+from ascend_compile.integrations.vllm.host import Host, Variant
+from ascend_compile.integrations.vllm.lift import Lifter, has_attention
 from ascend_compile.passes.retarget import example
 from ascend_compile.pipeline import Compilation
 from ascend_compile.report import Report
@@ -34,49 +36,83 @@ class Compiler(CompilerInterface):
     def compile_factors(self, vllm_config: VllmConfig) -> dict[str, Any]:
         # vLLM calls this before `compile`, which is given no configuration. What vLLM stores is Dynamo's
         # graph alone, so none of our options belongs in its key.
-        self._options = options_of(vllm_config)
+        self._host = _host(vllm_config)
         return {}
 
     def compile(self, graph: GraphModule, example_inputs: list[Any], *_: Any, **__: Any) -> tuple[Any, None]:
         # One symbolic graph serves every range of sizes.
-        return self._graphs.setdefault(graph, DeferredGraph(graph, self._options)), None
+        return self._graphs.setdefault(graph, DeferredGraph(graph, self._host)), None
+
+
+def _host(config: VllmConfig) -> Host:
+    if current_platform.device_type == "npu":
+        from ascend_compile.integrations.vllm.npu_host import NpuHost
+
+        return NpuHost(config)
+    from ascend_compile.integrations.vllm.cpu.host import CpuHost
+
+    return CpuHost(config)
+
+
+class NoPasses(InductorPass):
+    """In place of a platform's pass manager, whose passes need that platform's own kernels."""
+
+    def configure(self, config: VllmConfig) -> None:
+        pass
+
+    def add(self, custom_pass: InductorPass) -> None:
+        raise ValueError("Custom Inductor passes are not run on this platform with this backend")
+
+    def __call__(self, graph: Any) -> None:
+        pass
 
 
 class DeferredGraph:
     """Compiles at the first call that has attention metadata: the KV caches do not exist before."""
 
-    def __init__(self, module: GraphModule, options: Options) -> None:
-        self._module, self._options = module, options
-        self._needs_metadata = needs_metadata(module)
-        self._compiled: Callable[[Sequence[Any]], Any] | None = None
+    def __init__(self, module: GraphModule, host: Host) -> None:
+        self._module, self._host = module, host
+        self._has_attention = has_attention(module)
+        self._compiled: dict[Variant, Callable[[Sequence[Any]], Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        if self._needs_metadata and not (is_forward_context_available() and get_forward_context().attn_metadata):
+        if self._has_attention and not (is_forward_context_available() and get_forward_context().attn_metadata):
             return self._module(*args)
-        if self._compiled is None:
-            self._compiled = self._compile(args)
-        return self._compiled(args)
+        variants = self._host.variants() if self._has_attention else self._host.variants()[-1:]
+        if not self._compiled:
+            self._compiled = {each: self._compile(each, args, reported=each is variants[0]) for each in variants}
+        return self._compiled[self._host.variant_of_this_step() if len(variants) > 1 else variants[0]](args)
 
     @torch.compiler.disable
-    def _compile(self, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+    def _compile(self, variant: Variant, args: Sequence[Any], *, reported: bool) -> Callable[[Sequence[Any]], Any]:
         module = GraphModule(self._module, copy.deepcopy(self._module.graph))
         output = module.graph.output_node()
         single = isinstance(output.args[0], Node)
         output.args = ((output.args[0],) if single else tuple(output.args[0]),)  # type: ignore[arg-type]
-        target = select_target(self._options, args, guarded=False)
+        target = select_target(variant.options, args, guarded=False)
         require_device(target, args)
-        compilation = Compilation(target, capture=False)
-        arrange = Lifter(module, args, compilation).lift()
+        compilation = Compilation(target, capture=False, prepare=self._host.prepare)
+        lifter = Lifter(module, args, compilation, self._host, variant.most_tokens)
+        arrange = lifter.lift()
         with torch.inference_mode(False), torch.no_grad():
             compiled = compilation.compile(module, example(module.graph.find_nodes(op="placeholder")))
-        REPORT.absorb(compilation.report)
-        if self._needs_metadata:
-            logger.info("ascend_compile for %s: %s", target.name, compilation.report.summary())
-        for fallback in compilation.report.fallbacks:
-            logger.info_once("ascend_compile falls back for %s: %s", fallback.op, fallback.reason)
+        if reported:
+            self._host.kept(lifter.kept_layers, target, compilation.report)
+            self._publish(compilation, variant)
 
         def run(args: Sequence[Any]) -> Any:
             results = compiled(*arrange(args))
             return results[0] if single else tuple(results)
 
         return run
+
+    def _publish(self, compilation: Compilation, variant: Variant) -> None:
+        report = compilation.report
+        REPORT.absorb(report)
+        if self._has_attention:
+            origin = "loaded from the cache" if compilation.from_cache else "compiled"
+            logger.info("ascend_compile %s for %s, %s: %s", origin, report.target, variant.label, report.summary())
+        for fallback in report.fallbacks:
+            logger.info_once("ascend_compile falls back for %s: %s", fallback.op, fallback.reason)
+        for note in report.notes:
+            logger.info_once("ascend_compile: %s", note)

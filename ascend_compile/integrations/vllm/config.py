@@ -15,7 +15,7 @@ logger = init_logger(f"vllm.{__name__}")
 
 BACKEND = "ascend"
 COMPILER = "ascend_compile.integrations.vllm.compiler.Compiler"
-TESTED_VLLM = "0.35.0"
+TESTED_VERSIONS = {"vllm": ("0.35.0",), "vllm-ascend": ("0.35.0rc1",)}
 
 
 def wants_ascend(config: VllmConfig | None) -> bool:
@@ -46,8 +46,7 @@ def check_backend_name(config: VllmConfig, *, any_unknown: bool) -> None:
 def apply_defaults(config: VllmConfig) -> None:
     """For backend "ascend": whole decode steps as one graph, with attention inside it."""
     compilation, options = config.compilation_config, options_of(config)
-    if version("vllm").split("+")[0] != TESTED_VLLM:
-        logger.warning_once("ascend_compile is tested with vLLM %s, and this is %s.", TESTED_VLLM, version("vllm"))
+    warn_if_untested("vllm")
     if compilation.mode == CompilationMode.NONE or (compilation.mode is None and not config.optimization_level):
         logger.warning('Backend "ascend" will compile nothing, because %s.', _why_uncompiled(config))
         return
@@ -63,6 +62,21 @@ def apply_defaults(config: VllmConfig) -> None:
     compilation.ir_enable_torch_wrap = False
     # That artifact can hold Inductor's output only; with it, a second start finds nothing to run.
     os.environ["VLLM_USE_MEGA_AOT_ARTIFACT"] = "0"
+
+
+def warn_if_untested(package: str) -> None:
+    installed, tested = version(package), TESTED_VERSIONS[package]
+    if installed.split("+")[0] not in tested:
+        logger.warning("ascend_compile is tested with %s %s, and this is %s.", package, " and ".join(tested), installed)
+
+
+def keep_compiling(config: VllmConfig, mode: CompilationMode) -> None:
+    """After vllm-ascend has had its say on a configuration whose compilation mode was `mode`."""
+    compilation = config.compilation_config
+    if mode == CompilationMode.VLLM_COMPILE and config.model_config and not config.model_config.enforce_eager:
+        compilation.mode = mode
+    elif mode != compilation.mode:
+        logger.warning('Backend "ascend" will compile nothing, because vllm-ascend has turned mode %s off.', mode)
 
 
 def _why_uncompiled(config: VllmConfig) -> str:

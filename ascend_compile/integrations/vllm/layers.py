@@ -1,54 +1,68 @@
 """Read what our attention op needs from one of vLLM's layers and from the current step."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.v1.attention.backend import AttentionType
 
-from ascend_compile.integrations.vllm.cpu.attention import Impl, split_cache
+from ascend_compile.runtime.lowering import Lowering
 
 
 @dataclass(frozen=True)
-class AttentionLayer:
+class AttentionLayer(ABC):
+    """Each platform's attention backend keeps these in places of its own."""
+
     name: str
 
     @property
-    def _metadata(self) -> Any:
+    def metadata(self) -> Any:
         return get_attention_context(self.name)[0]
 
     @property
-    def _layer(self) -> Any:
+    def module(self) -> Any:
         return get_attention_context(self.name)[1]
-
-    def obstacle(self) -> str | None:
-        """Why this layer's attention is not plain enough to be our op."""
-        if type(self._layer.impl) is not Impl:
-            return f"{type(self._layer).__name__} has an attention implementation of its own"
-        return None
 
     @property
     def cache_owner(self) -> str | None:
         """The layer whose cache this one reads, or None if it attends to this step's tokens alone."""
-        return (self._layer.kv_sharing_target_layer_name or self.name) if self._layer.impl.cached else None
-
-    def cache(self, index: int) -> Tensor:
-        return split_cache(self._layer.kv_cache, self._layer.head_size)[index]
+        if self.module.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):
+            return None
+        return self.module.kv_sharing_target_layer_name or self.name
 
     def slots(self) -> Tensor:
         return get_attention_context(self.name)[3]
 
-    def block_table(self) -> Tensor:
-        return self._metadata.block_table
-
-    def lengths(self) -> Tensor:
-        return self._metadata.seq_lens
-
-    def query_starts(self) -> Tensor:
-        return self._metadata.query_start_loc
-
     def sinks(self) -> Tensor | None:
-        return self._layer.impl.sinks
+        return self.module.impl.sinks
 
+    def objection(self, route: Lowering) -> str | None:
+        """Why the platform's own attention is better than this route of ours."""
+        return None
+
+    def adopt(self, route: Lowering) -> None:
+        """Get the layer ready for the route that it will take."""
+        return
+
+    @abstractmethod
+    def obstacle(self) -> str | None:
+        """Why this layer's attention is not plain enough to be our op."""
+
+    @abstractmethod
+    def cache(self, index: int) -> Tensor:
+        """The keys at 0, and the values at 1."""
+
+    @abstractmethod
+    def block_table(self) -> Tensor: ...
+
+    @abstractmethod
+    def lengths(self) -> Tensor: ...
+
+    @abstractmethod
+    def query_starts(self) -> Tensor: ...
+
+    @abstractmethod
     def scalars(self) -> tuple[float, bool, int, float]:
-        return self._layer.impl.scalars(self._metadata)
+        """The scale, whether it is causal, the window and the softcap."""

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from vllm.model_executor.layers.attention.attention import get_attention_context
 
 from ascend_compile import ops
 from ascend_compile._torch import detect_fake_mode, new_symbolic_size
+from ascend_compile.errors import AscendCompileError
+from ascend_compile.integrations.vllm.host import Host
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.passes.retarget import example
 from ascend_compile.pipeline import Compilation
@@ -29,12 +30,16 @@ def _vllm_op(node: Node) -> str | None:
     return name[1] if node.op == "call_function" and name[0] == "vllm" else None
 
 
-def needs_metadata(module: GraphModule) -> bool:
+def has_attention(module: GraphModule) -> bool:
     return any(_vllm_op(node) in (_ATTEND, _WRITE) for node in module.graph.nodes)
 
 
 class Lifter:
-    def __init__(self, module: GraphModule, args: Sequence[Any], compilation: Compilation) -> None:
+    def __init__(
+        self, module: GraphModule, args: Sequence[Any], compilation: Compilation, host: Host, most_tokens: int
+    ) -> None:
+        self._host, self._most_tokens = host, most_tokens
+        self.kept_layers: list[AttentionLayer] = []
         self._module, self._graph, self._compilation = module, module.graph, compilation
         self._given = dict(zip(self._graph.find_nodes(op="placeholder"), args, strict=True))
         self._fake_mode = detect_fake_mode(example(list(self._given)))
@@ -55,8 +60,10 @@ class Lifter:
                 kept.append(index)
             else:
                 self._graph.erase_node(node)
+        getters = [getter for node, getter in self._getters.items() if node.users]
+        for node in [node for node in self._getters if not node.users]:
+            self._graph.erase_node(node)
         self._module.recompile()
-        getters = list(self._getters.values())
         return lambda args: [*(args[index] for index in kept), *(getter() for getter in getters)]
 
     def _lift_attention(
@@ -72,14 +79,19 @@ class Lifter:
         kv_cache_dummy_dep: Node | None = None,
     ) -> None:
         name = self._given.get(layer_name, layer_name)
-        layer = AttentionLayer(getattr(name, "value", name))
+        layer = self._host.layer(getattr(name, "value", name))
         if reason := layer.obstacle() or ("its output is quantised" if output_scale else None):
-            self._keep(node, reason)
+            self._keep(layer, reason)
             return
         tokens = example(query).shape[0]
         # Layers of one cache group are handed the same metadata object.
-        group = self._groups.setdefault(id(get_attention_context(layer.name)[0]), len(self._groups))
+        group = self._groups.setdefault(id(layer.metadata), len(self._groups))
         requests = self._size((group, "requests"), 2)
+        # Padding may add one request.
+        most_requests = min(self._most_tokens, self._host.config.scheduler_config.max_num_seqs) + 1
+        for size, most in ((tokens, self._most_tokens), (requests, most_requests)):
+            if isinstance(size, torch.SymInt):
+                self._compilation.target.largest_sizes[size.node.expr] = most
         lengths = self._input(f"seq_lens_{group}", layer.lengths, [requests])
         starts = self._input(f"query_start_loc_{group}", layer.query_starts, [requests + 1])
         sinks = None if layer.sinks() is None else self._input(f"{layer.name}.sinks", layer.sinks)
@@ -92,9 +104,11 @@ class Lifter:
             ]
             table = self._input(f"block_table_{group}", layer.block_table, [requests, layer.block_table().shape[1]])
         attention = (query, *caches, table, lengths, starts, sinks, *layer.scalars())
-        if reason := self._compilation.refusal(ops.paged_attention.functional, example(attention)):
-            self._keep(node, reason)
+        route = self._compilation.target.choose(ops.Call(ops.paged_attention, example(attention)))
+        if reason := route if isinstance(route, str) else layer.objection(route):
+            self._keep(layer, reason)
             return
+        layer.adopt(route)  # type: ignore[arg-type]
         if layer.cache_owner == layer.name and key is not None:
             slots = self._input(f"slot_mapping_{group}", layer.slots, [tokens])
             written = self._call(ops.kv_write.functional, key, value, *caches, slots)
@@ -105,8 +119,13 @@ class Lifter:
         if kv_cache_dummy_dep is not None and _vllm_op(kv_cache_dummy_dep) == _WRITE:
             self._graph.erase_node(kv_cache_dummy_dep)
 
-    def _keep(self, node: Node, reason: str) -> None:
-        self._compilation.report.fall_back(str(node.target), f"stays vLLM's own: {reason}")
+    def _keep(self, layer: AttentionLayer, reason: str) -> None:
+        if self._compilation.options.graph_mode == "ge":
+            raise AscendCompileError(
+                f'A GE graph cannot hold the attention of {layer.name}: {reason}. Use graph_mode "aclgraph".'
+            )
+        self.kept_layers.append(layer)
+        self._compilation.report.fall_back(f"vllm.{_ATTEND}", f"stays the platform's own: {reason}")
 
     def _call(self, target: Any, *args: Any) -> Node:
         node = self._graph.call_function(target, args)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,23 +11,72 @@ import torch
 from ascend_compile.errors import AscendCompileError
 
 
-def watch_backend_name(platform: Any) -> None:
-    """vLLM ignores the backend's name and asks the platform, which would silently run another compiler."""
-    apply_platform_defaults = platform.apply_config_platform_defaults
+def _wrap_classmethod(platform: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the platform's own method first."""
+    original = getattr(platform, name)
+    setattr(platform, name, classmethod(lambda _, *args: wrapper(original, *args)))
 
-    def apply_defaults(cls: Any, vllm_config: Any) -> None:
+
+def watch_backend_name(platform: Any, *, served: bool) -> None:
+    """vLLM ignores the backend's name and asks the platform, which would silently run another compiler."""
+
+    def apply_defaults(apply_platform_defaults: Callable[[Any], None], vllm_config: Any) -> None:
         from ascend_compile.integrations.vllm import config
 
         config.check_backend_name(vllm_config, any_unknown=False)
-        if config.wants_ascend(vllm_config):
+        if config.wants_ascend(vllm_config) and not served:
             raise AscendCompileError(
                 f'Backend "ascend" does not serve vLLM\'s platform {platform.__name__}, which would run another '
                 "compiler in its place. It serves vllm-ascend, and CPUs where vLLM is built with "
                 "VLLM_TARGET_DEVICE=empty. Choose another backend, or see ascend_compile's README."
             )
         apply_platform_defaults(vllm_config)
+        if config.wants_ascend(vllm_config):
+            config.warn_if_untested("vllm-ascend")
+            config.apply_defaults(vllm_config)
 
-    platform.apply_config_platform_defaults = classmethod(apply_defaults)
+    _wrap_classmethod(platform, "apply_config_platform_defaults", apply_defaults)
+
+
+def take_over_compiling(platform: Any) -> None:
+    """vllm-ascend offers no way to choose a compiler. With any backend but ours, all of this is its own."""
+
+    def answer(ours: str, ask_platform: Callable[[], str]) -> str:
+        from vllm.config import get_current_vllm_config_or_none
+
+        from ascend_compile.integrations.vllm import config
+
+        return ours if config.wants_ascend(get_current_vllm_config_or_none()) else ask_platform()
+
+    def update_config(update_as_platform: Callable[[Any], None], vllm_config: Any) -> None:
+        from ascend_compile.integrations.vllm import config
+
+        mode = vllm_config.compilation_config.mode
+        update_as_platform(vllm_config)
+        if config.wants_ascend(vllm_config):
+            config.keep_compiling(vllm_config, mode)
+
+    module = "ascend_compile.integrations.vllm.compiler"
+    _wrap_classmethod(platform, "get_compile_backend", functools.partial(answer, f"{module}.Compiler"))
+    _wrap_classmethod(platform, "get_pass_manager_cls", functools.partial(answer, f"{module}.NoPasses"))
+    # It turns compiling off wherever it captures no ACL graph, which GE and eager graph modes do not.
+    _wrap_classmethod(platform, "check_and_update_config", update_config)
+
+
+@functools.cache
+def after_ascend_metadata_is_built(callback: Callable[[Any], None]) -> None:
+    """A replay runs none of our Python, so this is the one place in a step to prepare its attention schedule."""
+    from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder as Builder
+
+    build = Builder.build
+
+    @functools.wraps(build)
+    def build_then_call(*args: Any, **kwargs: Any) -> Any:
+        metadata = build(*args, **kwargs)
+        callback(metadata)
+        return metadata
+
+    Builder.build = build_then_call
 
 
 @functools.cache
@@ -52,9 +102,13 @@ def _use_cpu_graphs() -> None:
 
     from ascend_compile.targets.cpu.graph import CpuGraph, shared_pool
 
-    # The runner calls these by name, and offers platforms no way in. vLLM's own ops find their layer
-    # through a context that is gone at replay, so what they launch is recorded in their place.
-    torch.cuda.CUDAGraph = functools.partial(CpuGraph, opens=lambda op: op.namespace == "vllm")  # type: ignore[misc, assignment]
+    class CudaGraph(CpuGraph):
+        # vLLM's own ops find their layer through a context that is gone at replay, so what they launch
+        # is recorded in their place.
+        __init__ = functools.partialmethod(CpuGraph.__init__, opens=lambda op: op.namespace == "vllm")  # type: ignore[assignment]
+
+    # The runner calls these by name, and offers platforms no way in.
+    torch.cuda.CUDAGraph = CudaGraph  # type: ignore[misc, assignment]
     torch.cuda.graph = lambda graph, pool=None, **_: graph.capturing(shared_pool(pool))  # type: ignore[misc, assignment]
     # Insists on a CUDA communicator.
     cudagraph_utils.graph_capture = lambda *_, **__: contextlib.nullcontext(types.SimpleNamespace(stream=None))
@@ -63,17 +117,21 @@ def _use_cpu_graphs() -> None:
 
 
 def _mend_triton_interpreter() -> None:
-    from triton.runtime import interpreter
+    from triton.runtime import JITFunction, interpreter
 
     from ascend_compile.targets.cpu.graph import launch_python
 
-    load, run = interpreter.InterpreterBuilder.create_masked_load, interpreter.InterpretedFunction.run
+    builder, run = interpreter.InterpreterBuilder, interpreter.InterpretedFunction.run
+    load, store = builder.create_masked_load, builder.create_masked_store
 
-    def load_with_bool_mask(builder: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
-        return load(builder, pointers, interpreter.TensorHandle(mask.data.astype(bool), mask.dtype), *rest)
+    def as_bool(mask: Any) -> Any:
+        return interpreter.TensorHandle(mask.data.astype(bool), mask.dtype)
 
-    # `vector & scalar` gives a mask of integers, which the interpreter's own load then rejects.
-    interpreter.InterpreterBuilder.create_masked_load = load_with_bool_mask
+    # `vector & scalar` gives a mask of integers, which the interpreter's own loads and stores then reject.
+    builder.create_masked_load = lambda self, pointers, mask, *rest: load(self, pointers, as_bool(mask), *rest)
+    builder.create_masked_store = lambda self, at, value, mask, *rest: store(self, at, value, as_bool(mask), *rest)
+    # Triton's own library functions are not interpreted if something imported Triton before vLLM found our platform.
+    JITFunction.__call__ = lambda self, *args, **kwargs: interpreter.InterpretedFunction(self.fn)(*args, **kwargs)
     # The interpreter writes memory behind torch's back, so a capture would miss its kernels.
     interpreter.InterpretedFunction.run = lambda *args, **kwargs: launch_python(run, *args, **kwargs)
 

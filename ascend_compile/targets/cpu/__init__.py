@@ -15,22 +15,18 @@ from ascend_compile.targets.cpu.kernels import LOWERINGS
 
 class CpuTarget(Target):
     name = device_type = "cpu"
+    replays_python = True
 
     def lowerings(self, call: Call) -> Sequence[Lowering]:
         return [LOWERINGS[call.op]]
 
     def lower(self, context: Context, report: Report) -> None:
         for node in context.graph.nodes:
-            if op := OPS.get(node.target):
-                chosen = self.choose(Call(op, fake(node.args)))
-                if isinstance(chosen, str):
-                    report.fall_back(repr(op), f"runs as its PyTorch reference: {chosen}")
-                else:
-                    node.target = chosen.run
-                    report.routes[chosen.name] += 1
+            if (op := OPS.get(node.target)) and (chosen := self.choose_and_report(Call(op, fake(node.args)), report)):
+                node.target = chosen.run
 
     def identity(self) -> Any:
         return self.name
 
-    def device(self) -> Device:
+    def device(self, index: int | None) -> Device:
         return DEVICE

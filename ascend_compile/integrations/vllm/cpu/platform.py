@@ -1,6 +1,5 @@
 """The platform: what vLLM asks before and while it builds an engine."""
 
-import dataclasses
 import os
 import platform
 from typing import TYPE_CHECKING, Any
@@ -40,10 +39,8 @@ class CpuPlatform(Platform):
         # vLLM fills in our compiler where no backend is named. Its usual default stands.
         if compilation.backend == config.COMPILER:
             compilation.backend = "inductor"
-        # vLLM's own fusion passes exist for GPUs only, and some would be on by default.
-        for field in dataclasses.fields(compilation.pass_config):
-            if field.name.startswith("fuse_"):
-                setattr(compilation.pass_config, field.name, False)
+        # Without vLLM's passes, nothing would lower its IR ops.
+        compilation.ir_enable_torch_wrap = False
         config.check_backend_name(vllm_config, any_unknown=True)
         if config.wants_ascend(vllm_config):
             config.apply_defaults(vllm_config)
@@ -82,10 +79,19 @@ class CpuPlatform(Platform):
         return "ascend_compile.integrations.vllm.compiler.Compiler"
 
     @classmethod
+    def get_pass_manager_cls(cls) -> str:
+        return "ascend_compile.integrations.vllm.compiler.NoPasses"
+
+    @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         from ascend_compile.integrations.vllm.patches import replace_triton_kernels
 
         replace_triton_kernels()
+
+    def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
+        from vllm.config.compilation import CUDAGraphCaptureDefaults
+
+        return CUDAGraphCaptureDefaults(max_prefill_tokens=_PIECEWISE_SIZES[-1], max_decode_requests=_DECODE_SIZES[-1])
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:

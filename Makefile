@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH := torch==2.13.0
+VLLM := 0.35.0
+VENDOR := $(CURDIR)/.venv-npu
+
+.PHONY: demo test test-npu test-quick test-full lint format benchmark
+
+demo: .venv/.installed
+	$(BIN)/python examples/vllm_chat.py
+
+test: lint test-npu
+	$(BIN)/pytest
+
+# Importing torch_npu changes torch, so the vendor's wheels live apart and their tests get a process of their own.
+test-npu: $(VENDOR)/.installed
+	PYTHONPATH=$(VENDOR)/site LD_LIBRARY_PATH=$(VENDOR)/stubs TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/pytest tests/npu $(ARGS)
+
+test-quick: .venv/.installed
+	$(BIN)/pytest -m "not slow and not sweep"
+
+test-full: test
+	$(BIN)/pytest -m sweep
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror ops/*
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i ops/*
+
+benchmark: .venv/.installed
+	$(BIN)/python -m benchmarks.decode
+
+# vLLM's wheel pins another torch and brings CUDA. Its source package, built for no device, does neither.
+.venv/.vllm:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --upgrade pip
+	$(BIN)/pip install $(TORCH) "setuptools>=78,<81" setuptools-scm setuptools-rust wheel cmake
+	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM) \
+		$(BIN)/pip install --no-binary vllm --no-build-isolation vllm==$(VLLM) $(TORCH)
+	touch $@
+
+.venv/.installed: .venv/.vllm pyproject.toml
+	$(BIN)/pip install --editable ".[vllm,dev]" $(TORCH)
+	touch $@
+
+# vllm-ascend pins packages that exist only beside CANN, so it comes without its dependencies.
+$(VENDOR)/.installed: tests/npu/link_stubs.py | .venv/.installed
+	rm -rf $(VENDOR)
+	$(BIN)/pip install --no-deps --target $(VENDOR)/site torch-npu==2.13.0 vllm-ascend==0.35.0rc1 decorator pandas scipy
+	$(BIN)/python tests/npu/link_stubs.py $(VENDOR)/site/torch_npu $(VENDOR)/stubs
+	touch $@

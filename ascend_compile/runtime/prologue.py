@@ -1,0 +1,50 @@
+"""Move what a target cannot capture in front of the graph. Its results become the graph's last inputs."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from ascend_compile._torch import OpOverload
+from ascend_compile.rewrite.nodes import is_tensor
+
+Prepare = Callable[[OpOverload, Sequence[Any]], Tensor]
+"""Makes one of the prologue's calls, or knows its result already."""
+
+
+def call_now(op: OpOverload, args: Sequence[Any]) -> Tensor:
+    result: Tensor = op(*args)
+    return result
+
+
+def can_hoist(node: Node, written: Collection[Node]) -> bool:
+    return all(each.op == "placeholder" and each not in written for each in node.all_input_nodes if is_tensor(each))
+
+
+def hoist(graph: Graph, nodes: Sequence[Node]) -> GraphModule | None:
+    """The prologue: a module of the graph's present inputs that returns an (op, arguments) for each node."""
+    if not nodes:
+        return None
+    prologue = Graph()
+    copies = {node: prologue.node_copy(node) for node in graph.find_nodes(op="placeholder")}
+    last_input = list(copies)[-1]
+
+    def copy(node: Node) -> Node:
+        if node not in copies:
+            copies[node] = prologue.node_copy(node, copy)
+        return copies[node]
+
+    prologue.output(
+        [(node.target, [copy(each) if isinstance(each, Node) else each for each in node.args]) for node in nodes]
+    )
+    for node in nodes:
+        with graph.inserting_after(last_input):
+            last_input = graph.placeholder(f"{node.name}_input")
+        node.replace_all_uses_with(last_input, propagate_meta=True)
+        graph.erase_node(node)
+    return GraphModule({}, prologue)
+
+
+def with_prologue(run: Callable[..., Any], prologue: GraphModule, prepare: Prepare) -> Callable[..., Any]:
+    return lambda *args: run(*args, *(prepare(*call) for call in prologue.forward(*args)))

@@ -1,0 +1,133 @@
+"""The NPU target: torch_npu's operators, in ACL graphs or in torchair's GE graphs."""
+
+import functools
+import importlib.metadata
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ascend_compile import ops
+from ascend_compile._torch import OpOverload, schema
+from ascend_compile.errors import AscendCompileError
+from ascend_compile.ops import OPS, Call, results_of
+from ascend_compile.options import Options
+from ascend_compile.report import Report
+from ascend_compile.rewrite.emit import Context
+from ascend_compile.rewrite.nodes import arguments, fake
+from ascend_compile.runtime.lowering import Lowering
+from ascend_compile.runtime.target import Device, Target
+from ascend_compile.targets.npu import attention, flash, paged, pointwise, vendor  # noqa: F401 - they list the lowerings
+from ascend_compile.targets.npu.device import NpuDevice, card_name, chip_of
+from ascend_compile.targets.npu.ge import GeGraphs
+from ascend_compile.targets.npu.inline import Inliner
+from ascend_compile.targets.npu.registry import LOWERINGS, NpuLowering
+
+_VENDOR_NAMESPACES = ("npu", "atb", "air", "ascend_npu", "_C_ascend")
+_LENGTH_ARGUMENTS = ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_seq_qlen", "actual_seq_kvlen")
+
+
+class NpuTarget(Target):
+    device_type = "npu"
+    replays_python = False
+    outside_graph = (flash.schedule,)
+
+    def __init__(self, options: Options, *, guarded: bool) -> None:
+        super().__init__(options, guarded=guarded)
+        card = card_name()
+        chip = options.chip or (chip_of(card) if card else "A2")
+        if chip is None:
+            raise AscendCompileError(f"The card {card} is none that we know. Set the chip option to the nearest one.")
+        self.chip, self.name = chip, f"npu ({chip}, {options.graph_mode})"
+        self.packages = {package for package in flash.PACKAGE_OF_CHIP.values() if flash.is_installed(package)}
+
+    def lowerings(self, call: Call) -> Sequence[NpuLowering]:
+        return [each for each in self.routes() if each.op is call.op and each.package in (None, *self.packages)]
+
+    def routes(self) -> list[NpuLowering]:
+        """The lowerings for this chip and graph mode, installed or not."""
+        return [each for each in LOWERINGS if self.chip in each.chips and self.options.graph_mode in each.modes]
+
+    def serving(self, call: Call) -> Iterator[Lowering]:
+        if call.op is not ops.paged_attention_kv_write:
+            return super().serving(call)
+        query, key, value, key_cache, value_cache, slots, *rest = call.args
+        write = next(self.serving(Call(ops.kv_write, (key, value, key_cache, value_cache, slots))), None)
+        attends = self.serving(Call(ops.paged_attention, (query, key_cache, value_cache, *rest)))
+        return (paged.write_then_attend(write, attend) for attend in attends if write)
+
+    def _refusal(self, lowering: Lowering, call: Call) -> str | None:
+        no_bfloat16 = self.chip == "310P" and call.dtype == torch.bfloat16
+        return "310P has no bfloat16; use float16" if no_bfloat16 else super()._refusal(lowering, call)
+
+    def lower(self, context: Context, report: Report) -> None:
+        inliner = Inliner(context)
+        for node in list(context.graph.nodes):
+            if (op := OPS.get(node.target)) and (chosen := self.choose_and_report(Call(op, fake(node.args)), report)):
+                inliner.inline(node, chosen.run)
+                if isinstance(chosen, NpuLowering) and chosen.note:
+                    report.note(chosen.note)
+                if op in (ops.paged_attention, ops.paged_attention_kv_write) and (advice := self.advice()):
+                    report.note(advice)
+        context.graph.eliminate_dead_code()
+
+    def advice(self) -> str | None:
+        """Which package would give attention a better route, if one would."""
+        package = flash.PACKAGE_OF_CHIP.get(self.chip)
+        if package is None or package in self.packages or self.options.graph_mode != "aclgraph":
+            return None
+        return f"With {package} installed, attention would cost each request's own length and need no host update."
+
+    def needs_host(self, node: Node) -> bool:
+        """Lengths that an operator takes as Python integers are frozen into a captured graph."""
+        if node.target is paged.by_host_lengths or OPS.get(node.target) in (
+            ops.paged_attention,
+            ops.paged_attention_kv_write,
+        ):  # type: ignore[arg-type]
+            return True
+        if not isinstance(node.target, OpOverload) or not self.knows(node.target):
+            return False
+        given = dict(zip((each.name for each in schema(node.target).arguments), arguments(node), strict=True))
+        lists = [given[name] for name in _LENGTH_ARGUMENTS if isinstance(given.get(name), list | tuple)]
+        return "context_lens" in given or any(isinstance(each, SymInt | Node) for values in lists for each in values)
+
+    def knows(self, op: OpOverload) -> bool:
+        return op.namespace in _VENDOR_NAMESPACES
+
+    def identity(self) -> Any:
+        versions = importlib.metadata.distributions(name="torch_npu")
+        return self.name, sorted(self.packages), [each.version for each in versions]
+
+    def device(self, index: int | None) -> Device:
+        return _device(index)
+
+    def standalone(self, lowering: Lowering) -> Callable[..., Any]:
+        if self.options.graph_mode != "ge":
+            return lowering.run
+
+        def through_ge(*args: Any) -> Any:
+            def of_tensors(*tensors: torch.Tensor) -> Any:
+                given = iter(tensors)
+                return results_of(
+                    lowering.run(*(next(given) if isinstance(each, torch.Tensor) else each for each in args))
+                )
+
+            tensors = [each for each in args if isinstance(each, torch.Tensor)]
+            return self.executable(make_fx(of_tensors, tracing_mode="fake")(*tensors))(*tensors)
+
+        return through_ge
+
+    def executable(self, module: GraphModule) -> Callable[..., Any]:
+        for node in module.graph.nodes:
+            if node.target in vendor.REAL_NAMES:
+                node.target = vendor.real(node.target)
+        module.recompile()
+        return GeGraphs(module, self.options.ge_dump_dir) if self.options.graph_mode == "ge" else module.forward
+
+
+@functools.cache
+def _device(index: int | None) -> NpuDevice:
+    return NpuDevice(vendor.load_torch_npu().npu)

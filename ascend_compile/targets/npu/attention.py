@@ -1,0 +1,158 @@
+"""Lowerings of attention over dense keys and values. What is seen is a mask, which is on the device already."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sympy import Eq
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile.options import CHIPS
+from ascend_compile.rewrite.sizes import is_one
+from ascend_compile.runtime.lowering import FLOATS, size_symbols
+from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.inline import once_a_step
+from ascend_compile.targets.npu.registry import HALVES, LARGE_CHIPS, lowering, multiple_of, need
+
+B, N, S, D, Dv, L, W = size_symbols("B N S D Dv L W")
+
+FIA_DOCS = "op-plugin docs, npu_fused_infer_attention_score_v2; on A5, vllm-ascend's use of it"
+_SHARED_BOOL_MASK = need(
+    "a bool mask that all heads share, or none",
+    lambda call: call["mask"] is None or (call["mask"].dtype == torch.bool and is_one(call["mask"].shape[1])),
+)
+_FIA: dict[str, Any] = {
+    "chips": LARGE_CHIPS,
+    "dtypes": HALVES,
+    "needs": [_SHARED_BOOL_MASK],
+    "limits": [B <= 65536, N <= 256, D <= 512, multiple_of(D, 16), Eq(Dv, D), L <= 262144],
+    "source": FIA_DOCS,
+}
+_SDPA: dict[str, Any] = {
+    "chips": CHIPS,
+    "dtypes": FLOATS,
+    "needs": [],
+    "limits": [],
+    "source": "torch_npu's own scaled_dot_product_attention",
+}
+
+
+@once_a_step
+def compressed_causal_mask(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The fixed 2048 x 2048 mask that the operators' causal and band modes ask for."""
+    positions = torch.arange(2048, device=device)
+    return (positions[None] > positions[:, None]).to(dtype)
+
+
+@once_a_step
+def _hidden(mask: Tensor, shape: list[int]) -> Tensor:
+    """The vendor's masks are true where a key is *not* seen."""
+    return mask.expand(shape).logical_not().contiguous()
+
+
+@lowering(ops.attention, **_FIA)
+def fused_infer_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool
+) -> Tensor:
+    batch, heads, tokens, _ = query.shape
+    one_token, masking = is_one(tokens), {}
+    if causal and one_token:
+        # With one query the operator ignores its causal modes, and that query sees the first key alone.
+        key, value = key[:, :, :1], value[:, :, :1]
+    elif causal:
+        masking = {"atten_mask": compressed_causal_mask(torch.bool, query.device), "sparse_mode": 2}
+    elif mask is not None:
+        # Precision mode 2 gives zeros for a row that sees nothing. One query cannot ask for it.
+        masking = {
+            "atten_mask": _hidden(mask, [batch, 1, tokens, key.shape[2]]),
+            "inner_precise": 0 if one_token else 2,
+        }
+    attended = vendor.npu_fused_infer_attention_score_v2(
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
+        num_query_heads=int(heads),
+        num_key_value_heads=int(key.shape[1]),
+        softmax_scale=scale,
+        input_layout="BNSD" if one_token else "BNSD_BSND",
+        **masking,
+    )[0]
+    return attended if one_token else attended.transpose(1, 2)
+
+
+def _sdpa_result(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    result: Tensor = ops.attention.fake(query, key, value)
+    return result
+
+
+def sdpa_body(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    attended = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, is_causal=causal, enable_gqa=True)
+    return attended.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+# Opaque, because which kernels it takes is torch_npu's choice, and a plan made on a CPU would show the CPU's.
+sdpa = vendor.define("scaled_dot_product_attention", _sdpa_result, sdpa_body)
+
+
+@lowering(ops.attention, **_SDPA)
+def torch_npu_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *scalars: Any) -> Tensor:
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(query.dtype)
+    return sdpa(query, key, value, mask, *scalars)
+
+
+@once_a_step
+def _for_each_batch_entry(positions: Tensor, batch: int) -> Tensor:
+    return positions.expand(batch)
+
+
+def _scatter_update(cache: Tensor, positions: Tensor, fresh: Tensor) -> None:
+    vendor.scatter_update_(cache, _for_each_batch_entry(positions, cache.shape[0]), fresh, 2)
+
+
+@once_a_step
+def _places(positions: Tensor, batch: int, heads: int) -> Tensor:
+    entries, kv_heads = (torch.arange(count, device=positions.device) for count in (batch, heads))
+    axes = (entries[:, None, None], kv_heads[None, :, None], positions.long()[None, None])
+    return torch.stack([axis.expand(batch, heads, positions.shape[0]) for axis in axes], dim=-1)
+
+
+def _scatter_nd_update(cache: Tensor, positions: Tensor, fresh: Tensor) -> None:
+    vendor.npu_scatter_nd_update_(cache, _places(positions, *cache.shape[:2]), fresh)
+
+
+def _index_copy(cache: Tensor, positions: Tensor, fresh: Tensor) -> None:
+    cache.index_copy_(2, positions.long(), fresh)
+
+
+def _register_write_then_attend(
+    write: Callable[..., None], attend: Callable[..., Tensor], fields: dict[str, Any]
+) -> None:
+    def run(
+        query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, positions: Tensor, *rest: Any
+    ) -> Tensor:
+        write(keys, positions, key)
+        write(values, positions, value)
+        return attend(query, keys, values, *rest)
+
+    run.__name__ = f"{write.__name__.lstrip('_')}+{attend.__name__}"
+    lowering(ops.attention_kv_write, **fields)(run)
+
+
+CONTIGUOUS_CACHES = need(
+    "contiguous caches", lambda call: call["key_cache"].is_contiguous() and call["value_cache"].is_contiguous()
+)
+for _attend, _fields in (
+    (fused_infer_attention, {**_FIA, "needs": [_SHARED_BOOL_MASK, CONTIGUOUS_CACHES]}),
+    (torch_npu_attention, _SDPA),
+):
+    # scatter_update_ writes a run of positions from a given start, and one position is always a run.
+    _one_position = {"limits": [*_fields["limits"], Eq(W, 1)], "chips": ("A2", "A3")}
+    for _write, _more, _source in (
+        (_scatter_update, _one_position, "op-plugin docs, scatter_update_"),
+        (_scatter_nd_update, {"modes": ["ge"]}, "op-plugin docs, npu_scatter_nd_update_"),
+        (_index_copy, {"modes": ("aclgraph", "eager")}, "ATen"),
+    ):
+        _register_write_then_attend(_write, _attend, {**_fields, **_more, "source": f"{_source}; {_fields['source']}"})

@@ -1,0 +1,380 @@
+"""Lowerings of the paged cache's write, and of attention over it. All but the last route read no length on the host."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from sympy import Eq, Or
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile.runtime.lowering import Lowering, size_symbols
+from ascend_compile.targets.npu import flash, vendor
+from ascend_compile.targets.npu.attention import CONTIGUOUS_CACHES, FIA_DOCS, compressed_causal_mask
+from ascend_compile.targets.npu.inline import once_a_step
+from ascend_compile.targets.npu.registry import HALVES, LARGE_CHIPS, lowering, multiple_of, need, one_of
+
+T, N, H, D, Dv, R, blocks, block, pages, softcap = size_symbols("T N H D Dv R blocks block pages softcap")
+
+LONGEST_CONSTANT_LENGTH = 8192
+"""Beyond it, paying for every position at every step is dearer than the host updates that it saves."""
+
+_PAGED = need("a block table", lambda call: call["block_table"] is not None)
+_NO_SINKS = need("no sinks", lambda call: call["sinks"] is None)
+_ONE_QUERY_A_ROW: dict[str, Any] = {
+    "chips": LARGE_CHIPS,
+    "dtypes": HALVES,
+    "needs": [_PAGED, CONTIGUOUS_CACHES, _NO_SINKS],
+}
+_ONE_QUERY_LIMITS = [
+    Eq(softcap, 0),
+    N <= 256,
+    D <= 512,
+    multiple_of(D, 16),
+    Eq(Dv, D),
+    H * D <= 65535,
+    multiple_of(block, 16),
+    block <= 512,
+    blocks * block * H * D <= vendor.UNLIMITED,
+    pages * block <= 262144,
+    T <= 65536,
+]
+
+
+@lowering(
+    ops.kv_write,
+    chips=LARGE_CHIPS,
+    needs=[CONTIGUOUS_CACHES],
+    source="op-plugin docs, npu_scatter_pa_kv_cache. They forbid slot -1; the kernel skips it, and vllm-ascend relies on that",
+)
+def scatter_pa_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+    # The default mode is for caches in the NZ format.
+    vendor.npu_scatter_pa_kv_cache(
+        key.contiguous(), value.contiguous(), key_cache, value_cache, slots.contiguous(), cache_mode="Norm"
+    )
+
+
+@once_a_step
+def _without_padding(slots: Tensor, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token: which token's values it writes, the [block, slot] it writes them to, and whether that is real.
+
+    A padding token repeats a real token's write.
+    """
+    sources = torch.where(slots >= 0, torch.arange(slots.shape[0], device=slots.device), slots.argmax())
+    chosen = slots.index_select(0, sources)
+    places = chosen.clamp(min=0)
+    return sources, torch.stack((places // block_size, places % block_size), dim=-1), (chosen >= 0)[:, None, None]
+
+
+@lowering(ops.kv_write, source="op-plugin docs, npu_scatter_nd_update_, which takes no index out of range")
+def scatter_nd_update(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+    sources, places, real = _without_padding(slots, key_cache.shape[1])
+    for fresh, cache in ((key, key_cache), (value, value_cache)):
+        # In an idle step no token is real, and each writes back what the first slot holds.
+        vendor.npu_scatter_nd_update_(cache, places, torch.where(real, fresh.index_select(0, sources), cache[0, 0]))
+
+
+@once_a_step
+def _as_int32(metadata: Tensor) -> Tensor:
+    return metadata.int().contiguous()
+
+
+_shared_schedule = once_a_step(lambda *args: flash.schedule(*args))
+_shared_cann_metadata = once_a_step(flash.cann_metadata)
+
+
+def _flash(package: str, query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any) -> Tensor:
+    lengths, query_starts, sinks, scale, causal, window, softcap = rest
+    sizes = (query.shape[0], query.shape[1], *key_cache.shape[2:], key_cache.shape[1], table.shape[1], query.dtype)
+    schedule = _shared_schedule(lengths, query_starts, -1, package, *sizes, causal, window, softcap > 0)
+    if package == flash.CANN_OPS:
+        metadata, sinks = _shared_cann_metadata(lengths, query_starts), None if sinks is None else sinks.float()
+        mask = compressed_causal_mask(torch.int8, query.device) if causal or window else None
+    else:
+        metadata, mask = (_as_int32(lengths), _as_int32(query_starts)), None
+    tensors = (query.contiguous(), key_cache, value_cache, _as_int32(table), *metadata, schedule, mask, sinks)
+    return flash.attention(*tensors, package, scale, causal, window, softcap)
+
+
+_SCHEDULE_NOTE = "Attention reads lengths from the device. Its schedule is one launch a step outside the graph."
+
+
+@lowering(
+    ops.paged_attention,
+    chips=("A2", "A3"),
+    modes=("aclgraph", "eager"),
+    package=flash.FLASH_ATTN_3,
+    dtypes=HALVES,
+    needs=[_PAGED, CONTIGUOUS_CACHES, _NO_SINKS],
+    limits=[D <= 256, Eq(Dv, D), Eq(block, 128)],
+    note=_SCHEDULE_NOTE,
+    source="flash-attention-npu 0.3.0, flash_attn_with_kvcache; the page size is vllm-ascend's",
+)
+def flash_attn_with_kvcache(*args: Any) -> Tensor:
+    return _flash(flash.FLASH_ATTN_3, *args)
+
+
+@lowering(
+    ops.paged_attention,
+    chips=["A5"],
+    modes=("aclgraph", "eager"),
+    package=flash.CANN_OPS,
+    dtypes=HALVES,
+    needs=[_PAGED, CONTIGUOUS_CACHES],
+    limits=[Eq(softcap, 0), one_of(D, 64, 72, 128, 256), Eq(Dv, D), multiple_of(block, 16), block <= 1024],
+    note=_SCHEDULE_NOTE,
+    source="ops-transformer docs, flash_attn",
+)
+def cann_flash_attn(*args: Any) -> Tensor:
+    return _flash(flash.CANN_OPS, *args)
+
+
+@once_a_step
+def _tokens_as_rows(lengths: Tensor, query_starts: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each token: its request, its position and its request's length. Padding sees one key of the last request.
+
+    Each token is then a batch entry with one query, which serves decode, drafts and mixed batches alike.
+    """
+    requests, token = lengths.shape[0], torch.arange(tokens, device=lengths.device)
+    ends = query_starts[1 : requests + 1].long()
+    request = (token[:, None] >= ends[None, : requests - 1]).sum(-1)
+    length = lengths.long().index_select(0, request).clamp(min=1)
+    position = torch.minimum(length + token - ends.index_select(0, request), length - 1).clamp(min=0)
+    return request, position, length
+
+
+@once_a_step
+def _table_by_token(table: Tensor, request: Tensor) -> Tensor:
+    return table.int().index_select(0, request)
+
+
+@once_a_step
+def _hidden_keys(position: Tensor, length: Tensor, count: int, causal: bool, window: int) -> Tensor:
+    """[token, 1, 1, key], true where the key is not seen."""
+    keys = torch.arange(count, device=position.device)[None]
+    hidden = keys > (position if causal else length - 1)[:, None]
+    if window:
+        hidden = hidden | ((keys - position[:, None]).abs() >= window)
+    return hidden[:, None, None]
+
+
+@once_a_step
+def _visible_length(position: Tensor) -> Tensor:
+    return position + 1
+
+
+def _one_query_a_row(
+    operator: Callable[..., Any], query: Tensor, caches: Sequence[Tensor], scale: float, **rest: Any
+) -> Tensor:
+    attended = operator(
+        query.reshape(query.shape[0], 1, query.shape[1] * query.shape[2]).contiguous(),
+        *(cache.flatten(2) for cache in caches),
+        num_query_heads=int(query.shape[1]),
+        num_key_value_heads=int(caches[0].shape[2]),
+        softmax_scale=scale,
+        input_layout="BSH",
+        block_size=int(caches[0].shape[1]),
+        **rest,
+    )
+    return attended[0].view(query.shape)
+
+
+@lowering(
+    ops.paged_attention,
+    modes=["ge"],
+    limits=_ONE_QUERY_LIMITS,
+    note="Attention reads lengths from the device, and GE tiles it there.",
+    source=f"torchair docs, ops.npu_fused_infer_attention_score_v2 and tiling_schedule_optimize; {FIA_DOCS}",
+    **_ONE_QUERY_A_ROW,
+)
+def tensor_length_attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any) -> Tensor:
+    lengths, query_starts, _, scale, causal, window, _ = rest
+    request, position, length = _tokens_as_rows(lengths, query_starts, query.shape[0])
+    # With one query the operator ignores its band mode, so a window is a mask.
+    mask = _hidden_keys(position, length, table.shape[1] * key_cache.shape[1], causal, window) if window else None
+    return _one_query_a_row(
+        vendor.air_fused_infer_attention_score_v2,
+        query,
+        (key_cache, value_cache),
+        scale,
+        actual_seq_kvlen=_visible_length(position) if causal else length,
+        block_table=_table_by_token(table, request),
+        atten_mask=mask,
+    )
+
+
+def _host_lengths_result(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor | None,
+    host_lengths: Tensor,
+    host_query_starts: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    causal: bool,
+    window: int,
+) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+def _attend_by_host_lengths(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor | None, *rest: Any
+) -> Tensor:
+    host_lengths, host_query_starts, mask, sinks, scale, causal, window = rest
+    starts = host_query_starts.tolist()
+    requests = [
+        index for index, length in enumerate(host_lengths.tolist()) if length and starts[index + 1] > starts[index]
+    ]
+    if not requests:
+        return torch.zeros_like(query)
+    # Tokens of a padding request before the last real one would be taken for the next request's.
+    if sum(starts[index + 1] - starts[index] for index in requests) != (tokens := starts[requests[-1] + 1]):
+        raise ValueError("Attention by host lengths needs every padding token to follow the real ones")
+    ends = [starts[index + 1] for index in requests]
+    if table is None:
+        keys, paging = (key_cache[0, :tokens], value_cache[0, :tokens]), {"actual_seq_kvlen": ends}
+    else:
+        keys = key_cache.flatten(2), value_cache.flatten(2)
+        rows = table[: len(requests)] if requests[-1] == len(requests) - 1 else table[requests]
+        paging = {
+            "actual_seq_kvlen": host_lengths[requests].tolist(),
+            "block_table": rows,
+            "block_size": key_cache.shape[1],
+        }
+    band = {"pre_tokens": window - 1, "next_tokens": 0 if causal else window - 1} if window else {}
+    attended = vendor.npu_fused_infer_attention_score_v2(
+        query[:tokens],
+        *(each.contiguous() for each in keys),
+        num_query_heads=query.shape[1],
+        num_key_value_heads=key_cache.shape[2],
+        softmax_scale=scale,
+        input_layout="TND",
+        actual_seq_qlen=ends,
+        atten_mask=mask,
+        learnable_sink=sinks,
+        sparse_mode=4 if window else 3 if causal else 0,
+        **paging,
+        **band,
+    )[0]
+    return attended if tokens == len(query) else torch.cat((attended, torch.zeros_like(query[tokens:])))
+
+
+by_host_lengths = vendor.define("attention_by_host_lengths", _host_lengths_result, _attend_by_host_lengths)
+
+
+@once_a_step
+def _on_host(metadata: Tensor) -> Tensor:
+    return metadata.cpu()
+
+
+def host_length_attention(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor | None, *rest: Any
+) -> Tensor:
+    lengths, query_starts, sinks, scale, causal, window, _ = rest
+    mask = compressed_causal_mask(torch.bool, query.device) if causal or window else None
+    metadata = (None if table is None else _as_int32(table), _on_host(lengths), _on_host(query_starts), mask)
+    sinks = None if sinks is None else sinks.bfloat16()
+    return by_host_lengths(query.contiguous(), key_cache, value_cache, *metadata, sinks, scale, causal, window)
+
+
+def _is_uncached_or_well_paged(call: ops.Call) -> Any:
+    size = call["key_cache"].shape[1]
+    return call["block_table"] is None or (not CONTIGUOUS_CACHES(call) and size % 16 == 0 and size <= 1024)
+
+
+_HOST_LENGTHS: dict[str, Any] = {
+    "chips": LARGE_CHIPS,
+    "dtypes": HALVES,
+    "needs": [
+        need("contiguous caches whose blocks hold a multiple of 16 slots, up to 1024", _is_uncached_or_well_paged),
+        need("bfloat16 where there are sinks", lambda call: call["sinks"] is None or call.dtype == torch.bfloat16),
+    ],
+    "limits": [Eq(softcap, 0), Or(Eq(D, 128), Eq(D, 64) & Eq(N, H)), Eq(Dv, D), R <= 4096],
+    "source": FIA_DOCS,
+}
+lowering(ops.paged_attention, modes=["eager"], **_HOST_LENGTHS)(host_length_attention)
+
+
+@lowering(
+    ops.paged_attention,
+    modes=["aclgraph"],
+    limits=[*_ONE_QUERY_LIMITS, pages * block <= LONGEST_CONSTANT_LENGTH, T * pages <= blocks],
+    note="Attention masks a constant length on the device: each step costs the whole block table, and the cache must hold no NaN.",
+    source=FIA_DOCS,
+    **_ONE_QUERY_A_ROW,
+)
+def constant_length_attention(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any
+) -> Tensor:
+    lengths, query_starts, _, scale, causal, window, _ = rest
+    request, position, length = _tokens_as_rows(lengths, query_starts, query.shape[0])
+    count = int(table.shape[1] * key_cache.shape[1])
+    return _one_query_a_row(
+        vendor.npu_fused_infer_attention_score_v2,
+        query,
+        (key_cache, value_cache),
+        scale,
+        # One length stands for every row.
+        actual_seq_kvlen=[count],
+        block_table=_table_by_token(table, request),
+        atten_mask=_hidden_keys(position, length, count, causal, window),
+    )
+
+
+@once_a_step
+def _hidden_within_step(lengths: Tensor, query_starts: Tensor, tokens: int, causal: bool, window: int) -> Tensor:
+    token = torch.arange(tokens, device=lengths.device)
+    owner = (token[:, None] >= query_starts[None, 1 : lengths.shape[0] + 1]).sum(-1)
+    hidden = _hidden_keys(token, torch.full_like(token, tokens), tokens, causal, window)
+    return hidden | (owner[:, None] != owner[None])[:, None, None]
+
+
+@lowering(
+    ops.paged_attention,
+    limits=[T * pages * block * H * D <= 2**28],
+    last_resort=True,
+    note="Attention gathers each token's keys and masks them on the device, which is slow: no fused operator fits.",
+    source="ATen",
+)
+def gathered_attention(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor | None, *rest: Any
+) -> Tensor:
+    lengths, query_starts, sinks, scale, causal, window, softcap = rest
+    (tokens, heads, _), kv_heads = query.shape, key_cache.shape[2]
+    if table is None:
+        hidden = _hidden_within_step(lengths, query_starts, tokens, causal, window)
+        keys, values = (cache.expand(tokens, -1, -1, -1) for cache in (key_cache, value_cache))
+    else:
+        request, position, length = _tokens_as_rows(lengths, query_starts, tokens)
+        hidden = _hidden_keys(position, length, table.shape[1] * key_cache.shape[1], causal, window)
+        ids = _table_by_token(table, request).flatten()
+        keys, values = (
+            cache.index_select(0, ids).reshape(tokens, -1, *cache.shape[2:]) for cache in (key_cache, value_cache)
+        )
+    grouped = query.reshape(tokens, kv_heads, heads // kv_heads, -1)
+    scores = (grouped.float() @ keys.permute(0, 2, 3, 1).float()) * scale
+    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.float().view(1, kv_heads, -1, 1).expand(tokens, -1, -1, -1)), dim=-1)
+    weights = scores.softmax(-1)[..., : hidden.shape[-1]].to(query.dtype)
+    # A weight of 0 does not silence a NaN in a slot that was never written.
+    return (weights @ values.transpose(1, 2).masked_fill(hidden.transpose(2, 3), 0)).reshape(tokens, heads, -1)
+
+
+lowering(ops.paged_attention, modes=["aclgraph"], last_resort=True, **_HOST_LENGTHS)(host_length_attention)
+
+
+def write_then_attend(write: Lowering, attend: Lowering) -> Lowering:
+    """The vendor has no operator for both, so the fused op is any route of the write, then any of the attention."""
+
+    def run(
+        query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *rest: Any
+    ) -> Any:
+        write.run(key, value, key_cache, value_cache, slots)
+        return attend.run(query, key_cache, value_cache, *rest)
+
+    run.__name__ = f"{write.name}+{attend.name}"
+    return dataclasses.replace(attend, op=ops.paged_attention_kv_write, run=run)

@@ -1,0 +1,32 @@
+import os
+import shutil
+from pathlib import Path
+
+# The tests keep a cache of their own. Downloaded models stay where the user has them.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface"))
+CACHE = Path(__file__).parent.parent / "build" / "test-cache"
+os.environ.update(
+    XDG_CACHE_HOME=str(CACHE),
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    TRITON_INTERPRET="1",
+)
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+
+def pytest_sessionstart():
+    for stale in (CACHE / "ascend_compile" / "graphs", CACHE / "vllm"):
+        shutil.rmtree(stale, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_inference_state():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield

@@ -1,0 +1,35 @@
+"""Tiny random transformers models."""
+
+import torch
+import transformers
+
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny(model_type, dtype=torch.float32, *, attention="sdpa", seed=0, **overrides):
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **overrides})
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return randomise_norms(model).to(dtype).eval()
+
+
+def randomise_norms(model):
+    """They start as ones or zeros, which would hide a weight that is dropped or swapped."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return model

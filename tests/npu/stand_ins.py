@@ -1,0 +1,194 @@
+"""CPU kernels on the real torch_npu schemas, written from the vendor's documented formulas and limits.
+
+None of them calls our references, so a swapped argument or a wrong layout gives other numbers.
+"""
+
+import torch
+import torch_npu  # noqa: F401
+
+from ascend_compile.targets.npu import vendor
+
+_LIBRARIES = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("npu", "air")}
+UNLIMITED = 2147483647
+
+
+def stand_in(function):
+    _LIBRARIES["npu"].impl(function.__name__, function, "CPU")
+    return function
+
+
+def _contiguous(*tensors):
+    assert all(each is None or each.is_contiguous() for each in tensors), "the operator takes no strided tensor"
+
+
+@stand_in
+def npu_fast_gelu(x):
+    return (x.double() / (1 + torch.exp(-1.702 * x.double()))).to(x.dtype).contiguous()
+
+
+@stand_in
+def npu_swiglu(x, dim=-1):
+    _contiguous(x)
+    a, b = x.double().chunk(2, dim)
+    return (a * torch.sigmoid(a) * b).to(x.dtype)
+
+
+@stand_in
+def npu_gelu_mul(x, *, approximate="none"):
+    assert x.dim() >= 2 and x.shape[-1] <= 1024
+    a, b = x.double().chunk(2, -1)
+    return (torch.nn.functional.gelu(a, approximate=approximate) * b).to(x.dtype)
+
+
+def _normalised(x, gamma, epsilon):
+    assert gamma.shape == x.shape[-1:]
+    rms = torch.sqrt((x * x).sum(-1, keepdim=True) / x.shape[-1] + epsilon)
+    return (x / rms * gamma).contiguous(), (1 / rms).float()
+
+
+@stand_in
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    assert x.dim() >= 2 and gamma.dtype in (x.dtype, torch.float32)
+    y, rstd = _normalised(x.double(), gamma, epsilon)
+    return y.to(x.dtype), rstd
+
+
+@stand_in
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    assert x1.dtype == x2.dtype == gamma.dtype
+    y, rstd = _normalised(x1.double() + x2, gamma, epsilon)
+    return y.to(x1.dtype), rstd, (x1 + x2).contiguous()
+
+
+@stand_in
+def npu_rotary_mul(x, r1, r2, rotary_mode="half", rotate=None):
+    assert x.dim() == 4 and r1.shape == r2.shape == (1, x.shape[1], 1, x.shape[3]) and r1.dtype == x.dtype
+    turned = torch.empty_like(x, dtype=torch.float64)
+    half = x.shape[-1] // 2
+    first, second = (
+        (slice(half), slice(half, None)) if rotary_mode == "half" else (slice(0, None, 2), slice(1, None, 2))
+    )
+    assert rotary_mode in ("half", "interleave")
+    turned[..., first], turned[..., second] = -x[..., second], x[..., first]
+    return (x.double() * r1 + turned * r2).to(x.dtype).contiguous()
+
+
+@stand_in
+def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, *, cache_mode="PA_NZ", **_):
+    assert cache_mode == "Norm", "the default mode would scramble an ND cache"
+    _contiguous(key, value, key_cache, value_cache, slot_mapping)
+    for token, slot in enumerate(slot_mapping.tolist()):
+        if slot >= 0:
+            key_cache.flatten(0, 1)[slot], value_cache.flatten(0, 1)[slot] = key[token], value[token]
+
+
+@stand_in
+def npu_scatter_nd_update_(data, indices, updates):
+    assert (indices >= 0).all()
+    for index, update in zip(indices.flatten(0, -2).tolist(), updates.flatten(0, indices.dim() - 2), strict=True):
+        data[tuple(index)] = update
+    return data
+
+
+@stand_in
+def scatter_update_(data, indices, updates, axis):
+    assert indices.shape == data.shape[:1] and (indices >= 0).all()
+    for batch, start in enumerate(indices.tolist()):
+        data[batch].narrow(axis - 1, start, updates.shape[axis]).copy_(updates[batch])
+    return data
+
+
+def softmax_attention(q, k, v, scale, hidden=None, softcap=0.0, sinks=None):
+    """[token, head, channel] each. A hidden key has weight 0, which does not silence a NaN in its value."""
+    heads = [head * k.shape[1] // q.shape[1] for head in range(q.shape[1])]
+    scores = torch.einsum("snd,tnd->nst", q.double(), k.double()[:, heads]) * scale
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    weights = torch.exp(scores if hidden is None else scores.masked_fill(hidden, -torch.inf))
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+    return torch.einsum("nst,tnd->snd", weights / total, v.double()[:, heads]).to(q.dtype)
+
+
+def band(queries, keys, left, right):
+    """True outside the band around the diagonal that ends at the bottom right corner."""
+    offset = torch.arange(keys)[None] - torch.arange(queries)[:, None] - (keys - queries)
+    return (offset < -left) | (offset > right)
+
+
+def paged(cache, table_row, length, heads):
+    assert table_row.dtype == torch.int32 and length <= len(table_row) * cache.shape[1]
+    return cache[table_row.long()].flatten(0, 1)[:length].reshape(length, heads, -1)
+
+
+def assert_compressed_causal(mask):
+    assert torch.equal(mask.bool(), torch.ones(2048, 2048, dtype=torch.bool).triu(1))
+
+
+@stand_in
+def npu_fused_infer_attention_score_v2(
+    query,
+    key,
+    value,
+    *,
+    atten_mask=None,
+    actual_seq_qlen=None,
+    actual_seq_kvlen=None,
+    block_table=None,
+    learnable_sink=None,
+    num_query_heads=1,
+    num_key_value_heads=0,
+    softmax_scale=1.0,
+    pre_tokens=UNLIMITED,
+    next_tokens=UNLIMITED,
+    input_layout="BSH",
+    sparse_mode=0,
+    block_size=0,
+    inner_precise=0,
+):
+    _contiguous(query, key, value, atten_mask)
+    assert query.dtype in (torch.float16, torch.bfloat16) and key.shape == value.shape
+    assert learnable_sink is None or input_layout == "TND"
+    if input_layout == "TND":
+        assert actual_seq_qlen[-1] == len(query)
+        queries = query.tensor_split(list(actual_seq_qlen[:-1]))
+    else:
+        queries = query.unflatten(2, (num_query_heads, -1)) if input_layout == "BSH" else query.transpose(1, 2)
+    outputs = []
+    for batch, q in enumerate(queries):
+        if block_table is not None:
+            assert key.dim() == 3 and key.shape[1] == block_size and len(block_table) == len(queries)
+            length = int(actual_seq_kvlen[batch % len(actual_seq_kvlen)])
+            k, v = (paged(cache, block_table[batch], length, num_key_value_heads) for cache in (key, value))
+        elif input_layout == "TND":
+            k, v = (each.tensor_split(list(actual_seq_kvlen[:-1]))[batch] for each in (key, value))
+        else:
+            k, v = key[batch].transpose(0, 1), value[batch].transpose(0, 1)
+        one_query = len(q) == 1 and input_layout != "TND"
+        assert not one_query or (inner_precise < 2 and input_layout != "BNSD_BSND")
+        if one_query or sparse_mode == 0:
+            assert atten_mask is None or atten_mask.shape[:3] == (len(queries), 1, len(q))
+            hidden = None if atten_mask is None else atten_mask[batch, :, :, : len(k)].bool()
+        else:
+            assert_compressed_causal(atten_mask)
+            left, right = {2: (UNLIMITED, len(q) - len(k)), 3: (UNLIMITED, 0), 4: (pre_tokens, next_tokens)}[
+                sparse_mode
+            ]
+            hidden = band(len(q), len(k), left, right)
+        attended = softmax_attention(q, k, v, softmax_scale, hidden, sinks=learnable_sink)
+        outputs.append(attended.nan_to_num() if inner_precise >= 2 else attended)
+    out = torch.cat(outputs) if input_layout == "TND" else torch.stack(outputs)
+    out = {"BSH": lambda: out.flatten(2), "BNSD": lambda: out.transpose(1, 2).contiguous()}.get(
+        input_layout, lambda: out
+    )()
+    return out, torch.empty(0)
+
+
+# torchair's twin differs only in taking its lengths as a tensor. It refuses to run outside GE, hence the override.
+_AIR_ATTENTION = vendor.real(vendor.air_fused_infer_attention_score_v2)
+
+
+def _air_attention(*tensors, actual_seq_kvlen, **rest):
+    assert actual_seq_kvlen.dtype == torch.int64 and len(actual_seq_kvlen) == len(tensors[0])
+    return npu_fused_infer_attention_score_v2(*tensors, actual_seq_kvlen=actual_seq_kvlen.tolist(), **rest)
+
+
+_LIBRARIES["air"].impl("npu_fused_infer_attention_score_v2", _air_attention, "CPU", allow_override=True)

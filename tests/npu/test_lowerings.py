@@ -1,0 +1,156 @@
+"""Every lowering against the real schemas and Meta kernels, and its numbers on the stand-ins."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ascend_compile import doctor, ops
+from ascend_compile._torch import schema
+from ascend_compile.options import CHIPS
+from ascend_compile.runtime.verify import relative_error
+from ascend_compile.targets.npu import paged, vendor
+from ascend_compile.targets.npu.registry import ALL_MODES, LOWERINGS
+from tests.npu.support import Compiled, target
+from tests.paged_llama import PagedLlama
+from tests.support import DTYPES
+
+ALL_OPS = list(dict.fromkeys(ops.OPS.values()))
+CHECKED_BY_META = set()
+
+
+@pytest.mark.parametrize("declared", vendor.REAL_NAMES, ids=str)
+def test_each_declaration_binds_to_the_real_schema(declared):
+    ours, theirs = schema(declared).arguments, schema(vendor.real(declared)).arguments
+    by_name = {each.name: each for each in theirs}
+    for index, argument in enumerate(ours):
+        real = by_name[argument.name] if argument.kwarg_only else theirs[index]
+        assert argument.kwarg_only == real.kwarg_only
+        assert argument.is_write == real.is_write
+        kinds = [str(each.type).replace("Optional[", "").replace("]", "") for each in (argument, real)]
+        assert kinds[0] == kinds[1]
+        assert not argument.has_default_value() or argument.default_value == real.default_value
+    assert all(each.has_default_value() for each in theirs[sum(not each.kwarg_only for each in ours) :])
+
+
+class AgainstMetaKernels(TorchDispatchMode):
+    """Each vendor call also goes to the vendor's Meta kernel and to our declaration, which must agree with it."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is paged.by_host_lengths:
+            with self:
+                return paged._attend_by_host_lengths(*args)
+        result = op(*args, **(kwargs or {}))
+        if op in vendor.REAL_NAMES:
+            meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs or {}))
+            theirs, ours = vendor.real(op)(*meta_args, **meta_kwargs), op(*meta_args, **meta_kwargs)
+            for declared, real, computed in zip(*map(tree_leaves, (ours, theirs, result)), strict=True):
+                if declared is not None and declared.numel():
+                    assert (
+                        (declared.shape, declared.dtype) == (real.shape, real.dtype) == (computed.shape, computed.dtype)
+                    ), op
+            CHECKED_BY_META.add(op)
+        return result
+
+
+def served(npu, op):
+    for dtype in DTYPES:
+        for args in op.samples(dtype):
+            yield from ((lowering, args) for lowering in npu.serving(ops.Call(op, args)))
+
+
+@pytest.mark.usefixtures("flash_packages")
+def test_every_lowering_gives_the_reference_s_results():
+    seen = set()
+    for npu in (target(chip, mode) for chip in CHIPS for mode in ALL_MODES):
+        for op in ALL_OPS:
+            routes = list(served(npu, op))
+            assert routes, f"{npu.name} has no lowering of {op}"
+            for lowering, args in routes if not {(op, each.name) for each, _ in routes} <= seen else ():
+                with AgainstMetaKernels():
+                    error = relative_error(op, lowering.run, tree_map_only(torch.Tensor, torch.clone, args))[1]
+                assert error <= op.tolerance(args[0].dtype) / 2, (npu.name, lowering.name, args[0].dtype)
+            seen |= {(op, each.name) for each, _ in routes}
+    assert seen >= {(each.op, each.name) for each in LOWERINGS}
+    assert CHECKED_BY_META == set(vendor.REAL_NAMES)  # noqa: SIM300
+
+
+STEPS = {"prefill": ({0: 9, 1: 4}, 0), "mixed": ({0: 1, 1: 6, 2: 3}, 0), "decode": ({0: 1, 1: 1, 2: 1}, 1)}
+ROUTES = [
+    ("A2", "aclgraph", True, "scatter_pa_kv_cache+flash_attn_with_kvcache"),
+    ("A3", "aclgraph", True, "scatter_pa_kv_cache+flash_attn_with_kvcache"),
+    ("A5", "aclgraph", True, "scatter_pa_kv_cache+cann_flash_attn"),
+    ("A2", "aclgraph", False, "scatter_pa_kv_cache+constant_length_attention"),
+    ("A3", "ge", False, "scatter_pa_kv_cache+tensor_length_attention"),
+    ("A5", "eager", False, "scatter_pa_kv_cache+host_length_attention"),
+    ("310P", "aclgraph", False, "scatter_nd_update+gathered_attention"),
+]
+
+
+@pytest.mark.parametrize(("chip", "mode", "with_flash", "route"), ROUTES)
+def test_lowered_prefill_mixed_and_decode_graphs(request, chip, mode, with_flash, route):
+    calls = request.getfixturevalue("flash_packages") if with_flash else []
+    model = PagedLlama(model_type="mistral", sliding_window=7) if chip == "A3" else PagedLlama()
+    compiled = Compiled(model, chip, mode, dynamic=None)
+    for new_tokens, padding in STEPS.values():
+        calls.clear()
+        assert model.error(compiled(*model.inputs(new_tokens, padding)), new_tokens) < 0.01
+        assert compiled.report["routes"][route] == 2
+        assert compiled.report["host_updates"] == 0 and compiled.report["fallbacks"] == []
+        assert calls == ["schedule", "attention", "attention"] * with_flash
+    if with_flash:
+        assert compiled.report["graph_inputs"][-1].startswith("flash_schedule")
+        assert "one launch a step outside the graph" in compiled.report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "swap"),
+    [
+        ("npu_rotary_mul", lambda x, cos, sin, mode: (x, sin, cos, mode)),
+        ("npu_rotary_mul", lambda x, cos, sin, mode: (x, cos, sin, "interleave")),
+        ("npu_scatter_pa_kv_cache", lambda key, value, *rest: (value, key, *rest)),
+    ],
+)
+def test_control_a_swapped_argument_or_layout_shows(monkeypatch, name, swap):
+    operator = getattr(vendor, name)
+    monkeypatch.setattr(vendor, name, lambda *args, **kwargs: operator(*swap(*args), **kwargs))
+    model, new_tokens = PagedLlama(num_hidden_layers=1), {0: 9}
+    assert model.error(Compiled(model)(*model.inputs(new_tokens)), new_tokens) > 0.1
+    with pytest.raises(RuntimeError, match="differs from the reference"):
+        Compiled(model, verify=True)(*model.inputs(new_tokens))
+
+
+@pytest.mark.parametrize(("chip", "dtype"), [("A2", torch.bfloat16), ("A5", torch.float16), ("310P", torch.float16)])
+def test_a_static_cache_is_served(chip, dtype):
+    from tests.models import tiny
+    from tests.test_models import decode
+
+    model, tokens = tiny("llama", dtype, initializer_range=0.08), torch.randint(3, 256, (2, 9))
+    compiled = Compiled(model, chip, verify=True)
+    actual, expected = decode(compiled, model, tokens), decode(model, model, tokens)
+    assert (actual - expected).abs().max() < 0.04 * expected.abs().max()
+    assert compiled.report["fused"]["attention_kv_write"] == 2
+
+
+def test_an_idle_step_writes_nothing_where_padding_cannot_be_skipped():
+    key, value, keys, values, slots = next(ops.kv_write.samples(torch.float16))
+    before = keys.clone(), values.clone()
+    paged.scatter_nd_update(key, value, keys, values, torch.full_like(slots, -1))
+    torch.testing.assert_close((keys, values), before, rtol=0, atol=0)
+
+
+def test_a_lowered_graph_is_loaded_from_the_cache_with_its_schedule(tmp_path, flash_packages):
+    for from_cache in (False, True):
+        model, new_tokens = PagedLlama(num_hidden_layers=1), {0: 5}
+        compiled = Compiled(model, cache_dir=tmp_path)
+        assert model.error(compiled(*model.inputs(new_tokens)), new_tokens) < 0.01
+        assert compiled.compilations[-1].from_cache == from_cache
+    other_chip = Compiled(model, "A5", cache_dir=tmp_path)
+    other_chip(*model.inputs({0: 5}))
+    assert not other_chip.compilations[-1].from_cache
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_on_a_card_the_doctor_finds_nothing_wrong(mode):
+    assert [check for check in doctor.checks(target(None, mode), "npu") if check.failed] == []

@@ -1,0 +1,97 @@
+import sys
+
+import pytest
+import torch
+
+from ascend_compile.errors import CaptureError
+from ascend_compile.targets.cpu import kernels
+from ascend_compile.targets.cpu.graph import CpuGraph, Pool, is_capturing, launch_python
+from tests.support import poison
+
+
+def capture(step, pool=None):
+    graph = CpuGraph()
+    with graph.capturing(pool or Pool()):
+        output = step()
+    return graph, output
+
+
+def test_addresses_are_fixed_and_scalars_frozen():
+    state = {"x": torch.ones(4), "factor": 2}
+    original = state["x"]
+    graph, output = capture(lambda: kernels.quick_gelu(state["x"] * state["factor"]).cumsum(0))
+    state.update(x=torch.zeros(4), factor=5)
+    original.fill_(3)
+    graph.replay()
+    assert torch.equal(output, kernels.quick_gelu(torch.full((4,), 6.0)).cumsum(0))
+
+
+def test_a_replay_is_one_native_call_however_many_kernels():
+    x, weight = torch.randn(2, 8), torch.randn(8, 8)
+
+    def python_calls(depth):
+        def step():
+            y = x
+            for _ in range(depth):
+                y = kernels.linear(y, weight, None).tanh().sort().values
+            return y
+
+        graph, calls = capture(step)[0], []
+        sys.setprofile(lambda frame, event, _: calls.append(event) if event.endswith("call") else None)
+        graph.replay()
+        sys.setprofile(None)
+        return len(calls)
+
+    assert python_calls(1) == python_calls(20)
+
+
+def test_graphs_of_one_pool_replay_in_any_order_over_poisoned_scratch():
+    pool, weight = Pool(), torch.randn(16, 16)
+
+    def step(x):
+        hidden = kernels.linear(x, weight, None)
+        return torch.cat((kernels.quick_gelu(hidden), hidden.T.softmax(0).T), -1).double()
+
+    inputs = {rows: torch.randn(rows, 16) for rows in (1, 4, 8)}
+    graphs = {rows: capture(lambda x=x: step(x), pool) for rows, x in inputs.items()}
+    for rows in (8, 1, 4, 8):
+        inputs[rows].normal_()
+        poison(pool)
+        graphs[rows][0].replay()
+        assert torch.equal(graphs[rows][1], step(inputs[rows]))
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [(lambda x: x * x.sum().item(), "reads a value on the host"), (lambda x: x[x > 0], "depends on data")],
+)
+def test_a_host_read_fails_the_capture_and_the_next_one_works(step, reason):
+    x = torch.randn(6)
+    with pytest.raises(CaptureError, match=reason):
+        capture(lambda: step(x))
+    with pytest.raises(ZeroDivisionError):
+        capture(lambda: x + 1 / 0)
+    assert not is_capturing()
+    graph, output = capture(lambda: x + 1)
+    x.zero_()
+    graph.replay()
+    assert torch.equal(output, torch.ones(6))
+
+
+def test_a_python_kernel_runs_again_at_each_replay():
+    x = torch.ones(3)
+    graph, output = capture(lambda: launch_python(lambda y: torch.from_numpy(y.numpy() ** 2), x + 1) * 10)
+    x.fill_(2)
+    graph.replay()
+    assert output.tolist() == [90] * 3
+
+
+def test_an_aten_error_in_replay_keeps_its_type_and_the_graph():
+    table, ids = torch.randn(5, 3), torch.tensor([1])
+    graph, output = capture(lambda: torch.nn.functional.embedding(ids, table))
+    ids.fill_(5)
+    with pytest.raises(IndexError):
+        graph.replay()
+    ids.fill_(4)
+    graph.replay()
+    assert torch.equal(output, table[4:])

@@ -1,0 +1,113 @@
+"""What many tests share."""
+
+import contextlib
+import copy
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import ascend_compile
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def compiled(model, *, dynamic=None, fullgraph=True, **options):
+    options = {"cache_dir": None, **options}
+    return torch.compile(model, backend="ascend", options=options, dynamic=dynamic, fullgraph=fullgraph)
+
+
+@contextlib.contextmanager
+def counting():
+    """How far each of the process's counters moved, once the block has ended."""
+    before, moved = ascend_compile.stats(), {}
+    yield moved
+    moved.update({name: value - before[name] for name, value in ascend_compile.stats().items()})
+
+
+@dataclass
+class Result:
+    report: dict
+    output: object
+
+    @property
+    def ops(self):
+        """Every kernel of the final graph, ours by name and ATen's by overload."""
+        return dict(Counter(self.report["routes"]) + Counter(self.report["aten_ops"]))
+
+    @property
+    def fused(self):
+        return self.report["fused"]
+
+    def refusals(self, rule):
+        return [each["reason"] for each in self.report["refused"] if each["rule"] == rule]
+
+
+def run(model, *args, dynamic=False, **options):
+    """Compile a model, and give its report and what a replay returns. Each call gets copies of the arguments."""
+    from ascend_compile.backend import select_target
+    from ascend_compile.options import Options
+    from ascend_compile.passes import RULE_NAMES
+    from ascend_compile.pipeline import Compilation
+
+    reports = []
+
+    def backend(module, inputs):
+        parsed = Options.parse({"cache_dir": None, **options}, RULE_NAMES)
+        compilation = Compilation(select_target(parsed, inputs, guarded=True), capture=True)
+        reports.append(compilation.report)
+        return compilation.compile(module, inputs)
+
+    function = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic, isolate_recompiles=True)
+    outputs = [function(*copy.deepcopy(args)) for _ in range(3)]
+    return Result(reports[-1].to_dict(), outputs[-1])
+
+
+class _InFloat64(torch.overrides.TorchFunctionMode):
+    """Runs a model as written, except that each cast to a narrower float is a cast to float64."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.Tensor.float, torch.Tensor.bfloat16, torch.Tensor.half):
+            function = torch.Tensor.double
+        args, kwargs = tree_map_only(
+            torch.dtype, lambda d: torch.float64 if d.is_floating_point else d, (args, kwargs or {})
+        )
+        return function(*args, **kwargs)
+
+
+def in_float64(model, *args):
+    def widen(tensor):
+        return (
+            tensor.double()
+            if tensor.is_floating_point()
+            else tensor.cdouble()
+            if tensor.is_complex()
+            else tensor.clone()
+        )
+
+    model = copy.deepcopy(model).double() if isinstance(model, torch.nn.Module) else model
+    args = tree_map_only(torch.Tensor, widen, args)
+    with _InFloat64():
+        return model(*args)
+
+
+def assert_as_accurate(actual, eager, exact):
+    """Against float64, allow twice eager's own error, or one rounding of the largest value."""
+    for ours, theirs, truth in zip(*map(tree_leaves, (actual, eager, exact)), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if not ours.is_floating_point():
+            assert torch.equal(ours, theirs)
+            continue
+        rounding = torch.finfo(ours.dtype).eps * truth.abs().max()
+        assert (ours - truth).abs().max() <= max(2 * (theirs - truth).abs().max(), rounding)
+
+
+def assert_as_accurate_as_eager(actual, model, *args):
+    eager = copy.deepcopy(model)(*copy.deepcopy(args))
+    assert_as_accurate(actual, eager, in_float64(model, *args))
+
+
+def poison(pool):
+    """Fill a pool's scratch memory with bytes that are NaN in every float dtype."""
+    pool.scratch().fill_(0xFF)

@@ -1,0 +1,66 @@
+"""Whole models through torch.compile."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import ascend_compile
+from examples import gpt_fast
+from tests.models import randomise_norms, tiny
+from tests.support import assert_as_accurate, compiled, counting, in_float64
+
+LLAMA_FUSIONS = {"rms_norm": 5, "add_rms_norm": 4, "rope": 4, "gated_activation": 2, "attention_kv_write": 2}
+
+
+def decode(forward, model, tokens):
+    """The logits of each step, after an eager prefill of four tokens."""
+    cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+    model(tokens[:, :4], cache=cache)
+    return torch.cat([forward(tokens[:, [step]], cache=cache).logits for step in range(4, tokens.shape[1])], dim=1)
+
+
+def decode_report(model, **options):
+    cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+    model(torch.tensor([[5, 6, 7]]), cache=cache)
+    return ascend_compile.explain(model, options)(torch.tensor([[8]]), cache=cache).to_dict()
+
+
+@pytest.mark.parametrize(("dtype", "attention"), [(torch.float32, "sdpa"), (torch.bfloat16, "eager")])
+def test_a_transformers_decode_step_fuses_and_replays_at_every_length(dtype, attention):
+    model, tokens = tiny("llama", dtype, attention=attention), torch.randint(3, 256, (2, 12))
+    with counting() as counts:
+        actual = decode(compiled(model, strict=True), model, tokens)
+    assert (counts["compiles"], counts["captures"], counts["replays"], counts["host_updates"]) == (1, 1, 7, 0)
+    assert_as_accurate(actual, decode(model, model, tokens), in_float64(model, tokens).logits[:, 4:])
+    report = decode_report(model)
+    assert report["fused"] == {**LLAMA_FUSIONS, **({"attention": 2} if attention == "eager" else {})}
+    assert report["refused"] == report["fallbacks"] == []
+
+
+def test_a_gpt_fast_decode_step_fuses_and_replays_at_every_length():
+    shape = gpt_fast.Shape(layers=2, width=64, heads=4, kv_heads=2, hidden=96, vocabulary=128)
+    model = randomise_norms(gpt_fast.Decoder(shape, batch=2, context=16)).bfloat16()
+    eager, exact, function = copy.deepcopy(model), copy.deepcopy(model), compiled(model, strict=True)
+    tokens = torch.randint(128, (2, 10))
+    with counting() as counts:
+        for position in torch.arange(10)[:, None]:
+            truth = in_float64(exact, tokens[:, : position + 1], torch.arange(int(position) + 1))
+            assert_as_accurate(function(tokens[:, position], position), eager(tokens[:, position], position), truth)
+    assert (counts["compiles"], counts["replays"]) == (1, 9)
+    assert ascend_compile.explain(model)(tokens[:, :1], torch.tensor([10])).to_dict()["fused"] == LLAMA_FUSIONS
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+def test_generate_with_left_padding_gives_eager_s_tokens(cache):
+    model, prompts = tiny("llama"), torch.tensor([[0, 0, 9, 8, 7], [3, 4, 5, 6, 7]])
+    settings = {"attention_mask": prompts != 0, "max_new_tokens": 8, "min_new_tokens": 8, "cache_implementation": cache}
+    expected = model.generate(prompts, **settings)
+    model.forward = compiled(model.forward, fullgraph=False)
+    assert torch.equal(model.generate(prompts, **settings), expected)
+
+
+def test_the_gpt_fast_example_runs(capsys):
+    gpt_fast.main()
+    assert "2 x attention_kv_write" in capsys.readouterr().out
