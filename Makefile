@@ -4,7 +4,7 @@ TORCH := torch==2.13.0
 VLLM := 0.35.0
 VENDOR := $(CURDIR)/.venv-npu
 
-.PHONY: demo test test-npu test-quick test-full lint format benchmark
+.PHONY: demo test test-npu test-quick test-full lint format docs benchmark
 
 demo: .venv/.installed
 	$(BIN)/python examples/vllm_chat.py
@@ -33,6 +33,9 @@ format: .venv/.installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i ops/*
+
+docs: .venv/.installed
+	$(BIN)/python -m tests.generated_docs
 
 benchmark: .venv/.installed
 	$(BIN)/python -m benchmarks.decode

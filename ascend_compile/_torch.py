@@ -66,6 +66,12 @@ def call_cpu_kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
 
 
+def compile_apart(model: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """`torch.compile`, without using up the recompiles that Dynamo allows the user's own compile of this code."""
+    compiled: Callable[..., Any] = torch.compile(model, isolate_recompiles=True, **settings)  # type: ignore[call-overload]
+    return compiled
+
+
 def is_erased(node: Node) -> bool:
     return node._erased
 
@@ -82,7 +88,8 @@ def revive_storage(weak_pointer: int) -> torch.UntypedStorage | None:
 
 def borrow_cpu_storage(address: int, size: int) -> torch.UntypedStorage:
     """Memory that someone else owns."""
-    return torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+    storage: Any = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+    return storage
 
 
 def new_symbolic_size(fake_mode: Any, name: str, hint: int) -> torch.SymInt:

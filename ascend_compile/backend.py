@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ascend_compile._torch import graph_break_reason
+from ascend_compile._torch import compile_apart, graph_break_reason
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.options import Options
 from ascend_compile.passes import RULE_NAMES
@@ -67,7 +66,7 @@ def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Cal
             compilations.append(compilation)
             return compiled
 
-        torch.compile(model, backend=backend, dynamic=False, isolate_recompiles=True)(*args, **kwargs)
+        compile_apart(model, backend=backend, dynamic=False)(*args, **kwargs)
         report = Report()
         for compilation in compilations:
             report.absorb(compilation.report)

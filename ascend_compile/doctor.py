@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile._torch import tree_map_only
+from ascend_compile._torch import compile_apart, tree_map_only
 from ascend_compile.backend import ascend
 from ascend_compile.counters import stats
 from ascend_compile.ops.paged import sample_step
@@ -96,9 +96,7 @@ def _decode_step(*args: Any) -> Tensor:
 def _check_replay(target: Target, device: str) -> tuple[bool, str]:
     """One graph, with other lengths, slots and blocks at each step."""
     options = {"target": target.device_type, "chip": target.options.chip, "graph_mode": target.options.graph_mode}
-    step = torch.compile(
-        _decode_step, backend=ascend, options={**options, "cache_dir": None}, fullgraph=True, isolate_recompiles=True
-    )
+    step = compile_apart(_decode_step, backend=ascend, options={**options, "cache_dir": None}, fullgraph=True)
     buffers, worst, before = None, 0.0, stats()
     for requests in _DECODE_STEPS:
         args = sample_step(torch.float16, requests, padding=sum(not tokens for tokens, _ in requests))

@@ -3,7 +3,7 @@
 import io
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -62,7 +62,7 @@ class _Name:
 
 
 def _by_name(operands: Any) -> Any:
-    return torch.fx.map_arg(operands, lambda node: _Name(node.name))
+    return map_aggregate(operands, lambda each: cast(Any, _Name(each.name)) if isinstance(each, Node) else each)
 
 
 def _find_op(qualified_name: str, overload: str) -> OpOverload:

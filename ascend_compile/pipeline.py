@@ -116,6 +116,7 @@ class Compilation:
         written = {base_of(each) for node in graph.nodes for each in written_operands(node)}
         report.launches_before = sum(map(launches_kernel, graph.nodes))
 
+        varying = context.sizes.varying()
         context.sizes.inline(graph)
         passes.fuse(context, self.options.disable_passes, report)
         write_in_place(context, convention.aliasing_outputs, report)
@@ -123,6 +124,8 @@ class Compilation:
             self._checking_twin = _with_checks(module, target)
         target.lower(context, report)
         materialise(graph)
+        if not target.guarded and context.sizes.varying() < varying:
+            raise AssertionError("A pass has fixed a size that its caller lets vary, and no guard would notice")
 
         report.launches_after = sum(map(launches_kernel, graph.nodes))
         report.aten_ops.update(str(node.target) for node in graph.nodes if is_aten(node) and launches_kernel(node))

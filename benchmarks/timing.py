@@ -27,7 +27,8 @@ def interleaved(contestants: Mapping[str, Callable[[], Any]], rounds: int, calls
 
 def hardware() -> str:
     name = torch.cpu.get_capabilities().get("cpu_name", "CPU")
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{name}, {vectors}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def publish(name: str, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -112,7 +112,7 @@ def test_the_oldest_entries_go_beyond_the_bound(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_two_processes_write_at_once_and_a_third_hits(tmp_path):
-    code = f"import torch; from tests.test_cache import hits; torch.set_grad_enabled(False); print(hits({str(tmp_path)!r}))"
+    code = f"from tests.test_cache import hits; print(hits({str(tmp_path)!r}))"
 
     def other_process(_):
         return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()

@@ -25,7 +25,8 @@ def python(code, **environment):
 USE_BY_NAME = """
 import torch
 x = torch.randn(8)
-assert torch.allclose(torch.compile(lambda x: x * torch.sigmoid(1.702 * x), backend="ascend")(x), x * torch.sigmoid(1.702 * x))
+model = lambda x: x * torch.sigmoid(1.702 * x)
+assert torch.allclose(torch.compile(model, backend="ascend")(x), model(x))
 """
 
 

@@ -16,7 +16,7 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 Samples = Callable[[torch.dtype], Iterator[tuple[Any, ...]]]
 
-OPS: dict[OpOverload, "Op"] = {}
+OPS: dict[Any, "Op"] = {}
 """Each op, by its functional overload and by its in-place one."""
 
 

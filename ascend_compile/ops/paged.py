@@ -14,8 +14,14 @@ from torch import Tensor
 
 from ascend_compile.ops.definition import op, wide
 
-_CACHE_SHAPES = {"key_cache": "blocks block H D", "value_cache": "blocks block H Dv"}
-_ATTENTION_SHAPES = {"query": "T N D", "block_table": "R pages", "lengths": "R", "sinks": "N", **_CACHE_SHAPES}
+_CACHE_SHAPES: dict[str, Any] = {"key_cache": "blocks block H D", "value_cache": "blocks block H Dv"}
+_ATTENTION_SHAPES: dict[str, Any] = {
+    "query": "T N D",
+    "block_table": "R pages",
+    "lengths": "R",
+    "sinks": "N",
+    **_CACHE_SHAPES,
+}
 
 
 def sample_step(

@@ -8,34 +8,30 @@ from ascend_compile.rewrite.nodes import source_line
 from ascend_compile.rewrite.rule import apply_rule
 from ascend_compile.rewrite.verify import Verifier
 
-# Single ops are recognised first, then fused with their neighbours. The graph is tidied between the stages.
-STAGES = (
-    (
-        *vendor_forms.RULES,
-        linear.linear,
-        quick_gelu.quick_gelu,
-        rms_norm.rms_norm,
-        rope.rope_of_whole_heads,
-        rope.rope_of_halves,
-        rope.rope_of_complex_pairs,
-        attention.attention,
-    ),
-    (
-        gated_activation.gated_activation,
-        rms_norm.add_rms_norm,
-        rope.partial_rope,
-        attention.grouped_heads,
-    ),
-    (attention.dense_kv_write, attention.paged_kv_write),
+_RECOGNISE = (
+    *vendor_forms.RULES,
+    linear.linear,
+    quick_gelu.quick_gelu,
+    rms_norm.rms_norm,
+    rope.rope_of_whole_heads,
+    rope.rope_of_halves,
+    rope.rope_of_complex_pairs,
+    attention.attention,
 )
+_FUSE = (gated_activation.gated_activation, rms_norm.add_rms_norm, rope.partial_rope, attention.grouped_heads)
+_FUSE_FURTHER = (attention.dense_kv_write, attention.paged_kv_write)
+
+# The graph is tidied before each stage. Sharing equal values can hide a formula, whose inner value is then
+# another's too, or reveal one, whose operand was computed twice. So single ops are sought both before and after.
+STAGES = (_RECOGNISE, _RECOGNISE, _FUSE, _FUSE_FURTHER)
 RULE_NAMES = tuple(dict.fromkeys(rule.name for stage in STAGES for rule in stage))
 
 
 def fuse(context: Context, disabled: tuple[str, ...], report: Report) -> None:
     """Apply every rule that is not disabled to a functional graph."""
     verifier = Verifier(context.graph)
-    for stage in STAGES:
-        canonicalise(context)
+    for index, stage in enumerate(STAGES):
+        canonicalise(context, share_arithmetic=index > 0)
         for rule in stage:
             if rule.name in disabled:
                 continue
@@ -44,6 +40,7 @@ def fuse(context: Context, disabled: tuple[str, ...], report: Report) -> None:
                 verifier.check(rule.name)
             if rule.counted:
                 report.fused.update([rule.name] * outcome.fired)
+            if rule.counted and index > 0:
                 report.refused += [Refusal(rule.name, reason, source_line(node)) for node, reason in outcome.refused]
-    canonicalise(context)
+    canonicalise(context, share_arithmetic=True)
     verifier.check("canonicalising")

@@ -20,6 +20,7 @@ from ascend_compile.rewrite.nodes import (
     escapes,
     has_tag,
     is_aten,
+    is_cast,
     is_tensor,
     is_view,
     operand,
@@ -37,7 +38,7 @@ Respell = Callable[..., Node | None]
 _RESPELL: dict[Any, Respell] = {}
 
 
-def canonicalise(context: Context) -> None:
+def canonicalise(context: Context, *, share_arithmetic: bool) -> None:
     seen: dict[Hashable, Node] = {}
     for node in list(context.graph.nodes):
         if is_erased(node) or node.op != "call_function" or context.sizes.depends_on_data(node):
@@ -45,7 +46,7 @@ def canonicalise(context: Context) -> None:
         respell = _RESPELL.get(node.target)
         if respell and (twin := respell(node, *arguments(node))) and _merge(node, twin, context):
             continue
-        if _is_repeatable(node):
+        if _is_repeatable(node) and (share_arithmetic or is_view(node) or is_cast(node)):
             twin = seen.setdefault((node.target, _key(arguments(node))), node)
             if twin is not node and (is_erased(twin) or not _merge(node, twin, context)):
                 seen[node.target, _key(arguments(node))] = node

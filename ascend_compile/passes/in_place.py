@@ -20,7 +20,7 @@ from ascend_compile.rewrite.sizes import inverse, provably_equal, same_layout
 
 aten = torch.ops.aten
 
-_WRITES = {
+_WRITES: dict[Any, Any] = {
     aten.index_put.default: aten.index_put_.default,
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_add.default: aten.index_add_.default,
@@ -31,8 +31,15 @@ _WRITES = {
     aten.copy.default: aten.copy_.default,
 }
 # Such as a counter's step. Worth undoing only where the result goes straight back.
-_ARITHMETIC = {aten.add.Tensor: aten.add_.Tensor, aten.sub.Tensor: aten.sub_.Tensor, aten.mul.Tensor: aten.mul_.Tensor}
-_VIEW_OF_SCATTER = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_ARITHMETIC: dict[Any, Any] = {
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.sub.Tensor: aten.sub_.Tensor,
+    aten.mul.Tensor: aten.mul_.Tensor,
+}
+_VIEW_OF_SCATTER: dict[Any, Any] = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+}
 
 
 def write_in_place(context: Context, aliasing_outputs: Collection[int], report: Report) -> None:
@@ -82,7 +89,7 @@ def _updates(node: Node) -> Iterator[tuple[int, Node, Node | None]]:
     items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     if node.target in _WRITES or node.target in _VIEW_OF_SCATTER:
         yield 0, operand(node), node
-    elif op := ops.OPS.get(node.target):  # type: ignore[arg-type]
+    elif op := ops.OPS.get(node.target):
         for item, index in enumerate(op.written, op.result_count):
             yield index, operand(node, index), items.get(item)
     elif node.target is auto_functionalized_v2:
@@ -107,7 +114,7 @@ def _undoes(node: Node, updated: Node, view: Node) -> bool:
         if base is not parent or source is not updated or dim % tensor(base).dim() != view.args[1]:
             return False
         with tensor(base).fake_mode:  # type: ignore[attr-defined]
-            region = view.target(tensor(base), dim, *place) if not node.all_input_nodes[2:] else None  # type: ignore[operator]
+            region = view.target(tensor(base), dim, *place) if not node.all_input_nodes[2:] else None
         wanted = tensor(view)
         return region is not None and provably_equal(_geometry(region), _geometry(wanted))
     if calls(node, aten.reshape.default) and calls(view, aten.reshape.default):
@@ -152,7 +159,7 @@ def _write(node: Node, allowed: dict[int, tuple[Node, Node | None, dict[Node, No
     if node.target is auto_functionalized_v2:
         copied = tuple(index for index, _, _ in _updates(node) if index not in allowed)
         node.target, node.args = auto_functionalized_v2_dense, (*node.args, copied)
-    elif (op := ops.OPS.get(node.target)) and op.writes:  # type: ignore[arg-type]
+    elif (op := ops.OPS.get(node.target)) and op.writes:
         _call_in_place(node, op, allowed.keys())
     elif allowed and node.target in _WRITES:
         node.target = _WRITES[node.target]

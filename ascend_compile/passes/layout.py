@@ -25,6 +25,6 @@ def ignores_layout(user: Node, operand: Node) -> bool:
         return user.kwargs.get("memory_format") is torch.contiguous_format
     if user.target in _IGNORE_ALL_BUT_FIRST:
         return user.args[0] is not operand
-    if op := ops.OPS.get(user.target):  # type: ignore[arg-type]
+    if op := ops.OPS.get(user.target):
         return all(user.args[index] is not operand for index in op.written)
     return user.target in _IGNORE_EVERY_OPERAND

@@ -1,4 +1,4 @@
-"""Import the operators that torch_npu users and vllm-ascend's layers call directly, so that they fuse like any other."""
+"""Import the operators that torch_npu users and vllm-ascend's layers call directly, to fuse like any other."""
 
 import operator
 from dataclasses import dataclass

@@ -24,7 +24,12 @@ class Sizes:
             for value in [node.meta.get("val")]
             for size in (value.shape if isinstance(value, Tensor) else [value])
         ]
-        self._given = {size.node.expr for size in sizes if isinstance(size, SymInt)}
+        self._sizes = [size for size in sizes if isinstance(size, SymInt)]
+        self._given = {size.node.expr for size in self._sizes}
+
+    def varying(self) -> int:
+        """How many of the inputs' sizes vary. A guard that pins one down lowers this."""
+        return sum(not size.node.expr.is_number for size in self._sizes)
 
     def holds(self, condition: Any) -> bool:
         return guard_or_false(condition) if self.guarded else statically_known_true(condition)

@@ -1,7 +1,7 @@
 """Catch a pass that has broken the graph, before it can give wrong numbers."""
 
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from ascend_compile._torch import tree_leaves
 from ascend_compile.rewrite.nodes import fake
@@ -19,7 +19,7 @@ class Verifier:
         return [each for each in tree_leaves(fake(self._graph.output_node().args)) if isinstance(each, Tensor)]
 
     def check(self, stage: str) -> None:
-        defined = set()
+        defined: set[Node] = set()
         for node in self._graph.nodes:
             if not defined.issuperset(node.all_input_nodes):
                 raise AssertionError(f"After {stage}, {node.name} uses a value before it exists")

@@ -82,7 +82,7 @@ def _substituted(limit: Boolean, values: tuple[tuple[str, Any], ...]) -> Any:
     )
 
 
-class _Printer(sympy.StrPrinter):  # type: ignore[misc]
+class _Printer(sympy.StrPrinter):
     def _print_Relational(self, relation: Any) -> str:  # noqa: N802
         if relation.rel_op == "==" and isinstance(relation.lhs, sympy.Mod) and relation.rhs == 0:
             return "{} a multiple of {}".format(*map(self._print, relation.lhs.args))

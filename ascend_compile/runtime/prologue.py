@@ -1,10 +1,10 @@
 """Move what a target cannot capture in front of the graph. Its results become the graph's last inputs."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ascend_compile._torch import OpOverload
 from ascend_compile.rewrite.nodes import is_tensor
@@ -35,9 +35,7 @@ def hoist(graph: Graph, nodes: Sequence[Node]) -> GraphModule | None:
             copies[node] = prologue.node_copy(node, copy)
         return copies[node]
 
-    prologue.output(
-        [(node.target, [copy(each) if isinstance(each, Node) else each for each in node.args]) for node in nodes]
-    )
+    prologue.output([map_arg(cast(Any, (node.target, node.args)), copy) for node in nodes])
     for node in nodes:
         with graph.inserting_after(last_input):
             last_input = graph.placeholder(f"{node.name}_input")

@@ -107,10 +107,10 @@ class Target(ABC):
 
     def choose(self, call: Call) -> Lowering | str:
         """The best lowering that serves the call, or why none does."""
-        if chosen := next(self.serving(call), None):
-            return chosen
-        reasons = dict.fromkeys(str(self._refusal(each, call)) for each in self.lowerings(call))
-        return "; ".join(reasons) or f"{self.name} has no lowering of {call.op.name}"
+        return next(self.serving(call), None) or self.refusals(call) or f"{self.name} has no lowering of {call.op.name}"
+
+    def refusals(self, call: Call) -> str:
+        return "; ".join(dict.fromkeys(filter(None, (self._refusal(each, call) for each in self.lowerings(call)))))
 
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
         return lowering.refusal(call, None if self.guarded else self.largest_sizes)

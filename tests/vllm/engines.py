@@ -62,7 +62,7 @@ def workload(vocabulary, count=8, seed=0):
 
 
 def serve(llm, requests, **sampling):
-    """Step the engine by hand, with NaN over the graphs' scratch memory before each step. Gives (prompt, completion)."""
+    """Each request's (prompt, completion). Steps by hand, with NaN over the graphs' scratch memory each time."""
     from vllm import SamplingParams
 
     from ascend_compile.targets.cpu.graph import shared_pool

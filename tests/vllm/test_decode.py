@@ -13,7 +13,7 @@ from tests.vllm.engines import assert_matches, engine, errors, metric, report, s
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Too few blocks for four long requests, and too few tokens a step for a long prompt.
-CRAMPED = {"num_gpu_blocks_override": 9, "max_num_batched_tokens": 24, "enable_prefix_caching": True}
+CRAMPED = {"block_size": 16, "num_gpu_blocks_override": 9, "max_num_batched_tokens": 24, "enable_prefix_caching": True}
 
 
 def assert_serves_a_hard_workload(llm, reference):

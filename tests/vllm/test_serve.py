@@ -27,7 +27,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 @pytest.fixture(scope="module")
 def chat_model(tmp_path_factory):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    model = tiny("llama", vocab_size=len(tokenizer), max_position_embeddings=1024)
+    model = tiny("qwen3", vocab_size=len(tokenizer), max_position_embeddings=1024)
     folder = saved(model, tmp_path_factory.mktemp("chat"))
     tokenizer.save_pretrained(folder)
     return folder, model, tokenizer

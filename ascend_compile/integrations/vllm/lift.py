@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ascend_compile import ops
 from ascend_compile._torch import detect_fake_mode, new_symbolic_size
@@ -22,6 +23,8 @@ from ascend_compile.passes.retarget import example
 from ascend_compile.pipeline import Compilation
 
 _ATTEND = "unified_attention_with_output"
+# Tracing takes a size that happens to equal 1, or another size, to do so always. So not 2, and not a token count.
+_SIZE_HINT = 37
 _WRITE = "unified_kv_cache_update"
 
 
@@ -42,7 +45,7 @@ class Lifter:
         self.kept_layers: list[AttentionLayer] = []
         self._module, self._graph, self._compilation = module, module.graph, compilation
         self._given = dict(zip(self._graph.find_nodes(op="placeholder"), args, strict=True))
-        self._fake_mode = detect_fake_mode(example(list(self._given)))
+        self._fake_mode: Any = detect_fake_mode(example(list(self._given)))
         self._inputs: dict[Hashable, Node] = {}
         self._getters: dict[Node, Callable[[], Tensor]] = {}
         self._sizes: dict[Hashable, Any] = {}
@@ -50,6 +53,9 @@ class Lifter:
 
     def lift(self) -> Callable[[Sequence[Any]], list[Any]]:
         """Rewrite the graph. The result turns the arguments of vLLM's graph into those of the new one."""
+        # vLLM lets only the number of tokens vary, though each input may have a symbol of its own for it.
+        sizes = free_symbols([each for each in example(list(self._given)) if isinstance(each, Tensor | torch.SymInt)])
+        self._compilation.target.largest_sizes.update(dict.fromkeys(sizes, self._most_tokens))
         for node in list(self._graph.nodes):
             if _vllm_op(node) == _ATTEND:
                 with self._graph.inserting_before(node):
@@ -81,17 +87,14 @@ class Lifter:
         name = self._given.get(layer_name, layer_name)
         layer = self._host.layer(getattr(name, "value", name))
         if reason := layer.obstacle() or ("its output is quantised" if output_scale else None):
-            self._keep(layer, reason)
-            return
+            return self._keep(layer, reason)
         tokens = example(query).shape[0]
         # Layers of one cache group are handed the same metadata object.
         group = self._groups.setdefault(id(layer.metadata), len(self._groups))
-        requests = self._size((group, "requests"), 2)
+        requests = self._size((group, "requests"))
         # Padding may add one request.
         most_requests = min(self._most_tokens, self._host.config.scheduler_config.max_num_seqs) + 1
-        for size, most in ((tokens, self._most_tokens), (requests, most_requests)):
-            if isinstance(size, torch.SymInt):
-                self._compilation.target.largest_sizes[size.node.expr] = most
+        self._compilation.target.largest_sizes[requests.node.expr] = most_requests
         lengths = self._input(f"seq_lens_{group}", layer.lengths, [requests])
         starts = self._input(f"query_start_loc_{group}", layer.query_starts, [requests + 1])
         sinks = None if layer.sinks() is None else self._input(f"{layer.name}.sinks", layer.sinks)
@@ -104,11 +107,13 @@ class Lifter:
             ]
             table = self._input(f"block_table_{group}", layer.block_table, [requests, layer.block_table().shape[1]])
         attention = (query, *caches, table, lengths, starts, sinks, *layer.scalars())
-        route = self._compilation.target.choose(ops.Call(ops.paged_attention, example(attention)))
-        if reason := route if isinstance(route, str) else layer.objection(route):
-            self._keep(layer, reason)
-            return
-        layer.adopt(route)  # type: ignore[arg-type]
+        call = ops.Call(ops.paged_attention, example(attention))
+        route = self._compilation.target.choose(call)
+        if isinstance(route, str):
+            return self._keep(layer, route)
+        if objection := layer.objection(route):
+            return self._keep(layer, f"{objection} ({self._compilation.target.refusals(call)})")
+        layer.adopt(route)
         if layer.cache_owner == layer.name and key is not None:
             slots = self._input(f"slot_mapping_{group}", layer.slots, [tokens])
             written = self._call(ops.kv_write.functional, key, value, *caches, slots)
@@ -118,6 +123,7 @@ class Lifter:
         self._graph.erase_node(node)
         if kv_cache_dummy_dep is not None and _vllm_op(kv_cache_dummy_dep) == _WRITE:
             self._graph.erase_node(kv_cache_dummy_dep)
+        return None
 
     def _keep(self, layer: AttentionLayer, reason: str) -> None:
         if self._compilation.options.graph_mode == "ge":
@@ -133,9 +139,9 @@ class Lifter:
             node.meta["example_value"] = target(*example(args))
         return node
 
-    def _size(self, key: Hashable, hint: int) -> Any:
+    def _size(self, key: Hashable) -> Any:
         if key not in self._sizes:
-            self._sizes[key] = new_symbolic_size(self._fake_mode, f"ascend_size_{len(self._sizes)}", hint)
+            self._sizes[key] = new_symbolic_size(self._fake_mode, f"ascend_size_{len(self._sizes)}", _SIZE_HINT)
         return self._sizes[key]
 
     def _input(self, name: str, getter: Callable[[], Any], shape: Sequence[Any] | None = None) -> Node:

@@ -47,7 +47,7 @@ class AscendLayer(AttentionLayer):
             return "recurrent layers share the cache's memory, which a constant length needs to be finite"
         # vllm-ascend's own attention ignores a softcap.
         if route.last_resort and not self.scalars()[3]:
-            return f"reading lengths from the device would cost too much ({route.name})"
+            return "no fast route of ours fits"
         return None
 
     def adopt(self, route: Lowering) -> None:
@@ -142,7 +142,7 @@ class NpuHost(Host):
             report.host_updates += len(layers)
             report.note(target.advice() or "vllm-ascend updates its attention from the host at each replay.")
 
-    def prepare(self, op: OpOverload, args: Sequence[Any]) -> Tensor:  # type: ignore[override]
+    def prepare(self, op: OpOverload, args: Sequence[Any]) -> Tensor:
         """The schedule of this step, in the buffer that every replay of this size reads."""
         lengths, _, _, *sizes = args
         key = (lengths.data_ptr(), len(lengths), *sizes)

@@ -105,10 +105,10 @@ def _use_cpu_graphs() -> None:
     class CudaGraph(CpuGraph):
         # vLLM's own ops find their layer through a context that is gone at replay, so what they launch
         # is recorded in their place.
-        __init__ = functools.partialmethod(CpuGraph.__init__, opens=lambda op: op.namespace == "vllm")  # type: ignore[assignment]
+        __init__ = functools.partialmethod(CpuGraph.__init__, opens=lambda op: op.namespace == "vllm")
 
     # The runner calls these by name, and offers platforms no way in.
-    torch.cuda.CUDAGraph = CudaGraph  # type: ignore[misc, assignment]
+    torch.cuda.CUDAGraph = CudaGraph  # type: ignore[misc]
     torch.cuda.graph = lambda graph, pool=None, **_: graph.capturing(shared_pool(pool))  # type: ignore[misc, assignment]
     # Insists on a CUDA communicator.
     cudagraph_utils.graph_capture = lambda *_, **__: contextlib.nullcontext(types.SimpleNamespace(stream=None))

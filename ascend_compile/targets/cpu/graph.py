@@ -87,7 +87,7 @@ class Pool:
 
     def scratch(self) -> Tensor:
         """The bytes that graphs use. Nothing in them survives from one replay to the next."""
-        return torch.empty(0, dtype=torch.uint8).set_(self._arena, 0, (self.used_bytes,))
+        return torch.empty(0, dtype=torch.uint8).set_(self._arena, 0, (self.used_bytes,), (1,))
 
 
 @functools.cache
@@ -100,7 +100,8 @@ class CpuGraph:
 
     def __init__(self, pool: Pool | None = None, opens: Callable[[OpOverload], bool] = lambda _: False) -> None:
         self._pool, self._opens = pool or Pool(), opens
-        self.reset()
+        self._tape: Any = None
+        self._memory: list[torch.UntypedStorage] = []
 
     def pool(self) -> Pool:
         return self._pool
@@ -109,10 +110,10 @@ class CpuGraph:
         if is_capturing():
             raise CaptureError("This thread is already capturing a graph")
         native()
-        _capturing.recorder = Recorder(borrowed, self._opens).__enter__()  # type: ignore[no-untyped-call]
+        _capturing.recorder = Recorder(borrowed, self._opens).__enter__()
 
     def capture_end(self, outputs: Sequence[Any] = ()) -> list[Any]:
-        """Tensors of the step that are still alive keep their memory, except `outputs`, whose new places are returned."""
+        """The step's tensors that are still alive keep their memory, except `outputs`: returns their new places."""
         recorder = self._stop()
         places = [recorder.place(each) if isinstance(each, Tensor) else each for each in outputs]
         if recorder.failure:
@@ -149,7 +150,7 @@ class CpuGraph:
     def _stop(self) -> Recorder:
         recorder, _capturing.recorder = _capturing.recorder, None
         assert recorder is not None
-        recorder.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        recorder.__exit__(None, None, None)
         return recorder
 
     def _allocate(self, recorder: Recorder, outputs: set[Buffer]) -> dict[Buffer, torch.UntypedStorage]:
@@ -175,8 +176,7 @@ class CpuGraph:
         count("replays")
 
     def reset(self) -> None:
-        self._tape: Any = None
-        self._memory: list[torch.UntypedStorage] = []
+        self._tape, self._memory = None, []
 
 
 def _add_step(tape: Any, step: Step, tensor_at: Callable[[Place], Tensor]) -> None:

@@ -63,7 +63,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, borrowed: Sequence[Tensor], opens: Callable[[OpOverload], bool]) -> None:
         """`opens` picks the operators whose Python body runs now only, as on a device, and not at each replay."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.steps: list[Step] = []
         self.buffers: dict[int, Buffer] = {}
         self.held: list[torch.UntypedStorage] = []
@@ -88,7 +88,7 @@ class Recorder(TorchDispatchMode):
         buffer.last = now
         return Place(buffer, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
-    def _fail(self, reason: str) -> None:
+    def _fail(self, reason: str) -> Any:
         self.failure = self.failure or reason
 
     def add_kernel(self, name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:

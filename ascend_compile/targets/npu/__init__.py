@@ -86,7 +86,7 @@ class NpuTarget(Target):
         if node.target is paged.by_host_lengths or OPS.get(node.target) in (
             ops.paged_attention,
             ops.paged_attention_kv_write,
-        ):  # type: ignore[arg-type]
+        ):
             return True
         if not isinstance(node.target, OpOverload) or not self.knows(node.target):
             return False

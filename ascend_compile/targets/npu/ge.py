@@ -64,5 +64,5 @@ def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accu
     return _index_copy(x, dim, torch.where(index < 0, index + x.shape[dim], index), values.expand(shape))
 
 
-# Our own ops reach torchair as the vendor's operators, which have converters. These writes, common in models, have none.
+# Our own ops reach torchair as the vendor's operators, which have converters. These common writes have none.
 _CONVERTIBLE_FORMS = {aten.index_copy.default: _index_copy, aten.index_put.default: _index_put}

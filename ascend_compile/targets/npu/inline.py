@@ -32,7 +32,7 @@ def once_a_step(function: Function) -> Function:
 
 class Inliner(TorchDispatchMode):
     def __init__(self, context: Context) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._context = context
         self._written = {base_of(each) for node in context.graph.nodes for each in written_operands(node)}
         # Fakes are kept, so that no id is used twice.
@@ -81,8 +81,8 @@ class Inliner(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if not schema(op).is_mutable and not any(isinstance(each, Tensor) for each in tree_leaves(result)):
             return result
-        operands = tree_map_only(SymInt, plain, tree_map_only(Tensor, self._node, (args, kwargs or {})))
-        node = self._emit.add(op, *operands, result)
+        args, kwargs = tree_map_only(SymInt, plain, tree_map_only(Tensor, self._node, (args, kwargs or {})))
+        node = self._emit.add(op, args, kwargs, result)
         if isinstance(result, Tensor):
             self._nodes.setdefault(id(result), (result, node))
         for index, each in enumerate(result if isinstance(result, tuple | list) else ()):

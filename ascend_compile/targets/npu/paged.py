@@ -46,7 +46,7 @@ _ONE_QUERY_LIMITS = [
     ops.kv_write,
     chips=LARGE_CHIPS,
     needs=[CONTIGUOUS_CACHES],
-    source="op-plugin docs, npu_scatter_pa_kv_cache. They forbid slot -1; the kernel skips it, and vllm-ascend relies on that",
+    source="op-plugin docs, npu_scatter_pa_kv_cache. They forbid slot -1, but the kernel skips it",
 )
 def scatter_pa_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
     # The default mode is for caches in the NZ format.
@@ -138,7 +138,7 @@ def _tokens_as_rows(lengths: Tensor, query_starts: Tensor, tokens: int) -> tuple
     """
     requests, token = lengths.shape[0], torch.arange(tokens, device=lengths.device)
     ends = query_starts[1 : requests + 1].long()
-    request = (token[:, None] >= ends[None, : requests - 1]).sum(-1)
+    request = (token[:, None] >= query_starts[None, :requests]).sum(-1).clamp(min=1) - 1
     length = lengths.long().index_select(0, request).clamp(min=1)
     position = torch.minimum(length + token - ends.index_select(0, request), length - 1).clamp(min=0)
     return request, position, length
@@ -234,6 +234,7 @@ def _attend_by_host_lengths(
     if sum(starts[index + 1] - starts[index] for index in requests) != (tokens := starts[requests[-1] + 1]):
         raise ValueError("Attention by host lengths needs every padding token to follow the real ones")
     ends = [starts[index + 1] for index in requests]
+    paging: dict[str, Any]
     if table is None:
         keys, paging = (key_cache[0, :tokens], value_cache[0, :tokens]), {"actual_seq_kvlen": ends}
     else:
@@ -302,7 +303,8 @@ lowering(ops.paged_attention, modes=["eager"], **_HOST_LENGTHS)(host_length_atte
     ops.paged_attention,
     modes=["aclgraph"],
     limits=[*_ONE_QUERY_LIMITS, pages * block <= LONGEST_CONSTANT_LENGTH, T * pages <= blocks],
-    note="Attention masks a constant length on the device: each step costs the whole block table, and the cache must hold no NaN.",
+    note="Attention masks a constant length on the device: each step costs the whole block table, "
+    "and the cache must hold no NaN.",
     source=FIA_DOCS,
     **_ONE_QUERY_A_ROW,
 )

@@ -155,15 +155,15 @@ def _few_heads(call: ops.Call) -> bool:
 )
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     heads, last, turned = _heads_dimension(x, cos), x.dim() - 1, cos.shape[-1]
-    order = [dim for dim in memory_order(x) if dim not in (heads, last)] + [heads] * (heads is not None) + [last]
-    ordered = x.permute(order)  # type: ignore[arg-type]
-    shared = [1 if dim == heads else x.shape[dim] for dim in order[:-1]]  # type: ignore[index]
+    order = [dim for dim in memory_order(x) if dim not in (heads, last)] + ([last] if heads is None else [heads, last])
+    ordered = x.permute(order)
+    shared = [1 if dim == heads else x.shape[dim] for dim in order[:-1]]
     cos, sin = (_angles_by_token(table, order, shared, x.dtype) for table in (cos, sin))
     by_token = ordered.reshape(1, math.prod(shared), 1 if heads is None else x.shape[heads], x.shape[-1])
     rotated = vendor.npu_rotary_mul(by_token[..., :turned], cos, sin, "interleave" if interleaved else "half")
     if turned != x.shape[-1]:
         rotated = torch.cat((rotated, by_token[..., turned:]), dim=-1)
-    return rotated.view(ordered.shape).permute(inverse(order))  # type: ignore[arg-type]
+    return rotated.view(ordered.shape).permute(inverse(order))
 
 
 @lowering(

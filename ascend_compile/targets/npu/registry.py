@@ -10,7 +10,7 @@ from sympy.logic.boolalg import Boolean
 
 from ascend_compile.ops import Call, Op
 from ascend_compile.options import CHIPS
-from ascend_compile.runtime.lowering import FLOATS, Lowering
+from ascend_compile.runtime.lowering import FLOATS, Lowering, describe
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,6 +41,22 @@ def lowering(
         return run
 
     return register
+
+
+def markdown_table() -> str:
+    """For docs/npu.md, which a test keeps equal to it."""
+    lines = ["| Op | Route | Chips | Graph modes | Limits | Source |", "| --- | --- | --- | --- | --- | --- |"]
+    for each in sorted(LOWERINGS, key=lambda each: each.op.name):
+        limits = [
+            *([f"the package `{each.package}`"] if each.package else []),
+            *(["float16 or bfloat16"] if each.dtypes == HALVES else []),
+            *(str(need.__doc__) for need in each.needs),
+            *(f"`{describe(limit)}`" for limit in each.limits),
+        ]
+        chips = "all" if each.chips == CHIPS else ", ".join(each.chips)
+        modes = "all" if each.modes == ALL_MODES else ", ".join(each.modes)
+        lines.append(f"| `{each.op.name}` | `{each.name}` | {chips} | {modes} | {'; '.join(limits)} | {each.source} |")
+    return "\n".join(lines)
 
 
 def one_of(size: sympy.Symbol, *values: int) -> Boolean:

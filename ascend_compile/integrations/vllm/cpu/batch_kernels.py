@@ -16,6 +16,7 @@ def apply_writes(
     grid: Any, output: Any, stride: Any, rows: Array, starts: Array, contents: Any, ends: Array, groups: Any, **_: Any
 ) -> None:
     begin = 0
+    target: Any
     for write, end in enumerate(ends[: grid[0]].tolist()):
         row, start = int(rows[write]), int(starts[write])
         if groups is not None:

@@ -44,9 +44,8 @@ def replaces(kernel: str) -> Callable[[Callable[..., None]], Callable[..., None]
 
 def table_row(address: Any, stride: Any, row: Any) -> Array:
     """A row of an int32 table that a kernel is given by its address."""
-    return np.frombuffer(
-        (ctypes.c_char * (4 * int(stride))).from_address(int(address) + 4 * int(stride) * int(row)), np.int32
-    )
+    start = int(address) + 4 * int(stride) * int(row)
+    return np.frombuffer(memoryview((ctypes.c_char * (4 * int(stride))).from_address(start)), np.int32)
 
 
 def unpack_bits(words: Array, count: int) -> Array:
