@@ -1,6 +1,7 @@
 """From Dynamo's graph to a function that runs it: import, functionalise, fuse, lower, capture."""
 
 import copy
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -92,6 +93,7 @@ class Compilation:
 
     def _leave_to_eager(self, module: GraphModule) -> Callable[..., Any]:
         self._fall_back("the whole graph", _TRAINING)
+        _warn_of_training()
         count("compiles")
         self.report.graph_inputs = list(map(input_name, module.graph.find_nodes(op="placeholder")))
         calls = sum(node.op.startswith("call") for node in module.graph.nodes)
@@ -162,6 +164,11 @@ class Compilation:
             raise FallbackError(f"The strict option forbids this fallback. {op}: {reason}")
         self.report.fall_back(op, reason)
         logger.info("%s: %s", op, reason)
+
+
+@functools.cache
+def _warn_of_training() -> None:
+    logger.warning('Backend "ascend" was given a graph that %s.', _TRAINING)
 
 
 def _with_checks(module: GraphModule, target: Target) -> GraphModule:

@@ -1,5 +1,7 @@
 """Find what keeps a graph from being compiled, or captured."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
@@ -22,8 +24,8 @@ _ADDRESS_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatt
 
 def records_gradients(module: GraphModule) -> bool:
     """Of Dynamo's graph."""
-    computed = [node for node in module.graph.nodes if node.op != "placeholder"]
-    values = tree_leaves(example(computed))
+    nodes = [node for node in module.graph.nodes if node.op != "placeholder" or torch.is_grad_enabled()]
+    values = tree_leaves(example(nodes))
     return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
 
 
@@ -39,12 +41,21 @@ def can_capture(context: Context, target: Target, report: Report, *, by_us: bool
             report.fall_back(str(op), "is unknown to us, and runs its own implementation")
             if not target.replays_python:
                 obstacles.append((str(op), "may do more than launch kernels"))
-    devices = {each.device for each in tree_leaves(fake(list(context.graph.nodes))) if isinstance(each, Tensor)}
-    if len(devices) > 1 and not obstacles:
+    tensors = _tensors(list(context.graph.nodes))
+    if len({each.device for each in tensors}) > 1 and not obstacles:
         obstacles.append(("the whole graph", "has tensors on the host, which a replay would not read again"))
+    if any(each.layout != torch.strided or each.is_nested or each.is_quantized for each in tensors):
+        obstacles.append(("the whole graph", "has sparse, nested or quantised tensors"))
+    inputs, outputs = _tensors(context.graph.find_nodes(op="placeholder")), _tensors(context.graph.output_node().args)
+    if any(each.is_conj() or each.is_neg() for each in (*inputs, *outputs)):
+        obstacles.append(("the whole graph", "takes or gives a lazily conjugated tensor"))
     for op, reason in obstacles if by_us else ():
         report.fall_back(op, reason + _UNCAPTURED)
     return not obstacles
+
+
+def _tensors(nodes: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(fake(nodes)) if isinstance(each, Tensor)]
 
 
 def _obstacle(node: Node, op: object, context: Context, target: Target) -> str | None:

@@ -257,3 +257,20 @@ def test_captured_graphs_are_bounded_in_number_and_share_memory():
             torch.testing.assert_close(function(x), model(x))
     assert graphs() - before == MOST_GRAPHS
     assert DEVICE.pool.used_bytes == used
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: (x[1:].view(torch.int16), x + 1),
+        lambda x: (torch.view_as_complex(x.view(4, 2, 2)), x + 1),
+        lambda x: torch.complex(x, x + 1).conj(),
+        lambda x: torch.complex(x, x + 1).conj().imag,
+    ],
+    ids=["bits of an input", "complex view of an input", "conjugate", "negative view"],
+)
+def test_outputs_that_reinterpret_memory_keep_their_meaning(model):
+    run = compiled(model)
+    for _ in range(3):
+        x = torch.randn(4, 4)
+        torch.testing.assert_close(run(x), model(x))

@@ -20,6 +20,10 @@ class Refused(Exception):  # noqa: N818 - an outcome, not an error
     """A rewrite does not apply here, for the reason given."""
 
 
+class Hindered(Refused):
+    """The formula is the rule's, but the target or the rest of the graph stands in the way."""
+
+
 def require(condition: Any, reason: str) -> None:
     if not condition:
         raise Refused(reason)
@@ -72,7 +76,7 @@ class Emit:
         target = getattr(target, "functional", target)
         args = map_aggregate(args, plain)
         if reason := self.context.refusal(target, fake(args)):
-            raise Refused(reason)
+            raise Hindered(reason)
         with self.context.fake_mode:
             return self.add(target, args, kwargs, target(*fake(args), **fake(kwargs)))
 

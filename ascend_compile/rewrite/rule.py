@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from ascend_compile._torch import is_erased
-from ascend_compile.rewrite.emit import Context, Emit, Refused, require
+from ascend_compile.rewrite.emit import Context, Emit, Hindered, Refused, require
 from ascend_compile.rewrite.nodes import holds_exactly, is_cast, is_tensor, is_view, tensor
 from ascend_compile.rewrite.pattern import Match, Pattern
 
@@ -49,12 +49,13 @@ def apply_rule(rule: Rule, context: Context) -> Outcome:
             except Refused as refusal:
                 emit.abandon()
                 work = {node for node in match.inner if not is_view(node) and not is_cast(node)}
-                tried.append((len(match.flaws), work, root, str(refusal)))
+                distance = -1 if isinstance(refusal, Hindered) else len(match.flaws)
+                tried.append((distance, work, root, str(refusal)))
             else:
                 outcome.fired += 1
                 break
         else:
-            misses += tried[:1]
+            misses += sorted(tried, key=lambda miss: miss[0])[:1]
     # Many roots and spellings can miss one formula. Its closest miss speaks for all, unless part of it fused.
     covered: set[Node] = set()
     for _, work, root, reason in sorted(misses, key=lambda miss: (miss[0], len(miss[1]))):
@@ -90,7 +91,8 @@ def _check_inner_users(match: Match, emit: Emit) -> None:
     gone = {*inner, *emit.replacements}
     for node in sorted(inner, reverse=True):
         if not gone.issuperset(node.users):
-            require(is_view(node) or is_cast(node), f"an inner value, {_label(node)}, is needed elsewhere")
+            if not is_view(node) and not is_cast(node):
+                raise Hindered(f"an inner value, {_label(node)}, is needed elsewhere")
             gone.remove(node)
 
 

@@ -43,11 +43,15 @@ class _InputView:
     index: int
     shape: Sequence[int]
     strides: Sequence[int]
-    offset: int
+    dtype: torch.dtype
+    offset_bytes: int
 
     def of(self, args: Sequence[Any]) -> Tensor:
         base: Tensor = args[self.index]
-        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
+        offset = (_offset_bytes(base) + self.offset_bytes) // self.dtype.itemsize
+        if base.dtype == self.dtype:
+            return base.as_strided(self.shape, self.strides, offset)
+        return base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage(), offset, self.shape, self.strides)
 
 
 @dataclass
@@ -155,8 +159,12 @@ def _as_input_view(result: Any, owners: dict[int, int], args: Sequence[Any]) -> 
     if not isinstance(result, Tensor) or result.layout != torch.strided or storage_id(result) not in owners:
         return None
     index = owners[storage_id(result)]
-    offset = int(result.storage_offset() - args[index].storage_offset())
-    return _InputView(index, result.shape, result.stride(), offset)
+    offset_bytes = _offset_bytes(result) - _offset_bytes(args[index])
+    return _InputView(index, result.shape, result.stride(), result.dtype, offset_bytes)
+
+
+def _offset_bytes(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
 
 
 def _own_copy(output: Any, args: Sequence[Any], copies: dict[int, torch.UntypedStorage]) -> Any:

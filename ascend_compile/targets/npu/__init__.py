@@ -54,10 +54,14 @@ class NpuTarget(Target):
     def serving(self, call: Call) -> Iterator[Lowering]:
         if call.op is not ops.paged_attention_kv_write:
             return super().serving(call)
-        query, key, value, key_cache, value_cache, slots, *rest = call.args
-        write = next(self.serving(Call(ops.kv_write, (key, value, key_cache, value_cache, slots))), None)
-        attends = self.serving(Call(ops.paged_attention, (query, key_cache, value_cache, *rest)))
+        writes, attends = map(self.serving, _write_and_attention(call))
+        write = next(writes, None)
         return (paged.write_then_attend(write, attend) for attend in attends if write)
+
+    def refusals(self, call: Call) -> str:
+        if call.op is not ops.paged_attention_kv_write:
+            return super().refusals(call)
+        return "; ".join(self.refusals(part) for part in _write_and_attention(call) if not any(self.serving(part)))
 
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
         no_bfloat16 = self.chip == "310P" and call.dtype == torch.bfloat16
@@ -126,6 +130,14 @@ class NpuTarget(Target):
                 node.target = vendor.real(node.target)
         module.recompile()
         return GeGraphs(module, self.options.ge_dump_dir) if self.options.graph_mode == "ge" else module.forward
+
+
+def _write_and_attention(call: Call) -> tuple[Call, Call]:
+    query, key, value, key_cache, value_cache, slots, *rest = call.args
+    return (
+        Call(ops.kv_write, (key, value, key_cache, value_cache, slots)),
+        Call(ops.paged_attention, (query, key_cache, value_cache, *rest)),
+    )
 
 
 @functools.cache
