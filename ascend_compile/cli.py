@@ -3,8 +3,10 @@
 import argparse
 import dataclasses
 import importlib.util
+import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.options import CHIPS, Options
@@ -19,12 +21,44 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     doctor.add_argument("--chip", choices=CHIPS, help="by default the card's, else A2")
     doctor.set_defaults(command=_doctor)
+    explain = commands.add_parser("explain", help="plan a language model's decode step from its configuration alone")
+    explain.add_argument("model", help="a hub name or a folder")
+    explain.add_argument("--target", choices=("cpu", "npu"), default="cpu")
+    explain.add_argument("--chip", choices=CHIPS, help="by default the card's, else A2")
+    explain.add_argument("--graph-mode", choices=("aclgraph", "ge", "eager"), default="aclgraph")
+    explain.add_argument("--batch", type=_positive, default=1, help="requests in the step (default: 1)")
+    explain.add_argument("--context", type=_positive, default=2048, help="positions in the cache (default: 2048)")
+    explain.add_argument("--json", action="store_true", help="print JSON in place of text")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
+    explain.set_defaults(command=_explain)
     given = parser.parse_args(arguments)
     try:
         return int(given.command(given))
-    except AscendCompileError as error:
+    except (AscendCompileError, OSError) as error:
         print(f"ascend-compile: {error}", file=sys.stderr)
         return 2
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _explain(given: argparse.Namespace) -> int:
+    import torch
+
+    from ascend_compile.integrations.hub import explain_decode
+
+    if given.target == "cpu" and (given.chip or given.graph_mode == "ge"):
+        raise AscendCompileError("--chip and --graph-mode ge need --target npu")
+    options = {"target": given.target, "chip": given.chip, "graph_mode": given.graph_mode}
+    dtype = torch.float16 if given.chip == "310P" else torch.bfloat16
+    report = explain_decode(given.model, options, batch=given.batch, context=given.context, dtype=dtype)
+    print(json.dumps(report.to_dict(), indent=2) if given.json else report)
+    if given.html:
+        given.html.write_text(report.to_html(), encoding="utf-8")
+    return 0
 
 
 def _doctor(given: argparse.Namespace) -> int:

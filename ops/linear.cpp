@@ -1,4 +1,6 @@
 // out = x @ weight.T + bias, with the weight read where it lies.
+#include "linear.h"
+
 #include "dot.h"
 
 namespace ascend {
@@ -8,10 +10,6 @@ namespace {
 constexpr int64_t kPackedBytes = 2 << 20, kBlockBytesPerPass = 6 << 10, kBlockBytes = 96 << 10;
 
 constexpr int64_t kStreamedRows = 2048, kStreamAheadBytes = 1024;
-
-struct Linear {
-  Tensor out, x, weight, bias;
-};
 
 // One tile of rows against a block of the weight. The `passes` over a block take turns at prefetching the
 // next.
@@ -62,7 +60,7 @@ __attribute__((noinline)) void multiply_streams(const Vec* tile, const Tensor& w
 }
 
 template <typename T>
-void multiply(const Linear& linear, Range rows, Range columns) {
+void multiply_part(const Linear& linear, const int64_t* chosen, Range rows, Range columns) {
   static thread_local Scratch packed_memory, sums_memory, address_memory;
   const auto& [out, x, weight, bias] = linear;
   const int64_t depth = x.width(), row_vectors = Step<T>::packed_vectors(depth);
@@ -71,8 +69,9 @@ void multiply(const Linear& linear, Range rows, Range columns) {
   Vec* packed = packed_memory.get<Vec>(passes * kTileRows * row_vectors);
   char** out_rows = address_memory.get<char*>(count);
   for (int64_t row = 0; row < count; ++row) {
-    pack_row(reinterpret_cast<const T*>(x.row(rows.begin + row)), depth, row, packed);
-    out_rows[row] = out.row(rows.begin + row);
+    const int64_t index = chosen ? chosen[rows.begin + row] : rows.begin + row;
+    pack_row(reinterpret_cast<const T*>(x.row(index)), depth, row, packed);
+    out_rows[row] = out.row(index);
   }
 
   const int64_t block_bytes = std::min(kBlockBytes, kBlockBytesPerPass * passes);
@@ -105,6 +104,22 @@ void multiply(const Linear& linear, Range rows, Range columns) {
 
 }  // namespace
 
+void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& team) {
+  const int64_t width = linear.out.width();
+  // Threads split the weight, so that each byte of it is read once; a narrow weight splits the rows too.
+  const int64_t column_parts = std::clamp<int64_t>(width / (2 * kColumnGrain), 1, team.size);
+  const int64_t row_parts = team.size / column_parts;
+  if (team.rank >= column_parts * row_parts) return;
+  const Range columns = split(width, team.rank % column_parts, column_parts, kColumnGrain);
+  const Range rows = split(count, team.rank / column_parts, row_parts, kTileRows);
+  const int64_t batch = round_up(ceil_div(kPackedBytes, 4 * linear.x.width() + 64), kTileRows);
+  with_float_type(linear.x.dtype, [&](auto type) {
+    for (int64_t top = rows.begin; top < rows.end; top += batch) {
+      multiply_part<decltype(type)>(linear, chosen, {top, std::min(top + batch, rows.end)}, columns);
+    }
+  });
+}
+
 ASCEND_KERNEL(linear) {
   const auto& tensors = arguments.tensors;
   const Linear linear{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3)};
@@ -115,21 +130,7 @@ ASCEND_KERNEL(linear) {
   require(out.rows() == x.rows() && out.width() == weight.rows(), "linear: wrong output shape");
   require(!bias || (bias.holds_float_rows() && bias.sizes == std::vector{out.width()}), "linear: wrong bias");
 
-  return [linear](Team& team) {
-    const int64_t height = linear.x.rows(), width = linear.out.width();
-    // Threads split the weight, so that each byte of it is read once; a narrow weight splits the rows too.
-    const int64_t column_parts = std::clamp<int64_t>(width / (2 * kColumnGrain), 1, team.size);
-    const int64_t row_parts = team.size / column_parts;
-    if (team.rank >= column_parts * row_parts) return;
-    const Range columns = split(width, team.rank % column_parts, column_parts, kColumnGrain);
-    const Range rows = split(height, team.rank / column_parts, row_parts, kTileRows);
-    const int64_t batch = round_up(ceil_div(kPackedBytes, 4 * linear.x.width() + 64), kTileRows);
-    with_float_type(linear.x.dtype, [&](auto type) {
-      for (int64_t top = rows.begin; top < rows.end; top += batch) {
-        multiply<decltype(type)>(linear, {top, std::min(top + batch, rows.end)}, columns);
-      }
-    });
-  };
+  return [linear](Team& team) { multiply(linear, linear.x.rows(), nullptr, team); };
 }
 
 }  // namespace ascend

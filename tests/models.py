@@ -17,11 +17,37 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FAMILIES = {
+    "qwen3_moe": {**EXPERTS, "num_experts": 6},
+    "deepseek_v3": {
+        **EXPERTS,
+        "n_routed_experts": 8,
+        "n_group": 2,
+        "topk_group": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "head_dim": 8,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 24,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 40,
+    },
+}
+FAMILIES["deepseek_v2"] = {
+    **FAMILIES["deepseek_v3"],
+    "topk_method": "greedy",
+    "scoring_func": "softmax",
+    "q_lora_rank": None,
+}
 
 
 def tiny(model_type, dtype=torch.float32, *, attention="sdpa", seed=0, **overrides):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **overrides})
+    config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **FAMILIES.get(model_type, {}), **overrides})
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return randomise_norms(model).to(dtype).eval()
 

@@ -39,6 +39,37 @@ def test_a_transformers_decode_step_fuses_and_replays_at_every_length(dtype, att
     assert report["refused"] == report["fallbacks"] == []
 
 
+_DEEPSEEK = {"add_rms_norm": 4, "rope": 4, "gated_activation": 3, "mla_absorb": 2, "moe": 1}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings", "fusions"),
+    [
+        ("qwen3", {}, {**LLAMA_FUSIONS, "rms_norm": 9}),
+        ("qwen3_moe", {}, {**LLAMA_FUSIONS, "rms_norm": 9, "moe": 2}),
+        ("deepseek_v3", {"rope_parameters": YARN}, {**_DEEPSEEK, "rms_norm": 9}),
+        ("deepseek_v2", {}, {**_DEEPSEEK, "rms_norm": 7}),
+    ],
+)
+def test_model_families_fuse_and_replay(family, settings, fusions):
+    model, tokens = tiny(family, **settings), torch.randint(3, 256, (2, 12))
+    with counting() as counts:
+        actual = decode(compiled(model, strict=True), model, tokens)
+    assert (counts["compiles"], counts["replays"]) == (1, 7)
+    torch.testing.assert_close(actual, decode(model, model, tokens), rtol=1e-4, atol=1e-4)
+    report = decode_report(model.bfloat16())
+    assert (report["fused"], report["refused"], report["fallbacks"]) == (fusions, [], [])
+
+
 def test_a_gpt_fast_decode_step_fuses_and_replays_at_every_length():
     shape = gpt_fast.Shape(layers=2, width=64, heads=4, kv_heads=2, hidden=96, vocabulary=128)
     model = randomise_norms(gpt_fast.Decoder(shape, batch=2, context=16)).bfloat16()

@@ -1,6 +1,6 @@
 """The passes, and the order in which the rules run."""
 
-from ascend_compile.passes import attention, gated_activation, linear, quick_gelu, rms_norm, rope, vendor_forms
+from ascend_compile.passes import attention, gated_activation, linear, mla, moe, quick_gelu, rms_norm, rope, vendor_forms
 from ascend_compile.passes.canonical import canonicalise
 from ascend_compile.report import Refusal, Report
 from ascend_compile.rewrite.emit import Context
@@ -19,7 +19,7 @@ _RECOGNISE = (
     attention.attention,
 )
 _FUSE = (gated_activation.gated_activation, rms_norm.add_rms_norm, rope.partial_rope, attention.grouped_heads)
-_FUSE_FURTHER = (attention.dense_kv_write, attention.paged_kv_write)
+_FUSE_FURTHER = (attention.dense_kv_write, attention.paged_kv_write, mla.mla_absorb, moe.moe)
 
 # The graph is tidied before each stage. Sharing equal values can hide a formula, whose inner value is then
 # another's too, or reveal one, whose operand was computed twice. So single ops are sought both before and after.

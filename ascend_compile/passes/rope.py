@@ -35,16 +35,22 @@ def _split_source(emit: Emit, first: Node, second: Node, pairs: Node | None) -> 
             return unwidened(whole)
         raise Refused("the parts are not the first and the second half of the last dimension")
     require(emit.sizes.equal(tensor(pairs).shape, (*leading, half, 2)), "the results are not paired by channel")
-    even, odd = last_dim_slice(first), last_dim_slice(second)
-    if even and odd and even[0] is odd[0] and emit.sizes.equal((*even[1:], *odd[1:]), (0, 2, 1, 2)):
-        require(emit.sizes.holds(tensor(even[0]).shape[-1] == 2 * half), "some channels are left out")
-        return unwidened(even[0])
+    if _are_even_and_odd(emit, first, second):
+        require(emit.sizes.holds(tensor(operand(first)).shape[-1] == 2 * half), "some channels are left out")
+        return unwidened(operand(first))
     if calls(first, aten.select.int) and calls(second, aten.select.int):
         paired, last = operand(first), len(leading) + 1
         if arguments(first) == [paired, last, 0] and arguments(second) == [paired, last, 1]:
             require(emit.sizes.holds(tensor(paired).shape[-1] == 2), "the channels are not in pairs")
             return _unpaired(emit, paired)
     raise Refused("the parts are not the even and the odd channels")
+
+
+def _are_even_and_odd(emit: Emit, first: Node, second: Node) -> bool:
+    even, odd = last_dim_slice(first), last_dim_slice(second)
+    if not even or not odd or even[0] is not odd[0]:
+        return False
+    return emit.sizes.equal((*even[1:], *odd[1:], *tensor(first).shape), (0, 2, 1, 2, *tensor(second).shape))
 
 
 def _unpaired(emit: Emit, paired: Node) -> Node:
@@ -93,7 +99,11 @@ def _same_values(emit: Emit, first: Node, second: Node) -> bool:
 @rule(_joined(first * cos - second * sin, second * cos + first * sin), name="rope")
 def rope_of_halves(emit: Emit, first: Node, second: Node, cos: Node, sin: Node, pairs: Node | None) -> Node:
     interleaved = pairs is not None
-    x = _split_source(emit, first, second, pairs)
+    if not interleaved and _are_even_and_odd(emit, first, second):
+        # DeepSeek pairs neighbouring channels, but leaves the results in halves.
+        x = emit(aten.cat.default, [first, second], tensor(first).dim() - 1)
+    else:
+        x = _split_source(emit, first, second, pairs)
     cos, sin = (for_both_of_a_pair(emit, table, interleaved=interleaved) for table in (cos, sin))
     rotated = _rotate(emit, x, cos, sin, interleaved=interleaved)
     return emit.reshape(rotated, tensor(emit.root).shape) if interleaved else rotated

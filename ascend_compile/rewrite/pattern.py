@@ -179,13 +179,14 @@ class Call(Pattern):
     """A call of `target`. Arguments that are left out, or given as `...`, may be anything."""
 
     def __init__(self, target: Any, *args: Any, where: Callable[[Node], str | None] | None = None) -> None:
-        """`where` returns the flaw of a call, if it has one."""
+        """An op that may not be loaded is given by name. `where` returns the flaw of a call, if it has one."""
         assert not isinstance(target, OpOverload) or len(args) <= len(schema(target).arguments)
         self.target, self.args, self.where = target, tuple(map(as_pattern, args)), where
+        self._named = isinstance(target, str)
 
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
         subject, match = _behind_casts(subject, match)
-        if calls(subject, self.target):
+        if calls(subject, self.target) or (self._named and str(getattr(subject, "target", "")) == self.target):
             match = match.through(subject)
             flaw = self.where and self.where(subject)
             for start in match.flawed(flaw) if flaw else [match]:

@@ -192,3 +192,24 @@ def _air_attention(*tensors, actual_seq_kvlen, **rest):
 
 
 _LIBRARIES["air"].impl("npu_fused_infer_attention_score_v2", _air_attention, "CPU", allow_override=True)
+
+
+@stand_in
+def npu_moe_init_routing_v2(x, expert_idx, *, expert_num=-1, active_expert_range=(), **modes):
+    _contiguous(x, expert_idx)
+    assert expert_idx.dtype == torch.int32 and list(active_expert_range) == [0, expert_num]
+    assert modes == {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True}, "only counts are written here"
+    sorted_rows = expert_idx.flatten().argsort(stable=True)
+    gather_index = torch.empty(len(sorted_rows), dtype=torch.int32)
+    gather_index[sorted_rows] = torch.arange(len(sorted_rows), dtype=torch.int32)
+    counts = expert_idx.flatten().bincount(minlength=expert_num)
+    return x[sorted_rows // expert_idx.shape[1]], gather_index, counts, torch.full([len(sorted_rows)], torch.nan)
+
+
+@stand_in
+def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+    (x,), (weight,) = x, weight
+    assert group_list.dtype == torch.int64 and split_item in (2, 3) and group_type == 0
+    counts = group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
+    groups = zip(x.double().split(counts.tolist()), weight.double(), strict=True)
+    return [torch.cat([rows @ matrix for rows, matrix in groups]).to(x.dtype)]

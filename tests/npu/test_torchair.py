@@ -93,6 +93,18 @@ def test_a_whole_llama_decode_step_converts_with_its_metadata_as_data(to_ge, chi
     assert any("FusedInferAttentionScore" in path.read_text() for path in tmp_path.glob("*.pbtxt"))
 
 
+def test_a_deepseek_v3_step_converts_at_real_layer_sizes(to_ge):
+    config = transformers.DeepseekV3Config(num_hidden_layers=2, first_k_dense_replace=1)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    cache, token = transformers.StaticCache(config, 256), torch.zeros(2, 1, dtype=torch.long, device="meta")
+    model(token, cache=cache)
+    compiled = Compiled(model, "A3", "ge", through_ge=True)
+    kinds = Counter(op.type for op in to_ge(compiled, token, cache=cache, chip="A3").graph.op)
+    assert (kinds["MoeInitRoutingV3"], kinds["GroupedMatmul"]) == (1, 2)
+    assert compiled.report["fused"]["mla_absorb"] == 2 and compiled.report["fallbacks"] == []
+
+
 @pytest.mark.parametrize(("chip", "dtype"), [("A2", torch.bfloat16), ("A5", torch.bfloat16), ("310P", torch.float16)])
 def test_a_transformers_step_with_a_static_cache_converts(to_ge, chip, dtype):
     model = tiny("llama", dtype, num_hidden_layers=1).to("meta")

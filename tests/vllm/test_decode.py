@@ -33,6 +33,21 @@ def test_smollm2_gives_transformers_log_probabilities():
         assert report(llm)["fallbacks"] == report(llm)["refused"] == []
 
 
+@pytest.mark.parametrize(
+    ("family", "fusions"),
+    [
+        ("deepseek_v3", {"mla_absorb": 2, "moe": 1}),
+        pytest.param("deepseek_v2", {"mla_absorb": 2, "moe": 1}, marks=pytest.mark.sweep),
+        ("qwen3_moe", {"attention_kv_write": 2, "moe": 2}),
+    ],
+)
+def test_latent_attention_and_experts_decode_from_full_graphs(family, fusions, tmp_path):
+    model = tiny(family)
+    with engine(saved(model, tmp_path), **CRAMPED) as llm:
+        assert_serves_a_hard_workload(llm, model)
+        assert report(llm)["fused"].items() >= fusions.items() and report(llm)["fallbacks"] == []
+
+
 class TestNativeGraph:
     @pytest.fixture(scope="class")
     def model(self):

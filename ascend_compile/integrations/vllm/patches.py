@@ -89,6 +89,7 @@ def prepare_cpu_worker() -> None:
     torch.accelerator.empty_host_cache = lambda: None
     _use_cpu_graphs()
     _mend_triton_interpreter()
+    _serve_experts()
 
     from vllm.v1.sample.ops import topk_topp_sampler
 
@@ -114,6 +115,28 @@ def _use_cpu_graphs() -> None:
     cudagraph_utils.graph_capture = lambda *_, **__: contextlib.nullcontext(types.SimpleNamespace(stream=None))
     # Needs vLLM's compiled extension. A piecewise graph's outputs keep their own memory instead.
     torch_utils.weak_ref_tensor = lambda tensor: tensor
+
+
+def _serve_experts() -> None:
+    from vllm import _custom_ops
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.fused_moe.runner import moe_runner
+
+    from ascend_compile.integrations.vllm.config import options_of, wants_ascend
+    from ascend_compile.integrations.vllm.cpu import experts
+
+    # Both need vLLM's compiled extension.
+    _custom_ops.topk_softmax, _custom_ops.topk_sigmoid = experts.topk_softmax, experts.topk_sigmoid
+    opaque_forward = moe_runner.MoERunner._select_forward
+
+    def select_forward(runner: Any) -> Any:
+        config = get_current_vllm_config()
+        if not wants_ascend(config) or "moe" in options_of(config).disable_passes:
+            return opaque_forward(runner)
+        return moe_runner._moe_forward if runner._shared_experts is None else moe_runner._moe_forward_shared
+
+    # Except on its own CPU and TPU platforms, vLLM hides the router and all experts from the compiler.
+    moe_runner.MoERunner._select_forward = select_forward
 
 
 def _mend_triton_interpreter() -> None:

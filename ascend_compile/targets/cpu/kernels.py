@@ -75,6 +75,21 @@ def gated_activation(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
     return out
 
 
+@_lowering(ops.moe, _in_place("gate_up", "down"))
+def moe(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, shares: Tensor, activation: str) -> Tensor:
+    def through_experts(rows: Tensor, weights: Tensor) -> Tensor:
+        # In float32, so that a result is rounded only where it becomes an operand of the next product.
+        product = rows.new_empty((*experts.shape, weights.shape[1]), dtype=torch.float32)
+        launch("expert_linear", (product, rows, weights, experts), ())
+        return product
+
+    gate, up = through_experts(_rows(x)[:, None].expand(*experts.shape, -1), gate_up).tensor_split(2, dim=-1)
+    hidden, out = x.new_empty(gate.shape), x.new_empty(x.shape)
+    launch("activation", (hidden, gate, up), (_ACTIVATION_CODES[activation],))
+    launch("weighted_sum", (out, through_experts(hidden, down), _rows(shares)), ())
+    return out
+
+
 @_lowering(ops.rms_norm)
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
     out = x.new_empty(x.shape)

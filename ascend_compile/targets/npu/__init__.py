@@ -20,7 +20,7 @@ from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import arguments, fake
 from ascend_compile.runtime.lowering import Lowering
 from ascend_compile.runtime.target import Device, Target
-from ascend_compile.targets.npu import attention, flash, paged, pointwise, vendor  # noqa: F401 - they list the lowerings
+from ascend_compile.targets.npu import attention, experts, flash, paged, pointwise, vendor  # noqa: F401 - they list the lowerings
 from ascend_compile.targets.npu.device import NpuDevice, card_name, chip_of
 from ascend_compile.targets.npu.ge import GeGraphs
 from ascend_compile.targets.npu.inline import Inliner

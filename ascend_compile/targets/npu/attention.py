@@ -100,6 +100,11 @@ sdpa = vendor.define("scaled_dot_product_attention", _sdpa_result, sdpa_body)
 def torch_npu_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *scalars: Any) -> Tensor:
     if mask is not None and mask.is_floating_point():
         mask = mask.to(query.dtype)
+    (batch, heads, tokens, _), (_, causal) = query.shape, scalars
+    if is_one(tokens) and not causal and (mask is None or is_one(mask.shape[1])):
+        # Heads that share a KV head become its tokens, so that no key is repeated. Latent attention needs that.
+        grouped = sdpa(query.reshape(batch, key.shape[1], heads // key.shape[1], -1), key, value, mask, *scalars)
+        return grouped.reshape(batch, heads, 1, value.shape[-1])
     return sdpa(query, key, value, mask, *scalars)
 
 

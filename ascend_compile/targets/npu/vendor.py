@@ -154,3 +154,35 @@ def air_fused_infer_attention_score_v2(
     atten_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     return _like(query), query.new_empty(0, dtype=torch.float32)
+
+
+@_declare()
+def npu_moe_init_routing_v2(
+    x: Tensor,
+    expert_idx: Tensor,
+    *,
+    expert_num: int,
+    expert_tokens_num_type: int,
+    expert_tokens_num_flag: bool,
+    active_expert_range: Sequence[int],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    rows = expert_idx.numel()
+    return (
+        x.new_empty(rows, x.shape[1]),
+        expert_idx.new_empty(rows),
+        x.new_empty(expert_num, dtype=torch.int64),
+        x.new_empty(rows, dtype=torch.float32),
+    )
+
+
+@_declare()
+def npu_grouped_matmul(
+    x: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    *,
+    group_list: Tensor,
+    split_item: int,
+    group_type: int,
+    group_list_type: int,
+) -> list[Tensor]:
+    return [_like(x[0], weight[0].shape[-1])]

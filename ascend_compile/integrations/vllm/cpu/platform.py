@@ -59,6 +59,8 @@ class CpuPlatform(Platform):
         # Both need a second stream.
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         parallel.enable_dbo = False
+        # Its mask comes from a context that a compiled graph does not read again. Padding is routed like any token.
+        os.environ["VLLM_MOE_SKIP_PADDING"] = "0"
         # OpenMP's threads do not survive a fork.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
         # vLLM's benchmark of Inductor's combined kernels needs a GPU.
@@ -67,12 +69,21 @@ class CpuPlatform(Platform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         from ascend_compile.integrations.vllm.cpu.attention import Backend
+        from ascend_compile.integrations.vllm.cpu.latent_attention import LatentBackend
 
-        if selected_backend is not None and selected_backend.name != Backend.get_name():
+        backend = LatentBackend if attn_selector_config.use_mla else Backend
+        if selected_backend is not None and selected_backend.name != backend.get_name():
             raise ValueError(f"The CPU platform has one attention backend, so it cannot use {selected_backend.name}")
-        if reasons := Backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
+        if reasons := backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
             raise ValueError(f"ascend_compile's CPU attention cannot serve this model: {'; '.join(reasons)}")
-        return f"{Backend.__module__}.{Backend.__name__}"
+        return f"{backend.__module__}.{backend.__name__}"
+
+    @classmethod
+    def get_mla_prefill_backend_cls(cls, vllm_config: "VllmConfig") -> Any:
+        # vLLM insists on one, though no token reaches it.
+        from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
+
+        return CPUSDPAMLAPrefillBackend
 
     @classmethod
     def get_compile_backend(cls) -> str:

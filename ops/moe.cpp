@@ -1,0 +1,64 @@
+// The parts of a mixture of experts: products with each row's own expert, and the weighted sum of a token's rows.
+#include "linear.h"
+#include "simd.h"
+
+namespace ascend {
+
+// out[token, choice] = x[token, choice] @ weights[experts[token, choice]].T
+ASCEND_KERNEL(expert_linear) {
+  const auto& tensors = arguments.tensors;
+  const Tensor &out = tensors.at(0), &x = tensors.at(1), &weights = tensors.at(2), &experts = tensors.at(3);
+  require_float_rows(out, x, weights);
+  require(experts.holds_integers(2) && weights.rank() == 3 && weights.dtype == x.dtype,
+          "moe: wrong experts or weights");
+  const int64_t tokens = experts.sizes[0], choices = experts.sizes[1];
+  require(x.sizes == std::vector{tokens, choices, weights.sizes[2]} &&
+              out.sizes == std::vector{tokens, choices, weights.sizes[1]},
+          "moe: the weights do not fit the input");
+  Tensor first_weight = weights;
+  first_weight.sizes.erase(first_weight.sizes.begin());
+  first_weight.strides.erase(first_weight.strides.begin());
+
+  return [=](Team& team) {
+    std::vector<std::vector<int64_t>> rows_of(weights.sizes[0]);
+    for (int64_t row = 0; row < tokens * choices; ++row) {
+      const int64_t expert = experts.integer(row / choices, row % choices);
+      require_index(expert, 0, weights.sizes[0], "expert");
+      rows_of[expert].push_back(row);
+    }
+    Linear linear{out, x, first_weight, {}};
+    for (int64_t expert = 0; expert < weights.sizes[0]; ++expert) {
+      linear.weight.data = weights.at(expert);
+      multiply(linear, rows_of[expert].size(), rows_of[expert].data(), team);
+    }
+  };
+}
+
+// out[token] = the sum of shares[token, choice] * x[token, choice]
+ASCEND_KERNEL(weighted_sum) {
+  const Tensor &out = arguments.tensors.at(0), &x = arguments.tensors.at(1), &shares = arguments.tensors.at(2);
+  require_float_rows(out, x, shares);
+  require(x.rank() == 3 && shares.sizes == std::vector{x.sizes[0], x.sizes[1]} &&
+              out.sizes == std::vector{x.sizes[0], x.sizes[2]},
+          "moe: the routing weights do not fit the input");
+
+  return [=](Team& team) {
+    static thread_local Scratch scratch;
+    const int64_t width = x.width(), padded = round_up(width, kLanes), choices = shares.width();
+    float* totals = scratch.get<float>(2 * padded + round_up(choices, kLanes));
+    float *values = totals + padded, *factors = values + padded;
+    const Range tokens = team.share(out.rows(), row_grain(width));
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      widen(shares.dtype, shares.at(token), choices, factors);
+      std::fill_n(totals, padded, 0.f);
+      for (int64_t choice = 0; choice < choices; ++choice) {
+        widen(x.dtype, x.at(token, choice), width, values);
+        for (int64_t i = 0; i < width; i += kLanes)
+          store(totals + i, load(totals + i) + load(values + i) * factors[choice]);
+      }
+      narrow(totals, width, out.dtype, out.at(token));
+    }
+  };
+}
+
+}  // namespace ascend
