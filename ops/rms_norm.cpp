@@ -1,26 +1,7 @@
 // RMSNorm over the last dimension, after an optional residual add.
-#include <cmath>
-
-#include "simd.h"
+#include "norm.h"
 
 namespace ascend {
-namespace {
-
-// Sums in runs, so that rounding errors do not grow with the width.
-float sum_of_squares(const float* values, int64_t count) {
-  constexpr int64_t kRun = 16 * kLanes;
-  double total = 0;
-  for (int64_t first = 0; first < count; first += kRun) {
-    Vec squares{};
-    for (int64_t i = first; i < std::min(count, first + kRun); i += kLanes) {
-      squares += load(values + i) * load(values + i);
-    }
-    total += sum(squares);
-  }
-  return static_cast<float>(total);
-}
-
-}  // namespace
 
 ASCEND_KERNEL(rms_norm) {
   const auto& tensors = arguments.tensors;
@@ -33,8 +14,7 @@ ASCEND_KERNEL(rms_norm) {
     require_float_rows(residual, total);
     require(residual.sizes == x.sizes && total.sizes == x.sizes, "rms_norm: wrong residual shape");
   }
-  require(!weight || (weight.holds_float_rows() && weight.sizes == std::vector{x.width()}),
-          "rms_norm: wrong weight");
+  require_norm_weight(weight, x.width());
 
   return [=](Team& team) {
     static thread_local Scratch scratch;
@@ -43,9 +23,7 @@ ASCEND_KERNEL(rms_norm) {
     if (rows.begin == rows.end) return;
     float* values = scratch.get<float>(3 * padded);
     float *addend = values + padded, *gains = addend + padded;
-    if (weight) widen(weight.dtype, weight.data, width, gains);
-    for (int64_t i = 0; i < width; i += kLanes)
-      store(gains + i, weight ? load(gains + i) + weight_offset : splat(1));
+    load_gains(weight, weight_offset, width, gains);
 
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       widen(x.dtype, x.row(row), width, values);
@@ -54,9 +32,7 @@ ASCEND_KERNEL(rms_norm) {
         for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) + load(addend + i));
         narrow(values, width, total.dtype, total.row(row));
       }
-      const float scale = 1 / std::sqrt(sum_of_squares(values, width) / width + eps);
-      for (int64_t i = 0; i < width; i += kLanes)
-        store(values + i, load(values + i) * scale * load(gains + i));
+      normalise(values, gains, width, eps);
       narrow(values, width, out.dtype, out.row(row));
     }
   };

@@ -1,24 +1,29 @@
 // Rotary position embedding of the leading channels of each row; the others pass through.
-#include "simd.h"
+// An RMSNorm of the row may come first.
+#include "norm.h"
 
 namespace ascend {
 
 ASCEND_KERNEL(rope) {
   const auto& tensors = arguments.tensors;
   const Tensor &out = tensors.at(0), &x = tensors.at(1), &cos = tensors.at(2), &sin = tensors.at(3);
-  const bool interleaved = arguments.scalars.at(0);
+  const Tensor& weight = tensors.at(4);
+  const bool interleaved = arguments.scalars.at(0), normed = arguments.scalars.at(1);
+  const float eps = arguments.scalars.at(2), weight_offset = arguments.scalars.at(3);
   require_float_rows(out, x, cos, sin);
   require(out.sizes == x.sizes && sin.sizes == cos.sizes && cos.rows() == x.rows(),
           "rope: the shapes differ");
   require(cos.width() % 2 == 0 && cos.width() <= x.width(), "rope: wrong number of rotated channels");
+  require_norm_weight(weight, x.width());
 
   return [=](Team& team) {
     static thread_local Scratch scratch;
     const int64_t width = x.width(), rotated = cos.width(), half = rotated / 2,
                   padded = round_up(width, kLanes);
-    float* __restrict values = scratch.get<float>(4 * padded);
+    float* __restrict values = scratch.get<float>(5 * padded);
     float* __restrict partners = values + padded;
-    float *cosines = partners + padded, *sines = cosines + padded;
+    float *cosines = partners + padded, *sines = cosines + padded, *gains = sines + padded;
+    if (normed) load_gains(weight, weight_offset, width, gains);
     const char *loaded_cos = nullptr, *loaded_sin = nullptr;
     const Range rows = team.share(x.rows(), row_grain(width));
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -28,6 +33,7 @@ ASCEND_KERNEL(rope) {
       if (const char* next = sin.row(row); next != loaded_sin)
         widen(sin.dtype, loaded_sin = next, rotated, sines);
       widen(x.dtype, x.row(row), width, values);
+      if (normed) normalise(values, gains, width, eps);
       if (interleaved) {
         for (int64_t i = 0; i < rotated; i += 2) partners[i] = -values[i + 1], partners[i + 1] = values[i];
       } else {

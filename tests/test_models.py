@@ -9,7 +9,7 @@ import transformers
 import ascend_compile
 from examples import gpt_fast
 from tests.models import randomise_norms, tiny
-from tests.support import assert_as_accurate, compiled, counting, in_float64
+from tests.support import assert_as_accurate, compiled, counting, in_float64, run
 
 LLAMA_FUSIONS = {"rms_norm": 5, "add_rms_norm": 4, "rope": 4, "gated_activation": 2, "attention_kv_write": 2}
 
@@ -39,6 +39,7 @@ def test_a_transformers_decode_step_fuses_and_replays_at_every_length(dtype, att
     assert report["refused"] == report["fallbacks"] == []
 
 
+_QWEN3 = {**LLAMA_FUSIONS, "rms_norm": 9, "qk_norm_rope": 4}
 _DEEPSEEK = {"add_rms_norm": 4, "rope": 4, "gated_activation": 3, "mla_absorb": 2, "moe": 1}
 YARN = {
     "rope_type": "yarn",
@@ -54,8 +55,9 @@ YARN = {
 @pytest.mark.parametrize(
     ("family", "settings", "fusions"),
     [
-        ("qwen3", {}, {**LLAMA_FUSIONS, "rms_norm": 9}),
-        ("qwen3_moe", {}, {**LLAMA_FUSIONS, "rms_norm": 9, "moe": 2}),
+        ("qwen3", {}, _QWEN3),
+        ("gemma3_text", {"layer_types": ["full_attention"] * 2}, {**_QWEN3, "rms_norm": 13}),
+        ("qwen3_moe", {}, {**_QWEN3, "moe": 2}),
         ("deepseek_v3", {"rope_parameters": YARN}, {**_DEEPSEEK, "rms_norm": 9}),
         ("deepseek_v2", {}, {**_DEEPSEEK, "rms_norm": 7}),
     ],
@@ -68,6 +70,15 @@ def test_model_families_fuse_and_replay(family, settings, fusions):
     torch.testing.assert_close(actual, decode(model, model, tokens), rtol=1e-4, atol=1e-4)
     report = decode_report(model.bfloat16())
     assert (report["fused"], report["refused"], report["fallbacks"]) == (fusions, [], [])
+
+
+def test_a_clip_vision_tower_fuses_its_quick_gelu():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tower = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**sizes, image_size=16, patch_size=4)).eval()
+    pixels = torch.randn(2, 3, 16, 16)
+    result = run(lambda pixels: tower(pixels).last_hidden_state, pixels)
+    assert result.fused == {"quick_gelu": 2} and result.report["fallbacks"] == []
+    torch.testing.assert_close(result.output, tower(pixels).last_hidden_state, rtol=1e-4, atol=1e-4)
 
 
 def test_a_gpt_fast_decode_step_fuses_and_replays_at_every_length():

@@ -7,7 +7,7 @@ from ascend_compile.ops.experts import moe
 from ascend_compile.ops.matmul import linear
 from ascend_compile.ops.norm import add_rms_norm, rms_norm
 from ascend_compile.ops.paged import kv_write, paged_attention, paged_attention_kv_write
-from ascend_compile.ops.rotary import rope
+from ascend_compile.ops.rotary import norm_rope, rope
 
 __all__ = [
     "ACTIVATIONS",
@@ -22,6 +22,7 @@ __all__ = [
     "kv_write",
     "linear",
     "moe",
+    "norm_rope",
     "paged_attention",
     "paged_attention_kv_write",
     "quick_gelu",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.ops.definition import op, wide
+from ascend_compile.ops.norm import rms_norm
 
 
 def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
@@ -38,3 +39,16 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         low, high = rotated.chunk(2, dim=-1)
         partners = torch.cat((-high, low), dim=-1)
     return _result(x).copy_(torch.cat(((rotated * cos + partners * sin).to(x.dtype), passed), dim=-1))
+
+
+def _normed_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for index, (x, *angles) in enumerate(_samples(dtype)):
+        yield x, *angles, torch.randn(x.shape[-1], dtype=dtype), 1e-2, float(index % 2)
+
+
+@op(fake=_result, samples=_normed_samples, x="... D", cos="... R", sin="... R", weight="D")
+def norm_rope(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, weight: Tensor | None, eps: float, weight_offset: float
+) -> Tensor:
+    """`rms_norm` of each head, then `rope`."""
+    return _result(x).copy_(rope.reference(rms_norm.reference(wide(x), weight, eps, weight_offset), cos, sin, interleaved))

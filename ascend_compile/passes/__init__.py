@@ -19,7 +19,7 @@ _RECOGNISE = (
     attention.attention,
 )
 _FUSE = (gated_activation.gated_activation, rms_norm.add_rms_norm, rope.partial_rope, attention.grouped_heads)
-_FUSE_FURTHER = (attention.dense_kv_write, attention.paged_kv_write, mla.mla_absorb, moe.moe)
+_FUSE_FURTHER = (rope.qk_norm_rope, attention.dense_kv_write, attention.paged_kv_write, mla.mla_absorb, moe.moe)
 
 # The graph is tidied before each stage. Sharing equal values can hide a formula, whose inner value is then
 # another's too, or reveal one, whose operand was computed twice. So single ops are sought both before and after.

@@ -133,3 +133,17 @@ def partial_rope(emit: Emit, leading: Node, rest: Node, cos: Node, sin: Node, in
         raise Refused("the parts are not slices of one tensor")
     require(emit.sizes.equal((*head[1:], *tail[1:]), (0, 1, tensor(leading).shape[-1], 1)), "the slices do not adjoin")
     return emit(ops.rope, *emit.promoted(head[0]), cos, sin, interleaved)
+
+
+_normed = Call(ops.rms_norm.functional, Argument("x")).named("norm")
+_rearranged = (Call(aten.permute.default, _normed) | reshape(_normed)).named("view")
+
+
+@rule(Call(ops.rope.functional, _normed | _rearranged).named("rotation"))
+def qk_norm_rope(emit: Emit, x: Node, norm: Node, view: Node | None, rotation: Node) -> Node:
+    if view is not None:
+        keeps_last = view.target is aten.reshape.default or arguments(view)[1][-1] == tensor(x).dim() - 1
+        same_width = emit.sizes.holds(tensor(view).shape[-1] == tensor(x).shape[-1])
+        require(keeps_last and same_width, "the norm is not over one head's channels")
+        x = emit(view.target, x, *view.args[1:])
+    return emit(ops.norm_rope, *emit.promoted(x), *rotation.args[1:], *norm.args[1:])

@@ -107,3 +107,28 @@ def test_layers_share_the_widened_tables():
     result = run(two_layers, *args)
     assert result.ops == {"rope": 2, "aten.cat.default": 2, "aten.tanh.default": 1}
     assert_as_accurate_as_eager(result.output, two_layers, *args)
+
+
+def test_neighbouring_channels_may_be_rotated_into_halves():
+    def deepseek(x, cos, sin):
+        even, odd = x[..., ::2], x[..., 1::2]
+        return torch.cat((even * cos - odd * sin, odd * cos + even * sin), dim=-1)
+
+    args = torch.randn(2, 3, 4, 16), *torch.randn(2, 2, 3, 1, 8)
+    result = run(deepseek, *args)
+    assert result.ops["rope"] == 1 and "aten.mul.Tensor" not in result.ops
+    assert_as_accurate_as_eager(result.output, deepseek, *args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("over_all_heads", [False, True])
+def test_a_norm_of_each_head_joins_the_rotation(dtype, over_all_heads):
+    def model(x, weight, cos, sin):
+        rows = x.flatten(2) if over_all_heads else x
+        return transformers(torch.rms_norm(rows, weight.shape, weight, 1e-3).view(x.shape), cos, sin)
+
+    weight = torch.randn(64 if over_all_heads else 16, dtype=dtype)
+    args = torch.randn(2, 3, 4, 16, dtype=dtype), weight, *torch.randn(2, 2, 3, 1, 16, dtype=dtype)
+    result = run(model, *args)
+    assert result.ops == ({"rms_norm": 1, "rope": 1} if over_all_heads else {"norm_rope": 1})
+    assert_as_accurate_as_eager(result.output, model, *args)

@@ -106,12 +106,23 @@ def add_rms_norm(
     return out, total
 
 
-@_lowering(ops.rope)
-def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, *scalars: float) -> Tensor:
     out: Tensor = ops.rope.fake(x)
     shape = (*x.shape[:-1], cos.shape[-1])
-    launch("rope", (out, _rows(x), _rows(cos).expand(shape), _rows(sin).expand(shape)), (interleaved,))
+    launch("rope", (out, _rows(x), _rows(cos).expand(shape), _rows(sin).expand(shape), _rows(weight)), scalars)
     return out
+
+
+@_lowering(ops.rope)
+def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    return _rotate(x, cos, sin, None, interleaved, False, 0, 0)
+
+
+@_lowering(ops.norm_rope)
+def norm_rope(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, weight: Tensor | None, eps: float, weight_offset: float
+) -> Tensor:
+    return _rotate(x, cos, sin, weight, interleaved, True, eps, weight_offset)
 
 
 def _dense_attention(

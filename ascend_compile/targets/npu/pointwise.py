@@ -1,6 +1,7 @@
 """Lowerings of matmul, norms, activations and RoPE."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -143,16 +144,17 @@ def _few_heads(call: ops.Call) -> bool:
     return dim is None or bool(call["x"].shape[dim] < 1000)
 
 
-@lowering(
-    ops.rope,
-    chips=LARGE_CHIPS,
-    limits=(multiple_of(R, 2), R < 896, rows > 0),
-    needs=[
+_ROTARY_MUL: dict[str, Any] = {
+    "chips": LARGE_CHIPS,
+    "limits": (multiple_of(R, 2), R < 896, rows > 0),
+    "needs": [
         need("fewer than 1000 heads", _few_heads),
         need("cos and sin of one shape", lambda call: call["cos"].shape == call["sin"].shape),
     ],
-    source="op-plugin docs, npu_rotary_mul; on A5, vllm-ascend's use of it",
-)
+}
+
+
+@lowering(ops.rope, **_ROTARY_MUL, source="op-plugin docs, npu_rotary_mul; on A5, vllm-ascend's use of it")
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     heads, last, turned = _heads_dimension(x, cos), x.dim() - 1, cos.shape[-1]
     order = [dim for dim in memory_order(x) if dim not in (heads, last)] + ([last] if heads is None else [heads, last])
@@ -179,3 +181,19 @@ def rotate_and_add(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Te
         partners = torch.cat((-turned[..., cos.shape[-1] // 2 :], turned[..., : cos.shape[-1] // 2]), dim=-1)
     rotated = (turned * cos + partners * sin).to(x.dtype)
     return rotated if cos.shape[-1] == x.shape[-1] else torch.cat((rotated, x[..., cos.shape[-1] :]), dim=-1)
+
+
+def _in_memory_order(norm: Any, x: Tensor, *parameters: Any) -> Tensor:
+    """The operator would copy heads that are transposed, and transpose its result."""
+    order = [dim for dim in memory_order(x) if dim != x.dim() - 1] + [x.dim() - 1]
+    return norm(x.permute(order), *parameters).permute(inverse(order))
+
+
+@lowering(ops.norm_rope, **_ROTARY_MUL, source="the two routes that it joins; torch_npu has no one operator for both")
+def rms_norm_then_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *norm: Any) -> Tensor:
+    return rotary_mul(_in_memory_order(rms_norm, x, *norm), cos, sin, interleaved)
+
+
+@lowering(ops.norm_rope, chips=["310P"], limits=[D >= 16], source="the two routes that it joins")
+def rms_norm_then_rotate_and_add(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *norm: Any) -> Tensor:
+    return rotate_and_add(_in_memory_order(rms_norm_in_one_dtype, x, *norm), cos, sin, interleaved)
