@@ -39,6 +39,7 @@ docs: .venv/.installed
 
 benchmark: .venv/.installed
 	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.passes
 
 # vLLM's wheel pins another torch and brings CUDA. Its source package, built for no device, does neither.
 .venv/.vllm:

@@ -9,7 +9,8 @@ struct Linear {
   Tensor out, x, weight, bias;
 };
 
-// Computes `count` rows of out: those that `chosen` lists, or the first ones. Threads do not wait for each other.
+// Computes `count` rows of out: those that `chosen` lists, or the first ones. Threads do not wait for each
+// other.
 void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& team);
 
 }  // namespace ascend

@@ -1,4 +1,5 @@
-// The parts of a mixture of experts: products with each row's own expert, and the weighted sum of a token's rows.
+// The parts of a mixture of experts: products with each row's own expert, and the weighted sum of a token's
+// rows.
 #include "linear.h"
 #include "simd.h"
 
@@ -36,7 +37,8 @@ ASCEND_KERNEL(expert_linear) {
 
 // out[token] = the sum of shares[token, choice] * x[token, choice]
 ASCEND_KERNEL(weighted_sum) {
-  const Tensor &out = arguments.tensors.at(0), &x = arguments.tensors.at(1), &shares = arguments.tensors.at(2);
+  const Tensor &out = arguments.tensors.at(0), &x = arguments.tensors.at(1),
+               &shares = arguments.tensors.at(2);
   require_float_rows(out, x, shares);
   require(x.rank() == 3 && shares.sizes == std::vector{x.sizes[0], x.sizes[1]} &&
               out.sizes == std::vector{x.sizes[0], x.sizes[2]},

@@ -8,7 +8,8 @@
 namespace ascend {
 
 inline void require_norm_weight(const Tensor& weight, int64_t width) {
-  require(!weight || (weight.holds_float_rows() && weight.sizes == std::vector{width}), "rms_norm: wrong weight");
+  require(!weight || (weight.holds_float_rows() && weight.sizes == std::vector{width}),
+          "rms_norm: wrong weight");
 }
 
 inline void load_gains(const Tensor& weight, float offset, int64_t width, float* gains) {

@@ -3,14 +3,30 @@
 import re
 from pathlib import Path
 
+import torch
+
+import ascend_compile
 from ascend_compile.targets.npu import registry
+from benchmarks.subgraphs import SUBGRAPHS
 
 ROOT = Path(__file__).parent.parent
 _MARKED = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
+def launches(rule, **options):
+    """What the rule's benchmark subgraph launches in a decode step."""
+    with torch.device("meta"):
+        function, args = SUBGRAPHS[rule](1)
+    report = ascend_compile.explain(function, options)(*args).to_dict()
+    named = {**report["routes"], **{name.rpartition(".")[0]: 0 for name in report["aten_ops"]}}
+    return f"{report['launches']['after']} | {', '.join(f'`{name}`' for name in named)}"
+
+
 def generate(name):
-    return {"lowerings": registry.markdown_table}[name]()
+    if name == "lowerings":
+        return registry.markdown_table()
+    before, after = launches(name, disable_passes=[name]), launches(name)
+    return f"| Graph | Launches | Ops |\n| --- | --- | --- |\n| Before | {before} |\n| After | {after} |"
 
 
 def pages():

@@ -22,7 +22,9 @@ def explain_decode(name: str, options: Mapping[str, Any], *, batch: int, context
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False).eval()
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise AscendCompileError(f"{name} is not a causal language model that transformers can read: {cause}") from error
+        raise AscendCompileError(
+            f"{name} is not a causal language model that transformers can read: {cause}"
+        ) from error
     cache = transformers.StaticCache(config=model.config, max_cache_len=context)
     tokens = torch.zeros(batch, 1, dtype=torch.int64, device="meta")
     with torch.no_grad():

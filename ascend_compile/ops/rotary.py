@@ -51,4 +51,6 @@ def norm_rope(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, weight: Tensor | None, eps: float, weight_offset: float
 ) -> Tensor:
     """`rms_norm` of each head, then `rope`."""
-    return _result(x).copy_(rope.reference(rms_norm.reference(wide(x), weight, eps, weight_offset), cos, sin, interleaved))
+    return _result(x).copy_(
+        rope.reference(rms_norm.reference(wide(x), weight, eps, weight_offset), cos, sin, interleaved)
+    )

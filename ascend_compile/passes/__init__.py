@@ -1,6 +1,16 @@
 """The passes, and the order in which the rules run."""
 
-from ascend_compile.passes import attention, gated_activation, linear, mla, moe, quick_gelu, rms_norm, rope, vendor_forms
+from ascend_compile.passes import (
+    attention,
+    gated_activation,
+    linear,
+    mla,
+    moe,
+    quick_gelu,
+    rms_norm,
+    rope,
+    vendor_forms,
+)
 from ascend_compile.passes.canonical import canonicalise
 from ascend_compile.report import Refusal, Report
 from ascend_compile.rewrite.emit import Context

@@ -20,9 +20,7 @@ _sorted, _order = (Call(operator.getitem, _sort, index) for index in (0, 1))
 _counts = Call(aten.histc.default, _sorted | Call(aten._to_copy.default, _sorted).named("keys")).named("counts")
 _ends = Call(aten.cumsum.default, _counts)
 _each_row = Argument("each_row")
-_inverse_order = Call(
-    aten.index_put.default, Call(aten.empty_like.default, _order), [_order], _each_row, False
-)
+_inverse_order = Call(aten.index_put.default, Call(aten.empty_like.default, _order), [_order], _each_row, False)
 
 
 def _grouped(rows: Pattern, weight: str) -> Pattern:

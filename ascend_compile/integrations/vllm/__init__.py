@@ -25,14 +25,15 @@ def cpu_platform() -> str | None:
 
 
 def register() -> None:
-    """Make a platform that is not ours answer for the backend "ascend"."""
+    """Apply the patches that each of vLLM's processes needs on its platform."""
     from vllm.platforms import current_platform
+
+    from ascend_compile.integrations.vllm import patches
 
     platform = type(current_platform)
     if platform.__module__.startswith(__name__):
+        patches.allow_shutdown_on_cpu()
         return
-    from ascend_compile.integrations.vllm import patches
-
     served = any(each.__module__.startswith("vllm_ascend.") for each in platform.__mro__)
     patches.watch_backend_name(platform, served=served)
     if served:

@@ -103,7 +103,7 @@ class Lifter:
         kv_cache_dummy_dep: Node | None = None,
     ) -> None:
         layer = self._layer(layer_name)
-        if reason := layer.obstacle() or ("its output is quantised" if output_scale else None):
+        if reason := self._obstacle(layer) or ("its output is quantised" if output_scale else None):
             return self._keep(node, layer, reason)
         lengths, starts = self._lengths_and_starts(layer)
         sinks = None if layer.sinks() is None else self._input(f"{layer.name}.sinks", layer.sinks)
@@ -139,7 +139,7 @@ class Lifter:
         if "mla_absorb" in self._compilation.options.disable_passes:
             return self._keep(node, layer, "mla_absorb is disabled")
         given = [name for name, value in extras.items() if value is not None]
-        if reason := layer.obstacle() or (f"it takes {', '.join(given)}" if given else None):
+        if reason := self._obstacle(layer) or (f"it takes {', '.join(given)}" if given else None):
             return self._keep(node, layer, reason)
         key = self._call(_latent_key, latent, rotary_key)
         self._write(layer, key, self._call(torch.narrow, key, -1, 0, 0))
@@ -154,6 +154,10 @@ class Lifter:
     def _layer(self, layer_name: Any) -> AttentionLayer:
         name = self._given.get(layer_name, layer_name)
         return self._host.layer(getattr(name, "value", name))
+
+    def _obstacle(self, layer: AttentionLayer) -> str | None:
+        # A connector's loads and saves are calls inside vLLM's own op.
+        return "a KV connector follows its writes" if self._host.config.kv_transfer_config else layer.obstacle()
 
     def _group(self, layer: AttentionLayer) -> int:
         """Layers of one cache group are handed the same metadata object."""

@@ -38,7 +38,6 @@ class AscendLayer(AttentionLayer):
             "its cache is head-major": getattr(impl, "use_bnsd_kv_cache", False),
             "it is context-parallel": getattr(impl, "use_pcp", False),
             "it is causal for some requests only": getattr(metadata, "diffusion_causal", None) is not None,
-            "a KV connector follows its writes": self.config.kv_transfer_config is not None,
         }
         return next((reason for reason, applies in reasons.items() if applies), None)
 

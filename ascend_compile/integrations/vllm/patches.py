@@ -79,20 +79,26 @@ def after_ascend_metadata_is_built(callback: Callable[[Any], None]) -> None:
     Builder.build = build_then_call
 
 
+def allow_shutdown_on_cpu() -> None:
+    """vLLM calls these at shutdown, and they raise without an accelerator."""
+    torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
+
+
 @functools.cache
 def prepare_cpu_worker() -> None:
     """Let vLLM's GPU model runner, the only one with graph dispatch and speculation, run on a CPU."""
     # vLLM's own stand-ins for streams, events and pinned memory. They must precede its GPU modules.
     import vllm.v1.worker.cpu.shm  # noqa: F401
 
-    # Raises without an accelerator, and vLLM calls it at shutdown.
-    torch.accelerator.empty_host_cache = lambda: None
     _use_cpu_graphs()
     _mend_triton_interpreter()
     _serve_experts()
 
     from vllm.v1.sample.ops import topk_topp_sampler
+    from vllm.v1.worker import gpu_worker
 
+    # Leaves torch one thread, as suits a GPU.
+    gpu_worker.set_torch_threads_for_runtime = lambda: None
     # Selects vLLM's PyTorch twin of a kernel that the interpreter cannot run.
     topk_topp_sampler.HAS_TRITON = False
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -99,6 +100,10 @@ class Recorder(TorchDispatchMode):
         if is_composite(op) or self._opens(op):
             with self:
                 return (call_composite if is_composite(op) else call_cpu_kernel)(op, *args, **kwargs)
+        if "c10d" in op.namespace:
+            op = partial(_finished_collective, op)
+            self.add_call(op, args, kwargs, result := op(*args, **kwargs))
+            return result
         result = op(*args, **kwargs)
         if op.is_view or op is aten._unsafe_view.default or op.namespace == "profiler":
             return result
@@ -119,6 +124,17 @@ class Recorder(TorchDispatchMode):
         places = [self.place(each, allocated=True) if isinstance(each, Tensor) else None for each in returned]
         results = [place if place and place.buffer not in operands else None for place in places]
         self.steps.append(Step(op, args, kwargs, results if any(results) else ()))
+
+
+def _finished_collective(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """A collective returns before it is done, and a recording would not hold the caller's wait for it."""
+    result = op(*args, **kwargs)
+    for each in tree_leaves(result):
+        if isinstance(each, Tensor):
+            torch.ops._c10d_functional.wait_tensor(each)
+        elif isinstance(each, torch.ScriptObject):
+            torch.distributed.Work.unbox(each).wait()
+    return result
 
 
 def _host_read(op: OpOverload, args: Any, result: Any) -> str | None:

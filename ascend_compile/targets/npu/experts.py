@@ -26,7 +26,9 @@ def _weighted_sum(rows: Tensor, shares: Tensor) -> Tensor:
     limits=(T > 0, E > 1, E <= 1024, D < 65536, N < 65536),
     source="op-plugin docs, npu_moe_init_routing_v2 and npu_grouped_matmul; on A5, vllm-ascend's use of them",
 )
-def grouped_matmul(x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, shares: Tensor, activation: str) -> Tensor:
+def grouped_matmul(
+    x: Tensor, gate_up: Tensor, down: Tensor, experts: Tensor, shares: Tensor, activation: str
+) -> Tensor:
     count = int(gate_up.shape[0])
     rows, places, counts, _ = vendor.npu_moe_init_routing_v2(
         x.contiguous(),

@@ -25,8 +25,8 @@ class LatentImpl(MLAAttentionImpl):
     def do_kv_cache_update(self, latent: Tensor, rotary_key: Tensor, kv_cache: Tensor, slots: Tensor, *_: Any) -> None:
         if kv_cache.numel():
             tokens = min(len(slots), len(latent))
-            caches = kv_cache[:, :, None].tensor_split([self.kv_lora_rank], dim=-1)
-            kernels.kv_write(latent[:tokens, None], rotary_key[:tokens], *caches, slots[:tokens])
+            latents, keys = kv_cache[:, :, None].tensor_split([self.kv_lora_rank], dim=-1)
+            kernels.kv_write(latent[:tokens, None], rotary_key[:tokens], latents, keys, slots[:tokens])
 
     def forward_mqa(self, query: Any, kv_cache: Tensor, step: Metadata, layer: Any) -> tuple[Tensor, None]:
         query, keys = torch.cat(query, dim=-1) if isinstance(query, tuple) else query, kv_cache[:, :, None]

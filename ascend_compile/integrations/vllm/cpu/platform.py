@@ -124,7 +124,7 @@ class CpuPlatform(Platform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "vllm.distributed.device_communicators.cpu_communicator.CpuCommunicator"
+        return f"{_PACKAGE}.communicator.Communicator"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -49,9 +49,7 @@ class CpuWorker(Worker):
         self._init_workspace_and_model_runner()
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        # Not the base class's, which leaves torch one thread.
-        with set_current_vllm_config(self.vllm_config):
-            self.model_runner.load_model(load_dummy_weights=load_dummy_weights)
+        super().load_model(load_dummy_weights=load_dummy_weights)
         for layer in self.model_runner.get_model().modules() if wants_ascend(self.vllm_config) else ():
             if isinstance(layer, VocabParallelEmbedding) and type(layer.quant_method) is UnquantizedEmbeddingMethod:
                 layer.quant_method = _NativeLogits()

@@ -1,0 +1,107 @@
+"""For each pass, the subgraph that it rewrites, as models spell it and at a real model's sizes."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Subgraph = tuple[Callable[..., Tensor], list[Tensor]]
+
+SUBGRAPHS: dict[str, Callable[[int], Subgraph]] = {}
+"""By rule name. Each takes the number of new tokens."""
+
+
+def _listed(make: Callable[[int], Subgraph]) -> Callable[[int], Subgraph]:
+    SUBGRAPHS[make.__name__] = make
+    return make
+
+
+def _random(*shapes: tuple[int, ...]) -> list[Tensor]:
+    return [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
+
+
+def _norm(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, dim=-1)
+    return x * cos + torch.cat((-high, low), dim=-1) * sin
+
+
+@_listed
+def quick_gelu(tokens: int) -> Subgraph:
+    return lambda x: x * torch.sigmoid(1.702 * x), _random((tokens, 3072))
+
+
+@_listed
+def rms_norm(tokens: int) -> Subgraph:
+    return _norm, _random((tokens, 4096), (4096,))
+
+
+@_listed
+def add_rms_norm(tokens: int) -> Subgraph:
+    return lambda x, residual, weight: _norm(x + residual, weight), _random((tokens, 4096), (tokens, 4096), (4096,))
+
+
+@_listed
+def gated_activation(tokens: int) -> Subgraph:
+    return lambda x: F.silu(x[:, :14336]) * x[:, 14336:], _random((tokens, 2 * 14336))
+
+
+@_listed
+def rope(tokens: int) -> Subgraph:
+    return _rotate, _random((tokens, 32, 128), (tokens, 1, 128), (tokens, 1, 128))
+
+
+@_listed
+def qk_norm_rope(tokens: int) -> Subgraph:
+    return lambda x, cos, sin, weight: _rotate(_norm(x, weight), cos, sin), rope(tokens)[1] + _random((128,))
+
+
+@_listed
+def attention_kv_write(tokens: int) -> Subgraph:
+    def attend(
+        query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, at: Tensor, mask: Tensor
+    ) -> Tensor:
+        keys.index_copy_(2, at, key), values.index_copy_(2, at, value)
+        return F.scaled_dot_product_attention(query, keys, values, mask, enable_gqa=True)
+
+    positions, new, cache = torch.arange(512 - tokens, 512), (1, 8, tokens, 128), (1, 8, 512, 128)
+    return attend, [
+        *_random((1, 32, tokens, 128), new, new, cache, cache),
+        positions,
+        torch.arange(512) <= positions[:, None],
+    ]
+
+
+@_listed
+def mla_absorb(tokens: int) -> Subgraph:
+    """DeepSeek-V2-Lite at context 2048."""
+
+    def attend(query: Tensor, latent: Tensor, rotary_key: Tensor, up: Tensor) -> Tensor:
+        own_key, value = F.linear(latent, up).view(1, -1, 16, 256).transpose(1, 2).split(128, dim=-1)
+        key = torch.cat((own_key, rotary_key.expand(-1, 16, -1, -1)), dim=-1)
+        return F.scaled_dot_product_attention(query, key, value)
+
+    *operands, up = _random((1, 16, tokens, 192), (1, 2048, 512), (1, 1, 2048, 64), (16 * 256, 512))
+    return attend, [*operands, up / 24]
+
+
+@_listed
+def moe(tokens: int) -> Subgraph:
+    """Four of 16 experts, each of Qwen3-30B-A3B's size."""
+
+    def mix(x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, experts: Tensor) -> Tensor:
+        ids, order = experts.flatten().sort()
+        ends = torch.histc(ids.float(), 16, 0, 15).cumsum(0, dtype=torch.int32)
+        gate, up = F.grouped_mm(x[order // 4], gate_up.mT, offs=ends).chunk(2, dim=-1)
+        rows = F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends) * shares.flatten()[order][:, None]
+        back = torch.empty_like(order)
+        back[order] = torch.arange(len(order), device=order.device)
+        return rows[back].view(len(x), 4, -1).sum(1).to(x.dtype)
+
+    x, gate_up, down = _random((tokens, 2048), (16, 2 * 768, 2048), (16, 2048, 768))
+    return mix, [x, gate_up / 45, down / 28, *torch.randn(tokens, 16).softmax(-1).topk(4)]
