@@ -40,6 +40,7 @@ FAMILIES = {
 FAMILIES["deepseek_v2"] = {
     **FAMILIES["deepseek_v3"],
     "topk_method": "greedy",
+    "n_group": 1,
     "scoring_func": "softmax",
     "q_lora_rank": None,
 }

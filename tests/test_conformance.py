@@ -13,12 +13,12 @@ UNINITIALISED = ("empty", "new_empty", "resize_")
 CUDA_ONLY = ("jiterator",)
 
 
-def samples(share):
+def samples(share, dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
     for info in random.Random(0).sample(op_db, int(share * len(op_db))):
-        if torch.float32 in info.supported_dtypes("cpu") and not info.name.startswith(UNINITIALISED + CUDA_ONLY):
-            found = list(info.sample_inputs("cpu", torch.float32))
+        if dtype in info.supported_dtypes("cpu") and not info.name.startswith(UNINITIALISED + CUDA_ONLY):
+            found = list(info.sample_inputs("cpu", dtype))
             yield from ((info, sample) for sample in random.Random(0).sample(found, min(2, len(found))))
 
 
@@ -56,8 +56,15 @@ def outcome(info, sample):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("share", [0.08, pytest.param(1, marks=pytest.mark.sweep)])
-def test_operators_equal_eager(share):
-    outcomes = [(info.formatted_name, outcome(info, sample)) for info, sample in samples(share)]
+@pytest.mark.parametrize(
+    ("share", "dtype"),
+    [
+        (0.06, torch.float32),
+        (0.03, torch.int64),
+        *(pytest.param(1, dtype, marks=pytest.mark.sweep) for dtype in (torch.float32, torch.int64)),
+    ],
+)
+def test_operators_equal_eager(share, dtype):
+    outcomes = [(info.formatted_name, outcome(info, sample)) for info, sample in samples(share, dtype)]
     assert [each for each in outcomes if each[1] not in ("replayed", "right", "untraced")] == []
     assert sum(result == "replayed" for _, result in outcomes) > 0.75 * len(outcomes)

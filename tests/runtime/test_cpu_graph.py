@@ -5,7 +5,7 @@ import torch
 
 from ascend_compile.errors import CaptureError
 from ascend_compile.targets.cpu import kernels
-from ascend_compile.targets.cpu.graph import CpuGraph, Pool, is_capturing, launch_python
+from ascend_compile.targets.cpu.graph import CpuGraph, Pool, _out_variant, is_capturing, launch_python
 from tests.support import poison
 
 
@@ -95,3 +95,11 @@ def test_an_aten_error_in_replay_keeps_its_type_and_the_graph():
     ids.fill_(4)
     graph.replay()
     assert torch.equal(output, table[4:])
+
+
+def test_every_pointwise_operator_can_be_put_on_a_tape():
+    names = [
+        name.removeprefix("aten::").partition(".") for name in torch._C._dispatch_get_all_op_names() if "aten::" in name
+    ]
+    overloads = [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names]
+    assert len([out for out in map(_out_variant, overloads) if out is not None]) > 200

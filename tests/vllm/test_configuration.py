@@ -11,8 +11,8 @@ def configure(tmp_path_factory):
     from vllm.engine.arg_utils import EngineArgs
 
     folder = str(saved(tiny("llama"), tmp_path_factory.mktemp("llama")))
-    return lambda **compilation: EngineArgs(
-        folder, skip_tokenizer_init=True, compilation_config=compilation
+    return lambda settings=(), **compilation: EngineArgs(
+        folder, skip_tokenizer_init=True, compilation_config=compilation, **dict(settings)
     ).create_engine_config()
 
 
@@ -38,6 +38,14 @@ def test_a_misspelt_backend_is_an_error(configure, name):
 def test_options_are_checked_before_the_model_loads(configure):
     with pytest.raises(ValueError, match="Did you mean 'strict'"):
         configure(backend="ascend", inductor_compile_config={"ascend": {"strikt": True}})
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"), [({"enable_lora": True}, "has no LoRA"), ({"quantization": "fp8"}, "no quantised weights")]
+)
+def test_what_the_platform_lacks_is_named_before_the_model_loads(configure, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        configure(settings, backend="ascend")
 
 
 def test_eager_graph_mode_captures_nothing(configure):

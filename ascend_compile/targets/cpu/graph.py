@@ -204,7 +204,9 @@ def _call_again(function: Callable[..., Any], args: Any, kwargs: Any, destinatio
 @functools.cache
 def _out_variant(op: OpOverload) -> OpOverload | None:
     direct = op.namespace == "aten" and (torch.Tag.pointwise in op.tags or op.overloadpacket in _WRITE_DIRECTLY)
-    return to_out_variant(op) if direct and not schema(op).is_mutable else None
+    # torch takes any name that ends in an underscore, such as __rshift__, for an op that writes in place.
+    functional = not schema(op).is_mutable and not schema(op).name.endswith("_")
+    return to_out_variant(op) if direct and functional else None
 
 
 class CpuDevice:

@@ -52,6 +52,8 @@ class CpuPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        if vllm_config.lora_config is not None:
+            raise ValueError("ascend_compile's CPU platform has no LoRA. Merge the adapter into the weights")
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{_PACKAGE}.worker.CpuWorker"
@@ -84,6 +86,10 @@ class CpuPlatform(Platform):
         from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
 
         return CPUSDPAMLAPrefillBackend
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        raise ValueError(f"ascend_compile's CPU platform runs no quantised weights, and this model uses {quant}")
 
     @classmethod
     def get_compile_backend(cls) -> str:
