@@ -56,7 +56,8 @@ def plot(rows: list[dict[str, Any]]) -> None:
     speed_ups = {name: [row[name] for row in rows] for name in rows[0] if name.startswith("over ")}
     axes = figure.subplots()
     for index, (name, values) in enumerate(speed_ups.items()):
-        axes.barh([place + 0.27 * (index - 1) for place in range(len(rows))], values, 0.27, label=name)
+        places = [place + 0.27 * (index - 1) for place in range(len(rows))]
+        axes.barh(places, [value - 1 for value in values], 0.27, left=1, label=name)
     axes.set_yticks(range(len(rows)), [f"{row['pass']}, {row['step']}" for row in rows])
     axes.set(xscale="log", xlabel="Speed-up with the pass on")
     axes.axvline(1, color="black", linewidth=1)

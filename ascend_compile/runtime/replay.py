@@ -59,6 +59,8 @@ class _Captured:
     graph: Graph
     buffers: dict[int, Tensor]
     outputs: list[Any]
+    plain_outputs: bool
+    """Each is the whole of a storage of its own, so a clone, which is quicker, copies it."""
 
 
 class Replayer:
@@ -134,7 +136,7 @@ class Replayer:
             self._on_failure(capture.failure)
         else:
             outputs = [view or output for view, output in zip(views, capture.outputs, strict=True)]
-            self._graphs[signature] = _Captured(capture.graph, buffers, outputs)
+            self._graphs[signature] = _Captured(capture.graph, buffers, outputs, _are_plain(outputs))
             if len(self._graphs) > MOST_GRAPHS:
                 self._graphs.popitem(last=False)
         return [view.of(args) if view else result for view, result in zip(views, capture.results, strict=True)]
@@ -143,6 +145,8 @@ class Replayer:
         for index, buffer in captured.buffers.items():
             buffer.copy_(_span(args[index]))
         captured.graph.replay()
+        if captured.plain_outputs:
+            return [output.clone() for output in captured.outputs]
         copies: dict[int, torch.UntypedStorage] = {}
         return [_own_copy(output, args, copies) for output in captured.outputs]
 
@@ -165,6 +169,11 @@ def _as_input_view(result: Any, owners: dict[int, int], args: Sequence[Any]) -> 
 
 def _offset_bytes(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def _are_plain(outputs: Sequence[Any]) -> bool:
+    whole = [each for each in outputs if isinstance(each, Tensor) and each.is_contiguous()]
+    return len({storage_id(each) for each in whole if each.nbytes == each.untyped_storage().nbytes()}) == len(outputs)
 
 
 def _own_copy(output: Any, args: Sequence[Any], copies: dict[int, torch.UntypedStorage]) -> Any:

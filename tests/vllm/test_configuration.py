@@ -1,4 +1,5 @@
 import pytest
+import transformers
 
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.integrations import vllm as plugin
@@ -46,6 +47,14 @@ def test_options_are_checked_before_the_model_loads(configure):
 def test_what_the_platform_lacks_is_named_before_the_model_loads(configure, settings, cause):
     with pytest.raises(ValueError, match=cause):
         configure(settings, backend="ascend")
+
+
+def test_recurrent_layers_are_refused_before_the_model_loads(tmp_path):
+    from vllm.engine.arg_utils import EngineArgs
+
+    transformers.Qwen3NextConfig(architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no recurrent layers"):
+        EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
 
 
 def test_eager_graph_mode_captures_nothing(configure):

@@ -54,6 +54,8 @@ class CpuPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         if vllm_config.lora_config is not None:
             raise ValueError("ascend_compile's CPU platform has no LoRA. Merge the adapter into the weights")
+        if (model := vllm_config.model_config) is not None and (model.is_hybrid or model.is_attention_free):
+            raise ValueError(f"ascend_compile's CPU platform has no recurrent layers, and {model.model} has some")
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{_PACKAGE}.worker.CpuWorker"
