@@ -210,6 +210,7 @@ def test_a_graph_of_its_own_layers_lowers_and_replays_with_no_host_update(reques
         "rms_norm": 5,
         "add_rms_norm": 4,
         "rope": 2,
+        "qk_norm_rope": 4,
         "gated_activation": 2,
         "attention_kv_write": 2,
     }
