@@ -52,7 +52,7 @@ class CompileCache:
             dataclasses.replace(options, cache_dir=None, ge_dump_dir=None, strict=False),
             target.identity(),
             target.guarded,
-            target.largest_sizes,
+            sorted(map(str, target.largest_sizes.items())),
             _global_state(target.device_type),
             _size_ranges(module),
             [_describe(node) for node in module.graph.nodes],
