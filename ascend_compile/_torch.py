@@ -24,6 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 __all__ = [
+    "FakeTensor",
     "FakeTensorMode",
     "HigherOrderOperator",
     "OpOverload",
@@ -112,6 +113,18 @@ def has_static_address(placeholder: Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
+def is_weight(placeholder: Node) -> bool:
+    """Of Dynamo's graph. A caller that has the real inputs may say so itself."""
+    return bool(
+        placeholder.meta.get("is_weight", isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter))
+    )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with each write that autograd would notice."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def input_name(placeholder: Node) -> str:
     """The input as the user's code reaches it, such as `self.layers.0.weight`."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
@@ -172,7 +185,7 @@ def functionalise(
         placeholders = module.graph.find_nodes(op="placeholder") if same_inputs else []
         static = {index for index, node in enumerate(placeholders) if has_static_address(node)}
         for original, placeholder in zip(placeholders, functional.graph.find_nodes(op="placeholder"), strict=False):
-            placeholder.meta["input_name"] = input_name(original)
+            placeholder.meta.update(input_name=input_name(original), is_weight=is_weight(original))
         compiled = compiler(functional, Convention(direct, frozenset(static), frozenset(aliasing)))
 
         def boxed(args: list[Any]) -> Any:

@@ -59,6 +59,7 @@ def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Cal
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             target = select_target(options, inputs, guarded=True)
             compilation = Compilation(target, capture=True)
+            compilation.draws = True
             present = target.device_type in (_device_types(inputs) or {"cpu"})
             compiled = compilation.compile(module, inputs) if present else compilation.plan(module, inputs)
             if reason := graph_break_reason(module):

@@ -20,6 +20,7 @@ from ascend_compile._torch import (
     detect_fake_mode,
     has_static_address,
     is_composite,
+    is_weight,
     schema,
     tree_leaves,
 )
@@ -29,7 +30,7 @@ from ascend_compile.runtime.target import Target
 logger = logging.getLogger(__name__)
 
 MOST_BYTES = 256 << 20
-_TRUSTED_MODULES = ("torch", "_operator", "operator", "math", "builtins")
+_TRUSTED_MODULES = ("torch", "_operator", "operator", "math", "builtins", "ascend_compile")
 
 
 class CompileCache:
@@ -52,6 +53,7 @@ class CompileCache:
             dataclasses.replace(options, cache_dir=None, ge_dump_dir=None, strict=False),
             target.identity(),
             target.guarded,
+            sorted(target.expected_ops),
             sorted(map(str, target.largest_sizes.items())),
             _global_state(target.device_type),
             _size_ranges(module),
@@ -168,7 +170,9 @@ def _is_stable(node: Node) -> bool:
         return False
     if overloads := _overloads(node.target):
         return all(each.namespace == "aten" or not is_composite(each) for each in overloads)
-    return node.op != "call_function" or str(getattr(node.target, "__module__", "")).split(".")[0] in _TRUSTED_MODULES
+    package = str(getattr(node.target, "__module__", "")).split(".")[0]
+    our_closure = package == __package__ and "<locals>" in getattr(node.target, "__qualname__", "")
+    return node.op != "call_function" or (package in _TRUSTED_MODULES and not our_closure)
 
 
 def _describe(node: Node) -> Any:
@@ -191,6 +195,7 @@ def _describe(node: Node) -> Any:
         node.kwargs,
         values,
         has_static_address(node),
+        is_weight(node),
         node.meta.get("stack_trace"),
     )
 

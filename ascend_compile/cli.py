@@ -26,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     explain.add_argument("--target", choices=("cpu", "npu"), default="cpu")
     explain.add_argument("--chip", choices=CHIPS, help="by default the card's, else A2")
     explain.add_argument("--graph-mode", choices=("aclgraph", "ge", "eager"), default="aclgraph")
+    explain.add_argument("--freeze-weights", action="store_true", help="plan with the freeze_weights option")
     explain.add_argument("--batch", type=_positive, default=1, help="requests in the step (default: 1)")
     explain.add_argument("--context", type=_positive, default=2048, help="positions in the cache (default: 2048)")
     explain.add_argument("--json", action="store_true", help="print JSON in place of text")
@@ -52,7 +53,12 @@ def _explain(given: argparse.Namespace) -> int:
 
     if given.target == "cpu" and (given.chip or given.graph_mode == "ge"):
         raise AscendCompileError("--chip and --graph-mode ge need --target npu")
-    options = {"target": given.target, "chip": given.chip, "graph_mode": given.graph_mode}
+    options = {
+        "target": given.target,
+        "chip": given.chip,
+        "graph_mode": given.graph_mode,
+        "freeze_weights": given.freeze_weights,
+    }
     dtype = torch.float16 if given.chip == "310P" else torch.bfloat16
     report = explain_decode(given.model, options, batch=given.batch, context=given.context, dtype=dtype)
     print(json.dumps(report.to_dict(), indent=2) if given.json else report)

@@ -81,7 +81,7 @@ def _on(device: str, args: Any) -> Any:
 def _check_lowering(target: Target, lowering: Lowering, calls: list[Any], device: str) -> tuple[bool, str]:
     op = lowering.op
     shares = [
-        relative_error(op, target.standalone(lowering), _on(device, args))[1] / op.tolerance(args[0].dtype)
+        relative_error(op, target.standalone(lowering), _on(device, args))[1] / op.tolerance(ops.Call(op, args).dtype)
         for args in calls
     ]
     return max(shares) <= 1, f"{len(calls)} samples, worst error {max(shares):.0%} of the tolerance"

@@ -18,12 +18,16 @@ from ascend_compile._torch import (
     disable_autocast,
     functionalise,
     input_name,
+    is_weight,
 )
 from ascend_compile.cache import CompileCache
+from ascend_compile.costs import bytes_moved
 from ascend_compile.counters import count
 from ascend_compile.errors import FallbackError
+from ascend_compile.layer_watcher import LayerWatcher
 from ascend_compile.lowered import Lowered
 from ascend_compile.ops import OPS, Call
+from ascend_compile.passes.counters import batch_counters
 from ascend_compile.passes.in_place import write_in_place
 from ascend_compile.passes.layout import ignores_layout
 from ascend_compile.passes.retarget import retarget
@@ -50,6 +54,8 @@ class Compilation:
         self._capture = capture and self.options.graph_mode == "aclgraph"
         self.report = Report(target=target.name, graphs=1)
         self.from_cache = False
+        self.draws = False
+        """Whether the report keeps a layer as each pass leaves it."""
         self.lowered: Lowered | None = None
         self._checking_twin: GraphModule | None = None
 
@@ -114,33 +120,45 @@ class Compilation:
         placeholders = graph.find_nodes(op="placeholder")
         fake_mode = detect_fake_mode(fake(list(graph.nodes)))
         assert fake_mode is not None
-        context = Context(graph, fake_mode, Sizes(graph, guarded=target.guarded), self.refusal, ignores_layout)
         written = {base_of(each) for node in graph.nodes for each in written_operands(node)}
-        report.launches_before = sum(map(launches_kernel, graph.nodes))
+        frozen = {node for node in placeholders if self.options.freeze_weights and is_weight(node)} - written
+        context = Context(graph, fake_mode, Sizes(graph, guarded=target.guarded), self.refusal, ignores_layout, frozen)
+        report.launches_before, report.bytes_before = sum(map(launches_kernel, graph.nodes)), bytes_moved(graph.nodes)
+        watch = LayerWatcher(graph, report.steps) if self.draws else lambda _: None
 
         varying = context.sizes.varying()
         context.sizes.inline(graph)
-        passes.fuse(context, self.options.disable_passes, report)
+        passes.fuse(context, self.options.disable_passes, report, watch)
         write_in_place(context, convention.aliasing_outputs, report)
         if self.options.verify:
             self._checking_twin = _with_checks(module, target)
         target.lower(context, report)
+        if self.options.graph_mode != "ge":
+            batch_counters(context)
         materialise(graph)
         if not target.guarded and context.sizes.varying() < varying:
             raise AssertionError("A pass has fixed a size that its caller lets vary, and no guard would notice")
 
-        report.launches_after = sum(map(launches_kernel, graph.nodes))
+        derived = [node for node in graph.nodes if node.target in target.derivations]
+        report.launches_after = sum(map(launches_kernel, graph.nodes)) - len(derived)
+        report.bytes_after = bytes_moved(node for node in graph.nodes if node.target not in target.derivations)
         report.aten_ops.update(str(node.target) for node in graph.nodes if is_aten(node) and launches_kernel(node))
         outside = target.outside_graph if self.options.graph_mode == "aclgraph" else ()
         hoisted = [node for node in graph.nodes if node.target in outside and can_hoist(node, written)]
-        report.graph_inputs += [node.name for node in hoisted]
-        prologue = hoist(graph, hoisted)
+        report.graph_inputs += [node.name for node in (*derived, *hoisted)]
+        prologue = hoist(graph, [*derived, *hoisted])
         module.recompile()
+        watch("lowering")
 
         written_inputs = tuple(index for index, node in enumerate(placeholders) if node in written)
         roles = None
         if survey.can_capture(context, target, report, by_us=self._capture):
-            roles = survey.input_roles(graph, {*convention.static_inputs, *written_inputs}, len(hoisted))
+            fixed = {
+                *convention.static_inputs,
+                *written_inputs,
+                *range(len(placeholders), len(placeholders) + len(derived)),
+            }
+            roles = survey.input_roles(graph, fixed, len(hoisted))
         self.lowered = Lowered(module, prologue, roles, written_inputs, report)
         return self.lowered
 
@@ -210,7 +228,8 @@ def _called_directly(run: Callable[..., Any], written_inputs: Sequence[int]) -> 
         if torch.is_grad_enabled() or any_autocast_enabled():
             with torch.no_grad(), disable_autocast():
                 return call(*args)
-        torch.autograd.graph.increment_version([args[index] for index in written_inputs])
+        if written_inputs:
+            torch.autograd.graph.increment_version([args[index] for index in written_inputs])
         return run(*args)
 
     return call

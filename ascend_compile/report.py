@@ -1,9 +1,10 @@
 """What the backend did with a model's graphs, and why."""
 
-import html
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from ascend_compile.page import Step, render
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,12 @@ class Report:
     aten_ops: Counter[str] = field(default_factory=Counter)
     launches_before: int = 0
     launches_after: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
     host_updates: int = 0
     graph_inputs: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list, repr=False)
 
     def fall_back(self, op: str, reason: str) -> None:
         if Fallback(op, reason) not in self.fallbacks:
@@ -54,6 +58,9 @@ class Report:
         self.aten_ops += other.aten_ops
         self.launches_before += other.launches_before
         self.launches_after += other.launches_after
+        self.bytes_before += other.bytes_before
+        self.bytes_after += other.bytes_after
+        self.steps += other.steps
         self.host_updates += other.host_updates
         self.graph_inputs += other.graph_inputs
         for fallback in other.fallbacks:
@@ -72,6 +79,7 @@ class Report:
             "routes": dict(self.routes),
             "aten_ops": dict(self.aten_ops),
             "launches": {"before": self.launches_before, "after": self.launches_after},
+            "bytes_moved": {"before": self.bytes_before, "after": self.bytes_after},
             "host_updates": self.host_updates,
             "graph_inputs": list(self.graph_inputs),
             "notes": list(self.notes),
@@ -79,7 +87,7 @@ class Report:
 
     def to_html(self) -> str:
         """The report as a page that needs no other file."""
-        return f"<!doctype html><meta charset='utf-8'><title>ascend_compile</title><pre>{html.escape(str(self))}</pre>"
+        return render(str(self), self.steps)
 
     def summary(self) -> str:
         fused = ", ".join(f"{name} x{times}" for name, times in self.fused.items()) or "nothing"
@@ -101,6 +109,7 @@ class Report:
         lines = [
             f"ascend_compile: {self.graphs} graph{'s' * (self.graphs != 1)} for {self.target or 'no target'}",
             f"Launches: {self.launches_before} before, {self.launches_after} after",
+            f"Bytes moved: {self.bytes_before:,} before, {self.bytes_after:,} after",
             f"Host updates per replay: {self.host_updates}",
         ]
         for title, rows in sections.items():

@@ -38,7 +38,8 @@ def can_capture(context: Context, target: Target, report: Report, *, by_us: bool
             obstacles.append((str(op), reason))
             report.host_updates += target.needs_host(node) and target.options.graph_mode != "eager"
         elif isinstance(op, OpOverload) and not is_aten(node) and op not in OPS and not target.knows(op):
-            report.fall_back(str(op), "is unknown to us, and runs its own implementation")
+            if op.name() not in target.expected_ops:
+                report.fall_back(str(op), "is unknown to us, and runs its own implementation")
             if not target.replays_python:
                 obstacles.append((str(op), "may do more than launch kernels"))
     tensors = _tensors(list(context.graph.nodes))

@@ -1,11 +1,12 @@
 // out = activation(x), times `up` where that is given.
-#include "simd.h"
+#include "quantize.h"
 
 namespace ascend {
 namespace {
 
-// In the order of ACTIVATIONS in ascend_compile/ops/activation.py.
-enum Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kActivationCount };
+// In the order of GATES in ascend_compile/ops/activation.py.
+enum Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kClampedSwiglu, kActivationCount };
+constexpr float kClamp = 7;
 
 ASCEND_INLINE Vec times_sigmoid(Vec x, Vec logit) { return x / (1.f + exp(-logit)); }
 
@@ -20,9 +21,15 @@ ASCEND_INLINE Vec gelu(Vec x) {
 
 ASCEND_INLINE Vec activate(int activation, Vec x) {
   if (activation == kSilu) return times_sigmoid(x, x);
-  if (activation == kQuickGelu) return times_sigmoid(x, 1.702f * x);
+  if (activation == kClampedSwiglu) x = x > kClamp ? splat(kClamp) : x;
+  if (activation >= kQuickGelu) return times_sigmoid(x, 1.702f * x);
   if (activation == kGeluTanh) return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
   return gelu(x);
+}
+
+ASCEND_INLINE Vec factor(int activation, Vec up) {
+  if (activation != kClampedSwiglu) return up;
+  return 1.f + (up > kClamp ? splat(kClamp) : up < -kClamp ? splat(-kClamp) : up);
 }
 
 }  // namespace
@@ -30,26 +37,32 @@ ASCEND_INLINE Vec activate(int activation, Vec x) {
 ASCEND_KERNEL(activation) {
   const Tensor &out = arguments.tensors.at(0), &x = arguments.tensors.at(1), &up = arguments.tensors.at(2);
   const int activation = arguments.scalars.at(0);
-  require_float_rows(out, x);
-  require(out.sizes == x.sizes && (!up || (up.holds_float_rows() && up.sizes == x.sizes)),
-          "activation: the shapes differ");
+  require_float_rows(x);
+  const RowOutput output = RowOutput::of(arguments, x);
+  require(!up || (up.holds_float_rows() && up.sizes == x.sizes), "activation: the shapes differ");
   require_index(activation, 0, kActivationCount, "activation");
 
   return [=](Team& team) {
-    constexpr int64_t kChunk = 256;
-    alignas(64) float values[kChunk], factors[kChunk];
-    const int64_t chunks = ceil_div(x.width(), kChunk);
+    static thread_local Scratch scratch;
+    // A row's scale needs all of the row.
+    const int64_t chunk = output.quantizes() ? round_up(x.width() + 1, kLanes) : 256;
+    float *values = scratch.get<float>(2 * chunk), *factors = values + chunk;
+    const int64_t chunks = ceil_div(x.width(), chunk);
     const Range share = team.share(x.rows() * chunks);
     for (int64_t item = share.begin; item < share.end; ++item) {
-      const int64_t row = item / chunks, first = item % chunks * kChunk;
-      const int64_t count = std::min(kChunk, x.width() - first);
+      const int64_t row = item / chunks, first = item % chunks * chunk;
+      const int64_t count = std::min(chunk, x.width() - first);
       widen(x.dtype, x.row(row) + first * size_of(x.dtype), count, values);
       for (int64_t i = 0; i < count; i += kLanes) store(values + i, activate(activation, load(values + i)));
       if (up) {
         widen(up.dtype, up.row(row) + first * size_of(up.dtype), count, factors);
-        for (int64_t i = 0; i < count; i += kLanes) store(values + i, load(values + i) * load(factors + i));
+        for (int64_t i = 0; i < count; i += kLanes)
+          store(values + i, load(values + i) * factor(activation, load(factors + i)));
       }
-      narrow(values, count, out.dtype, out.row(row) + first * size_of(out.dtype));
+      if (output.quantizes())
+        output.write(row, values, x.dtype);
+      else
+        narrow(values, count, out.dtype, out.row(row) + first * size_of(out.dtype));
     }
   };
 }

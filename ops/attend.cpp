@@ -31,6 +31,7 @@ class Worker {
       : a_(attention),
         group_(a_.query.sizes[2] / a_.keys.sizes[2]),
         depth_(a_.query.width()),
+        rotary_depth_(a_.rotary_query ? a_.rotary_query.width() : 0),
         width_(a_.values.width()),
         row_floats_(sizeof(Running) / sizeof(float) + round_up(width_, 16)) {}
 
@@ -41,19 +42,26 @@ class Worker {
     static thread_local Scratch scratch;
     const Sequence& sequence = *item.sequence;
     const int64_t rows = row_count(item);
-    Vec* packed = scratch.get<Vec>(round_up(rows, kTileRows) * Step<T>::packed_vectors(depth_));
+    const int64_t vectors = Step<T>::packed_vectors(depth_),
+                  rotary_vectors = Step<T>::packed_vectors(rotary_depth_);
+    Vec* packed = scratch.get<Vec>(round_up(rows, kTileRows) * (vectors + rotary_vectors));
+    Vec* rotary_packed = packed + round_up(rows, kTileRows) * vectors;
     std::fill_n(state, rows * row_floats_, 0.f);
     for (int64_t row = 0; row < rows; ++row) {
-      const char* query =
-          a_.query.at(sequence.batch, sequence.first_query + query_of(item, row), head_of(item, row));
-      pack_row(reinterpret_cast<const T*>(query), depth_, row, packed);
+      const auto row_of = [&](const Tensor& query) {
+        return reinterpret_cast<const T*>(
+            query.at(sequence.batch, sequence.first_query + query_of(item, row), head_of(item, row)));
+      };
+      pack_row(row_of(a_.query), depth_, row, packed);
+      if (rotary_depth_) pack_row(row_of(a_.rotary_query), rotary_depth_, row, rotary_packed);
       running(state, row).largest = -kInfinity;
     }
     for (int64_t next = keys.begin; next < keys.end;) {
       next = gather(item, {next, keys.end});
       for (int64_t top = 0; count_ > 0 && top < rows; top += kTileRows) {
         with_tile_rows(rows - top, [&](auto tile_rows) {
-          score<tile_rows>(packed + top * Step<T>::packed_vectors(depth_));
+          score<tile_rows>(packed + top * vectors);
+          if (rotary_depth_) add_rotary_scores<tile_rows>(rotary_packed + top * rotary_vectors);
           for (int row = 0; row < tile_rows; ++row)
             weigh(item, top + row, scores_[row], running(state, top + row));
           add_values<tile_rows>(state + top * row_floats_);
@@ -81,6 +89,10 @@ class Worker {
       for (int64_t i = 0; i < width_; i += kLanes) store(merged.sums() + i, load(merged.sums() + i) / total);
       const int64_t token = item.sequence->first_query + query_of(item, row);
       narrow(merged.sums(), width_, a_.out.dtype, a_.out.at(item.sequence->batch, token, head));
+      if (a_.log_sums) {
+        *reinterpret_cast<float*>(a_.log_sums.at(item.sequence->batch, token, head)) =
+            merged.largest + std::log(merged.total);
+      }
     }
   }
 
@@ -92,11 +104,9 @@ class Worker {
     return *reinterpret_cast<Running*>(state + row * row_floats_);
   }
 
-  static float read_float(DType dtype, const char* address) {
-    if (dtype == DType::kBool) return *address ? 0 : -kInfinity;
-    float value;
-    with_float_type(dtype, [&](auto type) { value = *reinterpret_cast<const decltype(type)*>(address); });
-    return value;
+  float bias_at(const char* mask) const {
+    if (a_.mask.dtype == DType::kBool) return *mask ? 0 : -kInfinity;
+    return read_float(a_.mask.dtype, mask);
   }
 
   const char* mask_row(const Item& item, int64_t row) const {
@@ -115,7 +125,7 @@ class Worker {
       for (int64_t row = 0; row < row_count(item); row += row_step) {
         const char* mask = mask_row(item, row);
         for (int64_t key = keys.begin; key < end; ++key) {
-          seen[key - keys.begin] |= read_float(a_.mask.dtype, mask + key * stride) != -kInfinity;
+          seen[key - keys.begin] |= bias_at(mask + key * stride) != -kInfinity;
         }
       }
     }
@@ -127,18 +137,23 @@ class Worker {
           a_.block_table ? a_.block_table.integer(sequence.index, key / block_size) : sequence.batch;
       const int64_t slot = a_.block_table ? key % block_size : sequence.first_key + key;
       const char *k = a_.keys.at(block, slot, item.kv_head), *v = a_.values.at(block, slot, item.kv_head);
+      const char* rotary = rotary_depth_ ? a_.rotary_keys.at(block, slot, item.kv_head) : nullptr;
       for (const int64_t stop = std::min(end, key + block_size - slot); key < stop; ++key) {
         if (seen[key - keys.begin]) {
           positions_[count_] = key;
+          rotary_keys_[count_] = reinterpret_cast<const T*>(rotary);
           keys_[count_] = reinterpret_cast<const T*>(k);
           values_[count_++] = reinterpret_cast<const T*>(v);
           for (size_t byte = 0; byte < depth_ * sizeof(T); byte += 64) __builtin_prefetch(k + byte, 0, 2);
           for (size_t byte = 0; byte < width_ * sizeof(T); byte += 64) __builtin_prefetch(v + byte, 0, 2);
         }
         k += key_stride, v += value_stride;
+        if (rotary) rotary += a_.rotary_keys.strides[1];
       }
     }
-    if (count_ > 0) std::fill(keys_ + count_, keys_ + round_up(count_, kColumnGrain), keys_[0]);
+    for (const T** rows : {keys_, rotary_keys_}) {
+      if (count_ > 0) std::fill(rows + count_, rows + round_up(count_, kColumnGrain), rows[0]);
+    }
     return end;
   }
 
@@ -146,6 +161,18 @@ class Worker {
   void score(const Vec* tile) {
     for (int64_t key = 0; key < count_; key += tile_columns(kRows)) {
       dot_tile<T, kRows, false>(tile, keys_ + key, depth_, scores_[0] + key, kScoreStride, 0);
+    }
+  }
+
+  template <int kRows>
+  void add_rotary_scores(const Vec* tile) {
+    float products[kRows][4];
+    for (int64_t key = 0; key < count_; key += tile_columns(kRows)) {
+      dot_tile<T, kRows, false>(tile, rotary_keys_ + key, rotary_depth_, products[0], 4, 0);
+      for (int row = 0; row < kRows; ++row) {
+        for (int column = 0; column < tile_columns(kRows); ++column)
+          scores_[row][key + column] += products[row][column];
+      }
     }
   }
 
@@ -167,8 +194,7 @@ class Worker {
     if (a_.mask) {
       const char* mask = mask_row(item, row);
       const int64_t stride = a_.mask.strides[3];
-      for (int64_t i = 0; i < count_; ++i)
-        scores[i] += read_float(a_.mask.dtype, mask + positions_[i] * stride);
+      for (int64_t i = 0; i < count_; ++i) scores[i] += bias_at(mask + positions_[i] * stride);
     }
     const Range visible = visible_keys(a_, *item.sequence, {query, query + 1});
     for (int64_t i = 0; i < count_ && positions_[i] < visible.begin; ++i) scores[i] = -kInfinity;
@@ -228,9 +254,9 @@ class Worker {
   }
 
   const Attention& a_;
-  const int64_t group_, depth_, width_, row_floats_;
+  const int64_t group_, depth_, rotary_depth_, width_, row_floats_;
   int64_t count_ = 0, positions_[kKeysPerTile];
-  const T *keys_[kKeysPerTile], *values_[kKeysPerTile];
+  const T *keys_[kKeysPerTile], *rotary_keys_[kKeysPerTile], *values_[kKeysPerTile];
   alignas(64) float scores_[kTileRows][kScoreStride] = {};
 };
 
@@ -293,6 +319,16 @@ void Attention::check() const {
           "attention: the query heads must be a multiple of the KV heads");
   require(!sinks || (sinks.holds_float_rows() && sinks.sizes == std::vector{query.sizes[2]}),
           "attention: wrong sinks");
+  require(!log_sums || (log_sums.dtype == DType::kFloat &&
+                        log_sums.sizes == std::vector(out.sizes.begin(), out.sizes.end() - 1)),
+          "attention: wrong shape for the log sums");
+  if (!rotary_query) return;
+  for (const auto& [rotary, main] : {std::pair{rotary_query, query}, {rotary_keys, keys}}) {
+    require(rotary.holds_float_rows() && rotary.dtype == main.dtype && rotary.rank() == 4 &&
+                rotary.width() == rotary_query.width() &&
+                std::equal(main.sizes.begin(), main.sizes.end() - 1, rotary.sizes.begin()),
+            "attention: the rotary channels do not fit");
+  }
 }
 
 Range visible_keys(const Attention& attention, const Sequence& sequence, Range queries) {

@@ -8,9 +8,11 @@ namespace ascend {
 struct Attention {
   // [batch, token, head, channel]. In a paged cache, the first two are [block, slot in the block].
   Tensor out, query, keys, values;
-  Tensor mask;         // [batch, query, head, key]: true or 0 where a key is seen
-  Tensor block_table;  // [sequence, block]
-  Tensor sinks;        // [head]: a logit that takes weight and has no value
+  Tensor mask;                       // [batch, query, head, key]: true or 0 where a key is seen
+  Tensor block_table;                // [sequence, block]
+  Tensor sinks;                      // [head]: a logit that takes weight and has no value
+  Tensor rotary_query, rotary_keys;  // more channels of each, which latent attention keeps apart
+  Tensor log_sums;  // [batch, token, head]: the log of each softmax's denominator, to merge parts by
   float scale = 1;
   bool causal = false;
   int64_t window = 0;  // a query sees keys fewer than this many positions away; 0 is no limit

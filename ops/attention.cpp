@@ -7,25 +7,52 @@
 namespace ascend {
 namespace {
 
-// Split by head, so that a position given twice keeps its last value whatever the thread count.
-void write(const Tensor& fresh, const Tensor& cache, const Tensor& positions, Team& team) {
-  const int64_t heads = fresh.sizes[2];
-  const Range share = team.share(fresh.sizes[0] * heads);
-  for (int64_t item = share.begin; item < share.end; ++item) {
-    for (int64_t token = 0; token < fresh.sizes[1]; ++token) {
-      const int64_t position = positions.integer(token);
-      std::memcpy(cache.at(item / heads, position, item % heads), fresh.at(item / heads, token, item % heads),
-                  fresh.width() * size_of(fresh.dtype));
+struct CacheWrite {
+  Tensor key_cache, value_cache, keys, values, positions;
+
+  void check() const {
+    require(positions.holds_integers(1), "attention: the positions must be a vector of integers");
+    for (const auto& [fresh, cache] : {std::pair{keys, key_cache}, {values, value_cache}}) {
+      require_float_rows(fresh, cache);
+      require(
+          cache.rank() == 4 && cache.sizes[1] == key_cache.sizes[1] && fresh.dtype == cache.dtype &&
+              fresh.sizes == std::vector{cache.sizes[0], positions.sizes[0], cache.sizes[2], cache.width()},
+          "attention: the new keys and values do not fit the cache");
     }
   }
-}
+
+  // Split by head, so that a position given twice keeps its last value whatever the thread count.
+  void run(Team& team) const {
+    const int64_t tokens = positions.sizes[0];
+    for (int64_t token = 0; token < tokens; ++token)
+      require_index(positions.integer(token), 0, key_cache.sizes[1], "cache position");
+    for (const auto& [fresh, cache] : {std::pair{&keys, &key_cache}, {&values, &value_cache}}) {
+      const int64_t heads = fresh->sizes[2];
+      const Range share = team.share(fresh->sizes[0] * heads);
+      for (int64_t item = share.begin; item < share.end; ++item) {
+        for (int64_t token = 0; token < tokens; ++token) {
+          std::memcpy(cache->at(item / heads, positions.integer(token), item % heads),
+                      fresh->at(item / heads, token, item % heads), fresh->width() * size_of(fresh->dtype));
+        }
+      }
+    }
+  }
+};
 
 }  // namespace
+
+ASCEND_KERNEL(dense_write) {
+  const auto& tensors = arguments.tensors;
+  const CacheWrite write{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), tensors.at(4)};
+  write.check();
+  return [write](Team& team) { write.run(team); };
+}
 
 ASCEND_KERNEL(attention) {
   const auto& tensors = arguments.tensors;
   Attention attention{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), tensors.at(4)};
-  const Tensor &new_keys = tensors.at(5), &new_values = tensors.at(6), &positions = tensors.at(7);
+  attention.rotary_query = tensors.at(5), attention.rotary_keys = tensors.at(6);
+  const CacheWrite write{attention.keys, attention.values, tensors.at(7), tensors.at(8), tensors.at(9)};
   attention.scale = arguments.scalars.at(0);
   attention.causal = arguments.scalars.at(1);
   attention.check();
@@ -36,26 +63,14 @@ ASCEND_KERNEL(attention) {
     require(mask.sizes == std::vector{shape[0], shape[1], shape[2], length}, "attention: wrong mask shape");
     require(mask.dtype == DType::kBool || mask.dtype <= DType::kHalf, "attention: wrong mask dtype");
   }
-  if (positions) {
-    require(positions.holds_integers(1), "attention: the positions must be a vector of integers");
-    for (const auto& [fresh, cache] : {std::pair{new_keys, attention.keys}, {new_values, attention.values}}) {
-      require_float_rows(fresh);
-      require(fresh.dtype == cache.dtype &&
-                  fresh.sizes == std::vector{shape[0], positions.sizes[0], cache.sizes[2], cache.width()},
-              "attention: the new keys and values do not fit the cache");
-    }
-  }
+  if (write.positions) write.check();
   std::vector<Sequence> sequences;
   for (int64_t batch = 0; batch < shape[0]; ++batch)
     sequences.push_back({batch, 0, shape[1], 0, length, 0, 0});
 
   return [=](Team& team) {
-    if (positions) {
-      for (int64_t token = 0; token < positions.sizes[0]; ++token) {
-        require_index(positions.integer(token), 0, length, "cache position");
-      }
-      write(new_keys, attention.keys, positions, team);
-      write(new_values, attention.values, positions, team);
+    if (write.positions) {
+      write.run(team);
       team.barrier();
     }
     attend(attention, sequences, team);

@@ -34,6 +34,23 @@ struct Step {
     if constexpr (kPairs && kHasPairDot) return add_pair_dot(sum, a, b);
     return sum + a * b;
   }
+
+  static ASCEND_INLINE Vec as_floats(Vec sum) { return sum; }
+};
+
+// Bytes are widened to 16 bits and summed exactly in 32. A Vec only carries their bits.
+template <>
+struct Step<int8_t> {
+  static constexpr int kValues = 2 * kLanes, kVectors = 1;
+
+  static int64_t packed_vectors(int64_t depth) { return ceil_div(depth, kValues); }
+  static ASCEND_INLINE Vec vector(const int8_t* values, int) { return (Vec)load_words(values); }
+
+  static ASCEND_INLINE Vec accumulate(Vec sum, Vec a, Vec b) {
+    return (Vec)((Bits)sum + (Bits)word_pair_dot((Words)a, (Words)b));
+  }
+
+  static ASCEND_INLINE Vec as_floats(Vec sum) { return __builtin_convertvector((Ints)sum, Vec); }
 };
 
 // The last, partial step of a row, with zeros after it.
@@ -106,7 +123,8 @@ ASCEND_INLINE void dot_tile(const Vec* tile, const T* const* columns, int64_t de
   if (k < depth) step(padded, 0);
 #pragma GCC unroll 4
   for (int row = 0; row < kRows; ++row) {
-    const Quad totals = sum_each(sums[row][0], sums[row][1], sums[row][2], sums[row][3]);
+    const Quad totals = sum_each(S::as_floats(sums[row][0]), S::as_floats(sums[row][1]),
+                                 S::as_floats(sums[row][2]), S::as_floats(sums[row][3]));
     std::memcpy(out + row * out_stride, &totals, sizeof totals);
   }
 }

@@ -70,9 +70,7 @@ void run(const Task* tasks, size_t count, int threads) {
   static thread_local Scratch scratch;
   Team::Shared shared;
   shared.scratch = &scratch;
-#pragma omp parallel num_threads(threads)
-  {
-    Team team(omp_get_thread_num(), omp_get_num_threads(), shared);
+  const auto work = [&](Team team) {
     try {
       for (size_t index = 0; index < count; ++index) {
         if (index > 0) team.barrier();
@@ -81,6 +79,12 @@ void run(const Task* tasks, size_t count, int threads) {
     } catch (...) {
       if (!shared.failed.exchange(true)) shared.error = std::current_exception();
     }
+  };
+  if (threads == 1) {
+    work(Team(0, 1, shared));
+  } else {
+#pragma omp parallel num_threads(threads)
+    work(Team(omp_get_thread_num(), omp_get_num_threads(), shared));
   }
   if (shared.error) std::rethrow_exception(shared.error);
 }

@@ -12,10 +12,10 @@
 
 namespace ascend {
 
-enum class DType { kFloat, kBFloat16, kHalf, kInt32, kInt64, kBool };
+enum class DType { kFloat, kBFloat16, kHalf, kInt32, kInt64, kBool, kInt8 };
 
 constexpr int64_t size_of(DType dtype) {
-  constexpr int64_t kBytes[] = {4, 2, 2, 4, 8, 1};
+  constexpr int64_t kBytes[] = {4, 2, 2, 4, 8, 1, 1};
   return kBytes[static_cast<int>(dtype)];
 }
 
@@ -79,9 +79,20 @@ struct Tensor {
     return given && rank() == expected_rank && (dtype == DType::kInt32 || dtype == DType::kInt64);
   }
 
-  bool holds_float_rows() const {
-    return given && rank() > 0 && dtype <= DType::kHalf &&
-           (width() <= 1 || rows() == 0 || strides.back() == size_of(dtype));
+  bool holds_rows() const {
+    return given && rank() > 0 && (width() <= 1 || rows() == 0 || strides.back() == size_of(dtype));
+  }
+
+  bool holds_float_rows() const { return holds_rows() && dtype <= DType::kHalf; }
+
+  // One entry of a dimension, without that dimension.
+  Tensor select(int dim, int64_t index) const {
+    Tensor entry = *this;
+    if (!given) return entry;
+    entry.data += index * strides[dim];
+    entry.sizes.erase(entry.sizes.begin() + dim);
+    entry.strides.erase(entry.strides.begin() + dim);
+    return entry;
   }
 };
 
@@ -125,6 +136,8 @@ class Team {
   Team(int rank, int size, Shared& shared) : rank(rank), size(size), shared_(shared) {}
 
   void barrier();
+  // For work that this thread does by itself.
+  Team alone() const { return Team(0, 1, shared_); }
   Range share(int64_t count, int64_t grain = 1) const { return split(count, rank, size, grain); }
   // The same memory for every thread. All of them must ask.
   float* shared_floats(int64_t count);

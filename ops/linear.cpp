@@ -62,7 +62,7 @@ __attribute__((noinline)) void multiply_streams(const Vec* tile, const Tensor& w
 template <typename T>
 void multiply_part(const Linear& linear, const int64_t* chosen, Range rows, Range columns) {
   static thread_local Scratch packed_memory, sums_memory, address_memory;
-  const auto& [out, x, weight, bias] = linear;
+  const auto& [out, x, weight, bias, x_scales, weight_scales] = linear;
   const int64_t depth = x.width(), row_vectors = Step<T>::packed_vectors(depth);
   const int64_t count = rows.end - rows.begin, passes = ceil_div(count, kTileRows);
 
@@ -78,12 +78,14 @@ void multiply_part(const Linear& linear, const int64_t* chosen, Range rows, Rang
   const int64_t block_size =
       passes == 1 ? kStreamedRows : round_up(ceil_div(block_bytes, (depth + 1) * sizeof(T)), kColumnGrain);
   const int64_t stride = round_up(block_size + 4, kLanes);
-  float* sums = sums_memory.get<float>((kTileRows + 1) * stride);
-  float* biases = sums + kTileRows * stride;
+  float* sums = sums_memory.get<float>((kTileRows + 2) * stride);
+  float *biases = sums + kTileRows * stride, *scales = biases + stride;
 
   for (int64_t first = columns.begin; first < columns.end; first += block_size) {
     const int64_t width = std::min(block_size, columns.end - first);
     if (bias) widen(bias.dtype, bias.at(first), width, biases);
+    for (int64_t i = 0; weight_scales && i < width; ++i)
+      scales[i] = read_float(weight_scales.dtype, weight_scales.at(first + i));
     for (int64_t pass = 0; pass < passes; ++pass) {
       const int64_t top = pass * kTileRows, height = std::min<int64_t>(kTileRows, count - top);
       with_tile_rows(height, [&](auto tile_rows) {
@@ -94,6 +96,12 @@ void multiply_part(const Linear& linear, const int64_t* chosen, Range rows, Rang
       });
       for (int64_t row = 0; row < height; ++row) {
         float* totals = sums + row * stride;
+        if (x_scales) {
+          const int64_t index = rows.begin + top + row;
+          const float scale = read_float(x_scales.dtype, x_scales.row(chosen ? chosen[index] : index));
+          for (int64_t i = 0; i < width; i += kLanes)
+            store(totals + i, load(totals + i) * scale * load(scales + i));
+        }
         for (int64_t i = 0; bias && i < width; i += kLanes)
           store(totals + i, load(totals + i) + load(biases + i));
         narrow(totals, width, out.dtype, out_rows[top + row] + first * size_of(out.dtype));
@@ -113,24 +121,41 @@ void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& 
   const Range columns = split(width, team.rank % column_parts, column_parts, kColumnGrain);
   const Range rows = split(count, team.rank / column_parts, row_parts, kTileRows);
   const int64_t batch = round_up(ceil_div(kPackedBytes, 4 * linear.x.width() + 64), kTileRows);
-  with_float_type(linear.x.dtype, [&](auto type) {
+  const auto multiply_as = [&](auto type) {
     for (int64_t top = rows.begin; top < rows.end; top += batch) {
       multiply_part<decltype(type)>(linear, chosen, {top, std::min(top + batch, rows.end)}, columns);
     }
-  });
+  };
+  linear.x.dtype == DType::kInt8 ? multiply_as(int8_t()) : with_float_type(linear.x.dtype, multiply_as);
 }
 
-ASCEND_KERNEL(linear) {
-  const auto& tensors = arguments.tensors;
-  const Linear linear{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3)};
-  const auto& [out, x, weight, bias] = linear;
-  require_float_rows(out, x, weight);
-  require(weight.rank() == 2 && weight.dtype == x.dtype && weight.width() == x.width(),
+void Linear::check() const {
+  require_float_rows(out);
+  require(x.holds_rows() && weight.holds_rows() && weight.rank() == 2 && weight.dtype == x.dtype &&
+              weight.width() == x.width(),
           "linear: the weight does not fit the input");
   require(out.rows() == x.rows() && out.width() == weight.rows(), "linear: wrong output shape");
   require(!bias || (bias.holds_float_rows() && bias.sizes == std::vector{out.width()}), "linear: wrong bias");
+  if (x.dtype != DType::kInt8)
+    return require(x.holds_float_rows() && !x_scales && !weight_scales, "linear: wrong dtype");
+  require(x_scales.holds_float_rows() && x_scales.width() == 1 && x_scales.rows() == x.rows() &&
+              weight_scales && weight_scales.dtype <= DType::kHalf &&
+              weight_scales.sizes == std::vector{out.width()},
+          "linear: expected a scale for each row of the input and of the weight");
+}
 
-  return [linear](Team& team) { multiply(linear, linear.x.rows(), nullptr, team); };
+// Takes x and its scales, then an output, a weight, a bias and scales for each projection of it.
+ASCEND_KERNEL(linear) {
+  const auto& tensors = arguments.tensors;
+  std::vector<Linear> projections;
+  for (size_t first = 2; first < tensors.size(); first += 4) {
+    projections.push_back({tensors.at(first), tensors[0], tensors.at(first + 1), tensors.at(first + 2),
+                           tensors[1], tensors.at(first + 3)});
+    projections.back().check();
+  }
+  return [projections](Team& team) {
+    for (const Linear& linear : projections) multiply(linear, linear.x.rows(), nullptr, team);
+  };
 }
 
 }  // namespace ascend

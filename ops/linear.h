@@ -7,6 +7,9 @@ namespace ascend {
 
 struct Linear {
   Tensor out, x, weight, bias;
+  Tensor x_scales, weight_scales;  // of int8 operands: one for each row of x, and of the weight
+
+  void check() const;
 };
 
 // Computes `count` rows of out: those that `chosen` lists, or the first ones. Threads do not wait for each

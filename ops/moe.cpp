@@ -5,20 +5,24 @@
 
 namespace ascend {
 
-// out[token, choice] = x[token, choice] @ weights[experts[token, choice]].T
+// out[token, choice] = x[token, choice] @ weights[experts[token, choice]].T, with that expert's bias and
+// scales
 ASCEND_KERNEL(expert_linear) {
   const auto& tensors = arguments.tensors;
   const Tensor &out = tensors.at(0), &x = tensors.at(1), &weights = tensors.at(2), &experts = tensors.at(3);
-  require_float_rows(out, x, weights);
-  require(experts.holds_integers(2) && weights.rank() == 3 && weights.dtype == x.dtype,
-          "moe: wrong experts or weights");
+  const Tensor &biases = tensors.at(4), &x_scales = tensors.at(5), &scales = tensors.at(6);
+  require(experts.holds_integers(2) && weights.rank() == 3, "moe: wrong experts or weights");
   const int64_t tokens = experts.sizes[0], choices = experts.sizes[1];
-  require(x.sizes == std::vector{tokens, choices, weights.sizes[2]} &&
-              out.sizes == std::vector{tokens, choices, weights.sizes[1]},
-          "moe: the weights do not fit the input");
-  Tensor first_weight = weights;
-  first_weight.sizes.erase(first_weight.sizes.begin());
-  first_weight.strides.erase(first_weight.strides.begin());
+  require(x.sizes == std::vector{tokens, choices, weights.sizes[2]}, "moe: the weights do not fit the input");
+  for (const Tensor* each : {&biases, &scales}) {
+    require(!*each || each->sizes == std::vector{weights.sizes[0], weights.sizes[1]},
+            "moe: wrong biases or scales");
+  }
+  const auto through = [=](int64_t expert) {
+    return Linear{
+        out, x, weights.select(0, expert), biases.select(0, expert), x_scales, scales.select(0, expert)};
+  };
+  through(0).check();
 
   return [=](Team& team) {
     std::vector<std::vector<int64_t>> rows_of(weights.sizes[0]);
@@ -27,10 +31,9 @@ ASCEND_KERNEL(expert_linear) {
       require_index(expert, 0, weights.sizes[0], "expert");
       rows_of[expert].push_back(row);
     }
-    Linear linear{out, x, first_weight, {}};
     for (int64_t expert = 0; expert < weights.sizes[0]; ++expert) {
-      linear.weight.data = weights.at(expert);
-      multiply(linear, rows_of[expert].size(), rows_of[expert].data(), team);
+      const auto& rows = rows_of[expert];
+      if (!rows.empty()) multiply(through(expert), rows.size(), rows.data(), team);
     }
   };
 }

@@ -1,5 +1,6 @@
 // The write to a paged KV cache, and attention over one. All metadata is read from memory at each run,
 // and checked before anything is written.
+#include <cmath>
 #include <cstring>
 
 #include "attend.h"
@@ -67,12 +68,13 @@ void read_sequences(const Attention& attention, const Tensor& lengths, const Ten
   }
 }
 
-void zero_padding_rows(const Tensor& out, const std::vector<Sequence>& sequences) {
+void clear_padding_rows(const Tensor& out, const Tensor& log_sums, const std::vector<Sequence>& sequences) {
   int64_t token = 0;
   const auto zero_until = [&](int64_t end) {
     for (; token < end; ++token) {
       for (int64_t head = 0; head < out.sizes[2]; ++head) {
         std::memset(out.at(0, token, head), 0, out.width() * size_of(out.dtype));
+        if (log_sums) *reinterpret_cast<float*>(log_sums.at(0, token, head)) = -INFINITY;
       }
     }
   };
@@ -94,8 +96,8 @@ ASCEND_KERNEL(kv_write) {
 
 ASCEND_KERNEL(paged_attention) {
   const auto& tensors = arguments.tensors;
-  Attention attention{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), {},
-                      tensors.at(4), tensors.at(5)};
+  Attention attention{tensors.at(0), tensors.at(1), tensors.at(2),  tensors.at(3),  {},
+                      tensors.at(4), tensors.at(5), tensors.at(11), tensors.at(12), tensors.at(13)};
   const Tensor &lengths = tensors.at(6), &query_starts = tensors.at(7);
   const CacheWrite write{attention.keys, attention.values, tensors.at(8), tensors.at(9), tensors.at(10)};
   attention.scale = arguments.scalars.at(0);
@@ -123,7 +125,7 @@ ASCEND_KERNEL(paged_attention) {
       write.run(team);
       team.barrier();
     }
-    if (team.rank == 0) zero_padding_rows(attention.out, sequences);
+    if (team.rank == 0) clear_padding_rows(attention.out, attention.log_sums, sequences);
     attend(attention, sequences, team);
   };
 }

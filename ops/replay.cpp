@@ -14,7 +14,8 @@ using Operands = std::vector<std::optional<at::Tensor>>;
 DType dtype_of(const at::Tensor& tensor) {
   static const std::map<at::ScalarType, DType> kDTypes = {
       {at::kFloat, DType::kFloat}, {at::kBFloat16, DType::kBFloat16}, {at::kHalf, DType::kHalf},
-      {at::kInt, DType::kInt32},   {at::kLong, DType::kInt64},        {at::kBool, DType::kBool}};
+      {at::kInt, DType::kInt32},   {at::kLong, DType::kInt64},        {at::kBool, DType::kBool},
+      {at::kChar, DType::kInt8}};
   const auto found = kDTypes.find(tensor.scalar_type());
   TORCH_CHECK_TYPE(found != kDTypes.end(), "the CPU kernels do not take ", tensor.scalar_type());
   return found->second;
@@ -34,10 +35,19 @@ Task prepare(const std::string& kernel, const Operands& operands, std::vector<do
   return find_kernel(kernel)(arguments);
 }
 
+int64_t bytes_of(const Operands& operands) {
+  int64_t bytes = 0;
+  for (const auto& operand : operands) bytes += operand ? operand->nbytes() : 0;
+  return bytes;
+}
+
+// Waking a second thread takes longer than a small kernel does.
+int threads_for(int64_t bytes) { return bytes < (48 << 10) ? 1 : at::get_num_threads(); }
+
 void launch(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
   const Task task = prepare(kernel, operands, std::move(scalars));
   py::gil_scoped_release released;
-  run(&task, 1, at::get_num_threads());
+  run(&task, 1, threads_for(bytes_of(operands)));
 }
 
 // A call through the dispatcher. Its results, if any are wanted, are copied to where the recording had them.
@@ -75,6 +85,7 @@ class Tape {
   void add_kernel(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
     if (segments_.empty() || !segments_.back().calls.empty()) segments_.emplace_back();
     segments_.back().tasks.push_back(prepare(kernel, operands, std::move(scalars)));
+    segments_.back().bytes += bytes_of(operands);
   }
 
   void add_operator(const std::string& name, const std::string& overload, const py::args& args,
@@ -96,7 +107,7 @@ class Tape {
     const c10::InferenceMode no_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     for (const Segment& segment : segments_) {
-      if (!segment.tasks.empty()) run(segment.tasks.data(), segment.tasks.size(), at::get_num_threads());
+      if (!segment.tasks.empty()) run(segment.tasks.data(), segment.tasks.size(), threads_for(segment.bytes));
       for (const auto& call : segment.calls) call();
     }
   }
@@ -105,6 +116,7 @@ class Tape {
   // Kernels that follow each other share one parallel region.
   struct Segment {
     std::vector<Task> tasks;
+    int64_t bytes = 0;
     std::vector<std::function<void()>> calls;
   };
 

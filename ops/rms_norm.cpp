@@ -1,15 +1,16 @@
 // RMSNorm over the last dimension, after an optional residual add.
 #include "norm.h"
+#include "quantize.h"
 
 namespace ascend {
 
 ASCEND_KERNEL(rms_norm) {
   const auto& tensors = arguments.tensors;
-  const Tensor &out = tensors.at(0), &total = tensors.at(1);
+  const Tensor& total = tensors.at(1);
   const Tensor &x = tensors.at(2), &residual = tensors.at(3), &weight = tensors.at(4);
   const float eps = arguments.scalars.at(0), weight_offset = arguments.scalars.at(1);
-  require_float_rows(out, x);
-  require(out.sizes == x.sizes, "rms_norm: wrong output shape");
+  require_float_rows(x);
+  const RowOutput output = RowOutput::of(arguments, x);
   if (residual) {
     require_float_rows(residual, total);
     require(residual.sizes == x.sizes && total.sizes == x.sizes, "rms_norm: wrong residual shape");
@@ -33,7 +34,7 @@ ASCEND_KERNEL(rms_norm) {
         narrow(values, width, total.dtype, total.row(row));
       }
       normalise(values, gains, width, eps);
-      narrow(values, width, out.dtype, out.row(row));
+      output.write(row, values, x.dtype);
     }
   };
 }

@@ -4,11 +4,15 @@
 
 namespace ascend {
 
+// As in ascend_compile/ops/rotary.py.
+enum Pairing { kHalves, kNeighbours, kNeighboursToHalves };
+
 ASCEND_KERNEL(rope) {
   const auto& tensors = arguments.tensors;
   const Tensor &out = tensors.at(0), &x = tensors.at(1), &cos = tensors.at(2), &sin = tensors.at(3);
   const Tensor& weight = tensors.at(4);
-  const bool interleaved = arguments.scalars.at(0), normed = arguments.scalars.at(1);
+  const int pairing = arguments.scalars.at(0);
+  const bool normed = arguments.scalars.at(1);
   const float eps = arguments.scalars.at(2), weight_offset = arguments.scalars.at(3);
   require_float_rows(out, x, cos, sin);
   require(out.sizes == x.sizes && sin.sizes == cos.sizes && cos.rows() == x.rows(),
@@ -34,7 +38,12 @@ ASCEND_KERNEL(rope) {
         widen(sin.dtype, loaded_sin = next, rotated, sines);
       widen(x.dtype, x.row(row), width, values);
       if (normed) normalise(values, gains, width, eps);
-      if (interleaved) {
+      if (pairing == kNeighboursToHalves) {
+        for (int64_t i = 0; i < half; ++i)
+          partners[i] = values[2 * i], partners[i + half] = values[2 * i + 1];
+        std::copy_n(partners, rotated, values);
+      }
+      if (pairing == kNeighbours) {
         for (int64_t i = 0; i < rotated; i += 2) partners[i] = -values[i + 1], partners[i + 1] = values[i];
       } else {
         for (int64_t i = 0; i < half; ++i) partners[i] = -values[i + half], partners[i + half] = values[i];

@@ -35,6 +35,8 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Words = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
 using Quad = float __attribute__((vector_size(16)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -96,6 +98,29 @@ constexpr bool kHasPairDot = false;
 Vec add_pair_dot(Vec sum, Vec a, Vec b);
 #endif
 
+ASCEND_INLINE Words load_words(const int8_t* source) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_cvtepi8_epi16(read_as<__m256i>(source));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepi8_epi16(read_as<__m128i>(source));
+#else
+  return __builtin_convertvector(read_as<Bytes>(source), Words);
+#endif
+}
+
+// For each lane, the dot product of its two pairs of 16-bit integers.
+ASCEND_INLINE Ints word_pair_dot(Words a, Words b) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  // The words are widened bytes, so their products fit.
+  const Bits products = (Bits)(a * b);
+  return ((Ints)(products << 16) >> 16) + ((Ints)products >> 16);
+#endif
+}
+
 ASCEND_INLINE Quad fold(Vec values) {
   Quad sum = read_as<Quad>(&values);
   for (int lane = 4; lane < kLanes; lane += 4) {
@@ -140,6 +165,12 @@ ASCEND_INLINE void with_float_type(DType dtype, Body&& body) {
   if (dtype == DType::kBFloat16) return body(BFloat16());
   if (dtype == DType::kHalf) return body(Half());
   body(float());
+}
+
+inline float read_float(DType dtype, const char* address) {
+  float value;
+  with_float_type(dtype, [&](auto type) { value = *reinterpret_cast<const decltype(type)*>(address); });
+  return value;
 }
 
 // Copies `count` values to floats, and zeroes the rest of the last vector.

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -103,3 +104,20 @@ def test_verify_passes_a_right_kernel_and_names_a_wrong_one(monkeypatch):
         RuntimeError, match=r"lowered to quick_gelu \(.*test_interface.py:\d+\), differs from the reference"
     ):
         compiled(quick_gelu, verify=True)(x)
+
+
+def test_the_page_draws_one_layer_for_each_pass_and_names_stay_text():
+    layers = torch.nn.ModuleList(torch.nn.Sequential(torch.nn.RMSNorm(8), torch.nn.Linear(8, 8)) for _ in range(3))
+    model = torch.nn.ModuleDict({"<script>x</script>": layers})
+
+    def forward(x):
+        for layer in model["<script>x</script>"]:
+            x = layer(x)
+        return x
+
+    report = ascend_compile.explain(forward)(torch.randn(2, 8))
+    page = report.to_html()
+    assert "<script" not in page and "&lt;script&gt;" in page
+    assert re.search(r"\.2, rms_norm: \d+ launches before, 2 after", page)
+    # Each norm moves x twice and its weight; each product those, a bias and a matrix.
+    assert report.to_dict()["bytes_moved"]["after"] == 3 * 4 * ((16 + 16 + 8) + (16 + 16 + 8 + 64))

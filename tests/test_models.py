@@ -1,6 +1,7 @@
 """Whole models through torch.compile."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import transformers
 
 import ascend_compile
 from examples import gpt_fast
-from tests.models import randomise_norms, tiny
+from tests.models import randomise_norms, tiny, tiny_qwen2_vl
 from tests.support import assert_as_accurate, compiled, counting, in_float64, run
 
 LLAMA_FUSIONS = {"rms_norm": 5, "add_rms_norm": 4, "rope": 4, "gated_activation": 2, "attention_kv_write": 2}
@@ -21,10 +22,10 @@ def decode(forward, model, tokens):
     return torch.cat([forward(tokens[:, [step]], cache=cache).logits for step in range(4, tokens.shape[1])], dim=1)
 
 
-def decode_report(model, **options):
+def decode_report(model, batch=1, **options):
     cache = transformers.StaticCache(config=model.config, max_cache_len=16)
-    model(torch.tensor([[5, 6, 7]]), cache=cache)
-    return ascend_compile.explain(model, options)(torch.tensor([[8]]), cache=cache).to_dict()
+    model(torch.tensor([[5, 6, 7]] * batch), cache=cache)
+    return ascend_compile.explain(model, options)(torch.tensor([[8]] * batch), cache=cache).to_dict()
 
 
 @pytest.mark.parametrize(("dtype", "attention"), [(torch.float32, "sdpa"), (torch.bfloat16, "eager")])
@@ -40,7 +41,7 @@ def test_a_transformers_decode_step_fuses_and_replays_at_every_length(dtype, att
 
 
 _QWEN3 = {**LLAMA_FUSIONS, "rms_norm": 9, "qk_norm_rope": 4}
-_DEEPSEEK = {"add_rms_norm": 4, "rope": 4, "gated_activation": 3, "mla_absorb": 2, "moe": 1}
+_DEEPSEEK = {"add_rms_norm": 4, "rope": 4, "gated_activation": 3, "mla_absorb": 2, "mla_prolog": 2, "moe": 1}
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 1e4,
@@ -79,6 +80,20 @@ def test_a_clip_vision_tower_fuses_its_quick_gelu():
     result = run(lambda pixels: tower(pixels).last_hidden_state, pixels)
     assert result.fused == {"quick_gelu": 2} and result.report["fallbacks"] == []
     torch.testing.assert_close(result.output, tower(pixels).last_hidden_state, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_qwen2_vl_fuses_its_tower_and_its_language_model():
+    model, inputs = tiny_qwen2_vl()
+    report = ascend_compile.explain(model)(**inputs).to_dict()
+    # A host read breaks the graph inside each block of the tower, so the blocks share their graphs.
+    tower = {"quick_gelu": 1, "rope": 2}
+    assert Counter(report["fused"]) == Counter(tower) + Counter(
+        {"rms_norm": 5, "add_rms_norm": 4, "rope": 4, "gated_activation": 2}
+    )
+    torch.testing.assert_close(
+        compiled(model, fullgraph=False)(**inputs).logits, model(**inputs).logits, rtol=1e-4, atol=1e-4
+    )
 
 
 def test_a_gpt_fast_decode_step_fuses_and_replays_at_every_length():

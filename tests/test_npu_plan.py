@@ -5,9 +5,11 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 import ascend_compile
 from ascend_compile import cli, ops
+from ascend_compile.integrations.hub import explain_decode
 from ascend_compile.targets.cpu import kernels
 from tests.models import tiny
 from tests.paged_llama import PagedLlama
@@ -97,3 +99,23 @@ def test_the_doctor_finds_a_wrong_kernel_and_a_missing_card(capsys, monkeypatch)
     assert "| quick_gelu | quick_gelu | FAILED |" in capsys.readouterr().out
     assert cli.main(["doctor", "--target", "npu"]) == 2
     assert "No NPU was found" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("family", "most"), [("llama", 11), pytest.param("qwen3", 13, marks=pytest.mark.slow)])
+def test_under_freeze_weights_a_transformers_layer_needs_few_launches(family, most):
+    models = [tiny(family, torch.bfloat16, head_dim=128, num_hidden_layers=layers) for layers in (2, 3)]
+    one, two = (decode_report(model, batch=2, target="npu", freeze_weights=True) for model in models)
+    assert two["launches"]["after"] - one["launches"]["after"] <= most
+    assert two["routes"]["joint_matmul"] == 6 and two["bytes_moved"]["after"] < two["bytes_moved"]["before"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["A2", "A3"])
+@pytest.mark.parametrize(("frozen", "route"), [(True, "mla_prolog_v3"), (False, "kv_rmsnorm_rope_cache")])
+def test_nothing_of_deepseek_v3_is_refused_at_real_sizes(chip, frozen, route, tmp_path):
+    transformers.DeepseekV3Config(num_hidden_layers=2, first_k_dense_replace=1).save_pretrained(tmp_path)
+    options = {"target": "npu", "chip": chip, "freeze_weights": frozen}
+    report = explain_decode(str(tmp_path), options, batch=2, context=2048, dtype=torch.bfloat16).to_dict()
+    assert report["refused"] == report["fallbacks"] == [] and report["routes"][route] == 2
+    # 16 of 256 experts are read, beside about 1.7 billion other weights.
+    assert 3e9 < report["bytes_moved"]["after"] < 6e9

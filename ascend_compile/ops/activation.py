@@ -19,6 +19,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(QUICK_GELU_SLOPE * x),
 }
 
+CLAMPED_SWIGLU = "swigluoai"
+"""gpt-oss's gate, which only experts have: see `clamped_swiglu`."""
+GATES = (*ACTIVATIONS, CLAMPED_SWIGLU)
+
+
+def clamped_swiglu(x: Tensor) -> Tensor:
+    """Gates and their factors alternate along the last dimension."""
+    return ACTIVATIONS["quick_gelu"](x[..., ::2].clamp(max=7)) * (x[..., 1::2].clamp(-7, 7) + 1)
+
 
 def _quick_gelu_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     yield (3 * torch.randn(2, 5, 96, dtype=dtype),)

@@ -1,6 +1,6 @@
 """Attention over dense keys and values, as in a model with a static cache or with none."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -44,6 +44,29 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
     return _result(query, value).copy_(attended)
 
 
+def _dense_write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    return (args[1:6] for args in _write_samples(dtype))
+
+
+@op(
+    fake=lambda *_: None,
+    samples=_dense_write_samples,
+    writes=("key_cache", "value_cache"),
+    key_cache="B H L D",
+    value_cache="B H L Dv",
+    positions="W",
+)
+def dense_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, positions: Tensor) -> None:
+    """Write key and value at `positions` of the caches."""
+    key_cache.index_copy_(2, positions.long(), key)
+    value_cache.index_copy_(2, positions.long(), value)
+
+
+def _write_then_attend(run: Callable[..., Any], query: Tensor, *args: Any) -> Any:
+    run(dense_write, *args[:5])
+    return run(attention, query, *args[2:4], *args[5:])
+
+
 def _write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     for positions in (torch.tensor([19]), torch.arange(3, 8)):
         query, key, value = (torch.randn(2, heads, len(positions), 64, dtype=dtype) for heads in (4, 2, 2))
@@ -55,6 +78,7 @@ def _write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 @op(
     fake=lambda query, key, value, *_: _result(query, value),
     samples=_write_samples,
+    steps=_write_then_attend,
     writes=("key_cache", "value_cache"),
     query="B N S D",
     key_cache="B H L D",
@@ -72,8 +96,7 @@ def attention_kv_write(
     scale: float,
     causal: bool,
 ) -> Tensor:
-    """Write key and value at `positions` of the caches, then attend to the caches."""
-    key_cache.index_copy_(2, positions.long(), key)
-    value_cache.index_copy_(2, positions.long(), value)
+    """`dense_write`, then `attention` to the caches."""
+    dense_write.reference(key, value, key_cache, value_cache, positions)
     attended: Tensor = attention.reference(query, key_cache, value_cache, mask, scale, causal)
     return attended

@@ -34,9 +34,10 @@ class Op:
         samples: Samples,
         writes: tuple[str, ...],
         real_rows: Callable[..., Any],
+        steps: Callable[..., Any] | None,
         shapes: Mapping[str, str],
     ) -> None:
-        self.real_rows = real_rows
+        self.real_rows, self.steps = real_rows, steps
         self.name = reference.__name__
         self.reference, self.fake, self.samples, self.writes, self.shapes = reference, fake, samples, writes, shapes
         self.parameters = list(inspect.signature(reference).parameters)
@@ -90,14 +91,24 @@ def op(
     samples: Samples,
     writes: tuple[str, ...] = (),
     real_rows: Callable[..., Any] = lambda *_: ...,
+    steps: Callable[..., Any] | None = None,
     **shapes: str,
 ) -> Callable[[Callable[..., Any]], Op]:
     """Make an op of its reference.
 
     `real_rows` gives the index of the results' rows that are not padding. `shapes` names each tensor's
-    dimensions, for targets to state their limits in.
+    dimensions, for targets to state their limits in. `steps(run, *args)` spells a fusion as calls of
+    `run(op, *args)`, for a target that has no kernel for the whole.
     """
-    return lambda reference: Op(reference, fake, samples, writes, real_rows, shapes)
+    return lambda reference: Op(reference, fake, samples, writes, real_rows, steps, shapes)
+
+
+def run_reference(step: Op, *args: Any) -> Any:
+    return step.reference(*args)
+
+
+def run_fake(step: Op, *args: Any) -> Any:
+    return step.fake(*args)
 
 
 def like_input(x: Tensor, *_: Any) -> Tensor:
@@ -121,7 +132,8 @@ class Call:
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.args[0].dtype
+        """That of the floats it takes, or of those it makes from integers."""
+        dtype: torch.dtype = self["dtype"] if "dtype" in self.op.parameters else self.args[0].dtype
         return dtype
 
     def sizes(self) -> dict[str, Any]:

@@ -23,3 +23,46 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x @ weight.T + bias."""
     return F.linear(wide(x), wide(weight), None if bias is None else wide(bias)).to(x.dtype).contiguous()
+
+
+def _joint_result(x: Tensor, first: Tensor, second: Tensor, third: Tensor | None, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], sum(each.shape[0] for each in (first, second, third) if each is not None)))
+
+
+def _joint_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    x, widths = torch.randn(2, 3, 70, dtype=dtype), (48, 16, 21)
+    weights, biases = ([torch.randn(width, *rest, dtype=dtype) for width in widths] for rest in ([70], []))
+    yield x, *weights, *biases, True
+    yield x[0, :1], *weights[:2], None, None, None, None, True
+
+
+@op(fake=_joint_result, samples=_joint_samples, x="... K")
+def joint_linear(
+    x: Tensor,
+    first: Tensor,
+    second: Tensor,
+    third: Tensor | None,
+    first_bias: Tensor | None,
+    second_bias: Tensor | None,
+    third_bias: Tensor | None,
+    frozen: bool,
+) -> Tensor:
+    """Two or three `linear`s of x, side by side. All have a bias, or none. A target may copy `frozen` weights."""
+    parts = zip((first, second, third), (first_bias, second_bias, third_bias), strict=True)
+    return torch.cat([linear.reference(x, weight, bias) for weight, bias in parts if weight is not None], dim=-1)
+
+
+def _head_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    yield torch.randn(5, 4, 32, dtype=dtype), torch.randn(4, 32, 80, dtype=dtype)
+    yield torch.randn(2, 1, 3, 70, dtype=dtype), torch.randn(3, 21, 70, dtype=dtype).mT
+
+
+@op(
+    fake=lambda x, weights: x.new_empty((*x.shape[:-1], weights.shape[-1])),
+    samples=_head_samples,
+    x="... N K",
+    weights="N K M",
+)
+def head_linear(x: Tensor, weights: Tensor) -> Tensor:
+    """Each head of x times a matrix of its own."""
+    return torch.einsum("...nk,nkm->...nm", wide(x), wide(weights)).to(x.dtype).contiguous()

@@ -89,10 +89,13 @@ def kv_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor,
     value_cache[blocks, offsets] = value[real]
 
 
-def _real_tokens(*args: Any) -> Tensor:
-    lengths, query_starts = args[-7:-5]
+def real_tokens(lengths: Tensor, query_starts: Tensor) -> Tensor:
     counts = query_starts[: len(lengths) + 1].diff()
     return (lengths > 0).repeat_interleave(counts).nonzero().flatten() + query_starts[0]
+
+
+def _real_tokens(*args: Any) -> Tensor:
+    return real_tokens(*args[-7:-5])
 
 
 def _result(query: Tensor, value_cache: Tensor) -> Tensor:

@@ -1,11 +1,15 @@
 """The passes, and the order in which the rules run."""
 
+from collections.abc import Callable
+
 from ascend_compile.passes import (
     attention,
     gated_activation,
     linear,
     mla,
+    mla_prolog,
     moe,
+    quantization,
     quick_gelu,
     rms_norm,
     rope,
@@ -18,6 +22,7 @@ from ascend_compile.rewrite.nodes import source_line
 from ascend_compile.rewrite.rule import apply_rule
 from ascend_compile.rewrite.verify import Verifier
 
+_TIDYING = "canonicalising"
 _RECOGNISE = (
     *vendor_forms.RULES,
     linear.linear,
@@ -28,29 +33,48 @@ _RECOGNISE = (
     rope.rope_of_complex_pairs,
     attention.attention,
 )
-_FUSE = (gated_activation.gated_activation, rms_norm.add_rms_norm, rope.partial_rope, attention.grouped_heads)
-_FUSE_FURTHER = (rope.qk_norm_rope, attention.dense_kv_write, attention.paged_kv_write, mla.mla_absorb, moe.moe)
+_FUSE = (
+    gated_activation.gated_activation,
+    rms_norm.add_rms_norm,
+    rope.partial_rope,
+    attention.grouped_heads,
+    quantization.quantize,
+    quantization.int8_linear,
+)
+_FUSE_FURTHER = (
+    rope.qk_norm_rope,
+    attention.dense_kv_write,
+    attention.paged_kv_write,
+    mla.mla_absorb,
+    moe.moe,
+    quantization.norm_quant,
+    quantization.activation_quant,
+)
+_JOIN = (mla_prolog.mla_prolog, linear.joint_linear, linear.gate_of_joint_projection)
 
 # The graph is tidied before each stage. Sharing equal values can hide a formula, whose inner value is then
 # another's too, or reveal one, whose operand was computed twice. So single ops are sought both before and after.
-STAGES = (_RECOGNISE, _RECOGNISE, _FUSE, _FUSE_FURTHER)
+STAGES = (_RECOGNISE, _RECOGNISE, _FUSE, _FUSE_FURTHER, _JOIN)
 RULE_NAMES = tuple(dict.fromkeys(rule.name for stage in STAGES for rule in stage))
 
 
-def fuse(context: Context, disabled: tuple[str, ...], report: Report) -> None:
-    """Apply every rule that is not disabled to a functional graph."""
+def fuse(context: Context, disabled: tuple[str, ...], report: Report, watch: Callable[[str], None]) -> None:
+    """Apply every rule that is not disabled to a functional graph. `watch` is told the name of each change."""
     verifier = Verifier(context.graph)
     for index, stage in enumerate(STAGES):
         canonicalise(context, share_arithmetic=index > 0)
+        watch(_TIDYING)
         for rule in stage:
             if rule.name in disabled:
                 continue
             outcome = apply_rule(rule, context)
             if outcome.fired:
                 verifier.check(rule.name)
+                watch(rule.name)
             if rule.counted:
                 report.fused.update([rule.name] * outcome.fired)
             if rule.counted and index > 0:
                 report.refused += [Refusal(rule.name, reason, source_line(node)) for node, reason in outcome.refused]
     canonicalise(context, share_arithmetic=True)
-    verifier.check("canonicalising")
+    verifier.check(_TIDYING)
+    watch(_TIDYING)

@@ -7,9 +7,10 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
+from ascend_compile.passes.cache_writes import operands_of_writes, write_of
 from ascend_compile.passes.formulas import reshape
 from ascend_compile.rewrite.emit import Emit, Refused, require
-from ascend_compile.rewrite.nodes import arguments, calls, fake, operand, tensor
+from ascend_compile.rewrite.nodes import calls, fake, operand, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Scalar, Value
 from ascend_compile.rewrite.rule import rule
 from ascend_compile.rewrite.sizes import inverse, is_one
@@ -89,32 +90,8 @@ def grouped_heads(emit: Emit, call: Node, key: Node, key_copies: Node, value: No
 
 
 def _written(name: str) -> Pattern:
-    write = (Call(aten.index_copy.default) | Call(aten.index_put.default) | Call(aten.slice_scatter.default)).named(
-        name
-    )
+    write = write_of().named(name)
     return write | Call(aten.permute.default, write, Argument("order"))
-
-
-def _parts_of_write(emit: Emit, write: Node) -> tuple[Node, int, Any, Node]:
-    """The cache, the dimension written along, the positions (a node or a range) and the new values."""
-    if calls(write, aten.index_copy.default):
-        cache, dim, positions, fresh = arguments(write)
-    elif calls(write, aten.index_put.default):
-        cache, indices, fresh, accumulate = arguments(write)
-        require(not accumulate, "the write adds to the cache")
-        given = [dim for dim, index in enumerate(indices) if index is not None]
-        require(len(given) == 1, "the write indexes more than the token dimension")
-        dim, positions = given[0], indices[given[0]]
-        # Assignment drops the value's leading dimensions of size 1.
-        fresh = emit.reshape(fresh, [1, 1, 1, 1, *tensor(fresh).shape][-4:])
-    else:
-        cache, fresh, dim, start, _, step = arguments(write)
-        start = 0 if start is None else start
-        require(not isinstance(start, Node) and emit.sizes.holds(start >= 0) and step == 1, "the slice is irregular")
-        return cache, dim % 4, (start, start + tensor(fresh).shape[dim]), fresh
-    indices = tensor(positions)
-    require(indices.dim() == 1 and indices.dtype in (torch.int32, torch.int64), "the positions are not a vector")
-    return cache, dim % 4, positions, fresh
 
 
 @rule(
@@ -123,26 +100,10 @@ def _parts_of_write(emit: Emit, write: Node) -> tuple[Node, int, Any, Node]:
 )
 def dense_kv_write(emit: Emit, call: Node, keys: Node, values: Node, order: list[int] | None) -> Node:
     query, read_keys, read_values, *rest = call.args
-    require(keys is not values, "the keys and the values are one tensor")
     require(calls(read_keys, aten.permute.default) == calls(read_values, aten.permute.default), "the layouts differ")
     order = order or [0, 1, 2, 3]
-    key_cache, dim, positions, key = _parts_of_write(emit, keys)
-    value_cache, value_dim, value_positions, value = _parts_of_write(emit, values)
-    require(dim == value_dim == order[2], "the write is not along the token dimension")
-    if isinstance(positions, tuple) and isinstance(value_positions, tuple):
-        require(emit.sizes.equal(positions, value_positions), "keys and values are written at different positions")
-        positions = emit(aten.arange.start, *positions, device=tensor(key_cache).device)
-    else:
-        require(positions is value_positions, "keys and values are written at different positions")
-    if calls(keys, aten.index_put.default):
-        # Indexing counts negative positions from the end; the op, like index_copy, takes none.
-        from_end = emit(aten.add.Tensor, positions, tensor(key_cache).shape[dim])
-        positions = emit(aten.where.self, emit(aten.lt.Scalar, positions, 0), from_end, positions)
-    for cache, fresh in fake(((key_cache, key), (value_cache, value))):
-        fits = emit.sizes.equal(fresh.shape, (*cache.shape[:dim], tensor(positions).shape[0], *cache.shape[dim + 1 :]))
-        require(fits, "the new values broadcast")
-        require(fresh.dtype == cache.dtype == fake(query).dtype, "the cache's dtype is not the query's")
-    head_major = [emit.permute(each, order) for each in (key, value, key_cache, value_cache)]
+    *written, positions = operands_of_writes(emit, keys, values, order[2], fake(query).dtype)
+    head_major = [emit.permute(each, order) for each in written]
     attended, *caches = emit.unpack(emit(ops.attention_kv_write, query, *head_major, positions, *rest))
     for write, cache in zip((keys, values), caches, strict=True):
         emit.replace(write, emit.permute(cache, inverse(order)))

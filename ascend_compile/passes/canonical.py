@@ -5,6 +5,7 @@ Views become reshape, permute, slice, select and expand, with dimensions counted
 
 import operator
 from collections.abc import Callable, Hashable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -145,7 +146,35 @@ def _slice(node: Node, x: Node, dim: int, start: Any, end: Any, step: Any) -> No
     if all(isinstance(each, int | None) for each in (size, start, end, step)):
         start, end, step = slice(start, end, step).indices(size)
     _become(node, aten.slice.Tensor, x, dim, start, end, step)
+    if all(isinstance(each, int) for each in (size, start, end)) and step == 1 and not escapes(node):
+        piece = _if_same_kind(node, x) or _piece_of_joined(node, x, dim, start, end)
+        # A copy that only gave the joining its strides is no longer needed.
+        return operand(piece) if piece and calls(piece, aten.clone.default) and not escapes(piece) else piece
     return _if_same_kind(node, x)
+
+
+def _piece_of_joined(node: Node, x: Node, dim: int, start: int, end: int) -> Node | None:
+    """A slice that takes back one of the pieces that x was put together from."""
+    if calls(x, aten.cat.default) and arguments(x)[1] == dim:
+        parts = arguments(x)[0]
+        starts = accumulate((tensor(part).shape[dim] for part in parts if tensor(part).dim() > dim), initial=0)
+        return next(
+            (
+                _if_same_kind(node, part)
+                for part, at in zip(parts, starts, strict=False)
+                if provably_equal([at], [start])
+            ),
+            None,
+        )
+    if calls(x, aten.slice_scatter.default):
+        base, written, written_dim, *place = arguments(x)
+        if written_dim % tensor(x).dim() == dim and all(isinstance(each, int | None) for each in place):
+            first, last, step = slice(*place).indices(plain(tensor(x).shape[dim]))
+            if (first, last, step) == (start, end, 1):
+                return _if_same_kind(node, written)
+            if (end <= first or last <= start) and same_layout(tensor(base), tensor(x)):
+                node.update_arg(0, base)
+    return None
 
 
 @_respells(aten.select.int)

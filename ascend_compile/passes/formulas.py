@@ -32,6 +32,11 @@ def reshape(x: Pattern) -> Pattern:
     return Call(aten.reshape.default, x)
 
 
+def result_of(call: Node, index: int) -> Node | None:
+    """One of a call's several results, if it is used."""
+    return next((user for user in call.users if user.args[1] == index), None)
+
+
 def last_dim_slice(node: Node) -> tuple[Node, Any, Any] | None:
     """The source, start and step of a slice of the last dimension."""
     if not calls(node, aten.slice.Tensor):

@@ -1,11 +1,12 @@
-"""Recognise a product with a transposed weight, where it is not written as F.linear."""
+"""Recognise a product with a transposed weight, and join the projections of one input."""
 
 import torch
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile.rewrite.emit import Emit, require
-from ascend_compile.rewrite.nodes import tensor
+from ascend_compile.passes.formulas import joined_halves
+from ascend_compile.rewrite.emit import Emit, Refused, require
+from ascend_compile.rewrite.nodes import aliases, base_of, calls, is_view, operand, tensor
 from ascend_compile.rewrite.pattern import Argument, Call
 from ascend_compile.rewrite.rule import rule
 
@@ -20,3 +21,42 @@ def linear(emit: Emit, x: Node, weight: Node, bias: Node | None) -> Node:
     require(tensor(x).dtype == tensor(weight).dtype == emit.dtype, "the dtypes differ")
     require(bias is None or emit.sizes.equal(tensor(bias).shape, tensor(weight).shape[:1]), "the bias broadcasts")
     return emit(ops.linear, x, weight, bias)
+
+
+def _joinable(projection: Node) -> bool:
+    """Its weights are there from the start, and its readers are ours, which take rows with gaps between them."""
+    readers = [user for alias in aliases(projection) for user in alias.users if not is_view(user)]
+    weights = [each for each in projection.args[1:] if isinstance(each, Node)]
+    return all(each.op == "placeholder" for each in weights) and all(
+        user.target in ops.OPS and base_of(projection) not in _written_by(user) for user in readers
+    )
+
+
+def _written_by(user: Node) -> list[Node]:
+    return [base_of(operand(user, index)) for index in ops.OPS[user.target].written]
+
+
+@rule(Call(ops.linear.functional, x, ..., bias).named("last"), counted=False)
+def joint_linear(emit: Emit, x: Node, bias: Node | None, last: Node) -> Node:
+    require(last is emit.root and _joinable(last), "its result must be contiguous")
+    siblings = [user for user in x.users if calls(user, last.target) and user.args[0] is x and user < last]
+    alike = sorted(each for each in siblings if (each.args[2] is None) == (bias is None) and _joinable(each))
+    require(alike, "nothing else projects this input")
+    joined = [*alike[-2:], last]
+    weights, biases = ([*(each.args[index] for each in joined), None][:3] for index in (1, 2))
+    whole = emit(ops.joint_linear, x, *weights, *biases, emit.context.is_frozen(*weights, *biases))
+    end = 0
+    for each in joined:
+        start, end = end, end + tensor(each).shape[-1]
+        part = emit(aten.slice.Tensor, whole, tensor(x).dim() - 1, start, end, 1)
+        emit.replace(each, part, any_strides=True)
+    return part
+
+
+@rule(
+    Call(ops.gated_activation.functional, x, Argument("up"), Argument("activation")), name="joint_linear", counted=False
+)
+def gate_of_joint_projection(emit: Emit, x: Node, up: Node | None, activation: str) -> Node:
+    if up is None or not (both := joined_halves(emit, x, up)):
+        raise Refused("the gate and its factor are not the halves of one tensor")
+    return emit(ops.gated_activation, both, None, activation)

@@ -6,7 +6,7 @@ from torch.fx import Node
 from ascend_compile import ops
 from ascend_compile.passes.formulas import last_dim_slice, reshape
 from ascend_compile.rewrite.emit import Emit, require
-from ascend_compile.rewrite.nodes import arguments, calls, tensor
+from ascend_compile.rewrite.nodes import arguments, calls, operand, tensor
 from ascend_compile.rewrite.pattern import Argument, Call
 from ascend_compile.rewrite.rule import rule
 
@@ -55,22 +55,19 @@ def mla_absorb(
         require(equal(places, (3, 3, 0, own, 1, 1)), "the parts are not joined by channel")
     require(equal(tensor(query).shape[:2], (batch, head_count)), "the query has other heads than the key")
     require(len({tensor(each).dtype for each in (query, latent, weight, shared_key, key)}) == 1, "the dtypes differ")
-    # Multiplications for one head. Absorbing also moves fewer bytes, since no key or value is written out.
-    absorbed = tokens * (rank * expanded + length * (2 * rank + shared))
-    as_written = length * (rank * expanded + tokens * (expanded + shared))
-    require(emit.sizes.holds(absorbed < as_written), "with so many new tokens, the expanded form costs less")
+    pays = ops.absorbing_pays(tokens, length, rank, own, shared, value_width)
+    require(emit.sizes.holds(pays), "with so many new tokens, the expanded form costs less")
 
     def channels(x: Node, dim: int, start: int, end: int) -> Node:
         return emit(aten.slice.Tensor, x, dim, start, end, 1)
 
     def by_head(x: Node, matrices: Node) -> Node:
-        rows = emit.reshape(emit.permute(x, (1, 0, 2, 3)), (head_count, batch * tokens, tensor(x).shape[-1]))
-        product = emit(aten.bmm.default, rows, matrices)
-        return emit.permute(emit.reshape(product, (head_count, batch, tokens, tensor(product).shape[-1])), (1, 0, 2, 3))
+        return emit.permute(emit(ops.head_linear, emit.permute(x, (0, 2, 1, 3)), matrices), (0, 2, 1, 3))
 
     up = emit.reshape(weight, (head_count, expanded, rank))
+    queries = by_head(channels(query, 3, 0, own), channels(up, 1, 0, own)), channels(query, 3, own, own + shared)
+    if calls(latent, aten.select.int) and equal(tensor(operand(latent)).shape, (batch, 1, length, rank)):
+        latent = operand(latent)
     latent = emit.reshape(latent, (batch, 1, length, rank))
-    queries = [by_head(channels(query, 3, 0, own), channels(up, 1, 0, own)), channels(query, 3, own, own + shared)]
-    joined = [emit(aten.cat.default, each, 3) for each in (queries, [latent, shared_key])]
-    attended = emit(ops.attention, *joined, latent, *call.args[3:])
+    attended = emit(ops.latent_attention, *queries, latent, shared_key, *call.args[3:])
     return by_head(attended, emit.permute(channels(up, 1, own, expanded), (0, 2, 1)))

@@ -70,7 +70,7 @@ def moe(
     weights = [emit.permute(each, (0, 2, 1)) for each in (gate_up, down)]
     routing = [emit.reshape(each, (tokens, choices)) for each in (experts, shares)]
     require(tensor(x).dtype == emit.dtype or _is_only_rounded(emit.root, tensor(x).dtype), "the sum stays wide")
-    return emit(ops.moe, x, *weights, *routing, activation)
+    return emit(ops.moe, x, *weights, *routing, activation, *ops.PLAIN_EXPERTS)
 
 
 def _is_only_rounded(total: Node, dtype: torch.dtype) -> bool:

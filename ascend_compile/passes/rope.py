@@ -60,13 +60,13 @@ def _unpaired(emit: Emit, paired: Node) -> Node:
     return emit.reshape(source, (*leading, 2 * half))
 
 
-def _rotate(emit: Emit, x: Node, cos: Node, sin: Node, *, interleaved: bool) -> Node:
+def _rotate(emit: Emit, x: Node, cos: Node, sin: Node, pairing: int) -> Node:
     shape = tensor(x).shape
     for table in (tensor(cos), tensor(sin)):
         per_channel = table.dim() > 0 and emit.sizes.holds(table.shape[-1] == shape[-1])
         require(per_channel and emit.sizes.broadcasts(table.shape, shape), "cos and sin do not fit the input")
         require(table.is_floating_point(), f"cos or sin is {table.dtype}")
-    return emit(ops.rope, *emit.promoted(x), cos, sin, interleaved)
+    return emit(ops.rope, *emit.promoted(x), cos, sin, pairing)
 
 
 def for_both_of_a_pair(emit: Emit, table: Node, *, interleaved: bool) -> Node:
@@ -85,7 +85,7 @@ def rope_of_whole_heads(
     source = _split_source(emit, first, second, pairs)
     require(_same_values(emit, source, x), "the rotated operand is not the one that cos multiplies")
     require(emit.sizes.equal(tensor(partners).shape, tensor(x).shape), "the rotated channels change shape")
-    return _rotate(emit, x, cos, sin, interleaved=pairs is not None)
+    return _rotate(emit, x, cos, sin, ops.HALVES if pairs is None else ops.NEIGHBOURS)
 
 
 def _same_values(emit: Emit, first: Node, second: Node) -> bool:
@@ -101,11 +101,12 @@ def rope_of_halves(emit: Emit, first: Node, second: Node, cos: Node, sin: Node, 
     interleaved = pairs is not None
     if not interleaved and _are_even_and_odd(emit, first, second):
         # DeepSeek pairs neighbouring channels, but leaves the results in halves.
-        x = emit(aten.cat.default, [first, second], tensor(first).dim() - 1)
+        x, pairing = unwidened(operand(first)), ops.NEIGHBOURS_TO_HALVES
+        require(emit.sizes.holds(tensor(x).shape[-1] == 2 * tensor(first).shape[-1]), "some channels are left out")
     else:
-        x = _split_source(emit, first, second, pairs)
+        x, pairing = _split_source(emit, first, second, pairs), ops.NEIGHBOURS if interleaved else ops.HALVES
     cos, sin = (for_both_of_a_pair(emit, table, interleaved=interleaved) for table in (cos, sin))
-    rotated = _rotate(emit, x, cos, sin, interleaved=interleaved)
+    rotated = _rotate(emit, x, cos, sin, pairing)
     return emit.reshape(rotated, tensor(emit.root).shape) if interleaved else rotated
 
 
@@ -120,19 +121,19 @@ def rope_of_complex_pairs(emit: Emit, paired: Node, turns: Node, pairs: Node) ->
     parts = emit(aten.view_as_real.default, turns)
     cos, sin = (emit(aten.select.int, parts, tensor(turns).dim(), index) for index in (0, 1))
     cos, sin = (for_both_of_a_pair(emit, table, interleaved=True) for table in (cos, sin))
-    return emit.reshape(_rotate(emit, _unpaired(emit, paired), cos, sin, interleaved=True), tensor(emit.root).shape)
+    return emit.reshape(_rotate(emit, _unpaired(emit, paired), cos, sin, ops.NEIGHBOURS), tensor(emit.root).shape)
 
 
-_rotated = Call(ops.rope.functional, *map(Argument, ("leading", "cos", "sin", "interleaved")))
+_rotated = Call(ops.rope.functional, *map(Argument, ("leading", "cos", "sin", "pairing")))
 
 
 @rule(Call(aten.cat.default, [_rotated, Argument("rest")], where=_along_last), name="rope", counted=False)
-def partial_rope(emit: Emit, leading: Node, rest: Node, cos: Node, sin: Node, interleaved: bool) -> Node:
+def partial_rope(emit: Emit, leading: Node, rest: Node, cos: Node, sin: Node, pairing: int) -> Node:
     head, tail = last_dim_slice(leading), last_dim_slice(rest)
     if head is None or tail is None or head[0] is not tail[0]:
         raise Refused("the parts are not slices of one tensor")
     require(emit.sizes.equal((*head[1:], *tail[1:]), (0, 1, tensor(leading).shape[-1], 1)), "the slices do not adjoin")
-    return emit(ops.rope, *emit.promoted(head[0]), cos, sin, interleaved)
+    return emit(ops.rope, *emit.promoted(head[0]), cos, sin, pairing)
 
 
 _normed = Call(ops.rms_norm.functional, Argument("x")).named("norm")

@@ -1,5 +1,6 @@
-"""Import the operators that torch_npu users and vllm-ascend's layers call directly, to fuse like any other."""
+"""Import the operators that torch_npu users and the layers of vLLM and vllm-ascend call, to fuse like any other."""
 
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,13 @@ from torch.fx import Node
 
 from ascend_compile import ops
 from ascend_compile._torch import OpOverload
+from ascend_compile.passes.formulas import result_of
 from ascend_compile.passes.rope import for_both_of_a_pair
 from ascend_compile.rewrite.emit import Emit, require
 from ascend_compile.rewrite.nodes import arguments, fake, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern
 from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.sizes import is_one
 
 aten = torch.ops.aten
 
@@ -30,10 +33,6 @@ class _Named:
 
 def _first_result(name: str, *args: Any) -> Pattern:
     return Call(operator.getitem, Call(_Named(name), *args).named("call"), 0)
-
-
-def _result(call: Node, index: int) -> Node | None:
-    return next((user for user in call.users if user.args[1] == index), None)
 
 
 def _require_vector(emit: Emit, x: Node, weight: Node) -> None:
@@ -76,7 +75,7 @@ def rms_norm(emit: Emit, call: Node, x: Node, weight: Node, eps: float) -> Node:
 def add_rms_norm(emit: Emit, call: Node, x: Node, residual: Node, weight: Node, eps: float) -> Node:
     _require_vector(emit, x, weight)
     normed, total = emit.unpack(emit(ops.add_rms_norm, x, residual, weight, eps, 0.0))
-    if old_total := _result(call, 2):
+    if old_total := result_of(call, 2):
         emit.replace(old_total, total)
     return normed
 
@@ -98,11 +97,37 @@ def rotary_embedding(emit: Emit, call: Node) -> Node:
     def rotated(heads: Node) -> Node:
         shape = tensor(heads).shape
         by_head = emit.reshape(heads, (shape[0], shape[1:].numel() // head_size, head_size))
-        return emit.reshape(emit(ops.rope, by_head, cos, sin, not halves), shape)
+        return emit.reshape(emit(ops.rope, by_head, cos, sin, ops.HALVES if halves else ops.NEIGHBOURS), shape)
 
-    if old_key := _result(call, 1):
+    if old_key := result_of(call, 1):
         emit.replace(old_key, rotated(key))
     return rotated(query)
 
 
-RULES = (gemm, fast_gelu, swiglu, rms_norm, add_rms_norm, rotary_embedding)
+@rule(_first_result("npu::npu_dynamic_quant", x, None, None, Argument("kind"), "pertoken"), name="quantize")
+def dynamic_quant(emit: Emit, call: Node, x: Node) -> Node:
+    require(emit.dtype == torch.int8, "the result is not int8")
+    steps, scales = emit.unpack(emit(ops.quantize, x, *ops.PER_TOKEN))
+    if old_scales := result_of(call, 1):
+        emit.replace(old_scales, emit.reshape(scales, tensor(old_scales).shape))
+    return steps
+
+
+@rule(Call(_Named("vllm::torch_sdpa_wrapper")).named("call"), name="attention", counted=False)
+def tower_attention(emit: Emit, call: Node) -> Node:
+    """vLLM's vision towers attend within each image, whose bounds its own op reads on the host."""
+    *heads, scale, starts, _ = arguments(call)
+    query, key, value = heads
+    scale = 1 / math.sqrt(int(tensor(query).shape[-1])) if scale is None else scale
+    if starts is None:
+        attended = emit(ops.attention, *(emit.permute(each, (0, 2, 1, 3)) for each in heads), None, scale, False)
+        return emit.permute(attended, (0, 2, 1, 3))
+    require(is_one(tensor(query).shape[0]), "the images are not side by side")
+    # Without a block table, a length only tells a request from padding.
+    ends = emit(aten.slice.Tensor, starts, 0, 1, tensor(starts).shape[0], 1)
+    query = emit(aten.select.int, query, 0, 0)
+    attended = emit(ops.paged_attention, query, key, value, None, ends, starts, None, scale, False, 0, 0.0)
+    return emit.reshape(attended, tensor(emit.root).shape)
+
+
+RULES = (gemm, fast_gelu, swiglu, rms_norm, add_rms_norm, rotary_embedding, dynamic_quant, tower_attention)

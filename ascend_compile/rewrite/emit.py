@@ -1,7 +1,7 @@
 """Build the nodes that replace a match, and put them in its place or take them back."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,11 @@ class Context:
     """Why the target would not run this op with these fake arguments, if it would not."""
     ignores_layout: Callable[[Node, Node], bool]
     """Whether a user's result, strides included, is the same whatever the strides of this operand."""
+    frozen: Collection[Node] = ()
+    """The inputs that are weights which no longer change."""
+
+    def is_frozen(self, *nodes: Any) -> bool:
+        return all(node is None or base_of(node) in self.frozen for node in nodes)
 
     def layout_is_free(self, node: Node) -> bool:
         return all(
@@ -86,7 +91,7 @@ class Emit:
             node = self.context.graph.call_function(target)
         # Not given above, where FX warns of symbolic sizes that are not nodes.
         node.args, node.kwargs = args, kwargs
-        node.meta.update(val=value, stack_trace=self.root.meta.get("stack_trace"))
+        node.meta.update(val=value, **{key: self.root.meta.get(key) for key in ("stack_trace", "nn_module_stack")})
         self.created.append(node)
         return node
 
@@ -111,16 +116,18 @@ class Emit:
     def permute(self, node: Node, order: Sequence[int]) -> Node:
         return node if list(order) == sorted(order) else self(aten.permute.default, node, list(order))
 
-    def replace(self, old: Node, new: Node) -> None:
+    def replace(self, old: Node, new: Node, *, any_strides: bool = False) -> None:
         """Plan to put `new` in place of `old`, with old's dtype and, where anything can tell, its strides."""
+        if self.replacements.get(old) is new:
+            return
         wanted = tensor(old)
         require(self.sizes.equal(tensor(new).shape, wanted.shape), "an operand broadcasts the result to another shape")
         new = self.cast(new, wanted.dtype)
-        if not same_layout(tensor(new), wanted) and not self.context.layout_is_free(old):
+        if not (any_strides or self.context.layout_is_free(old) or same_layout(tensor(new), wanted, self.sizes.holds)):
             order = memory_order(wanted)
             dense = self(aten.clone.default, self.permute(new, order), memory_format=torch.contiguous_format)
             new = self.permute(dense, inverse(order))
-            require(same_layout(tensor(new), wanted), "the result's strides cannot be kept")
+            require(same_layout(tensor(new), wanted, self.sizes.holds), "the result's strides cannot be kept")
         require(is_view(old) or base_of(new) in self.created or not escapes(old), "the result must be a new tensor")
         self.replacements[old] = new
 

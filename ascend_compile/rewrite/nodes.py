@@ -118,11 +118,12 @@ def escapes(node: Node) -> bool:
     return any(user.op == "output" for alias in aliases(node) for user in alias.users)
 
 
-def written_operands(node: Node) -> list[Node]:
-    """The tensors that the node writes in place."""
-    if not isinstance(node.target, OpOverload) or not schema(node.target).is_mutable:
+def written_operands(node: Node, op: Any = None) -> list[Node]:
+    """The tensors that the node writes in place. `op` is what it stands for, if it calls a plain function."""
+    op = op or node.target
+    if not isinstance(op, OpOverload) or not schema(op).is_mutable:
         return []
-    parameters = zip(schema(node.target).arguments, arguments(node), strict=True)
+    parameters = zip(schema(op).arguments, arguments(node), strict=True)
     return [each for parameter, each in parameters if parameter.is_write and isinstance(each, Node)]
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from ascend_compile._torch import OpOverload, outside_dispatch_modes, schema
-from ascend_compile.rewrite.nodes import arguments, calls, is_cast, is_tensor, operand, tensor, unwidened
+from ascend_compile.rewrite.nodes import arguments, calls, is_cast, is_tensor, is_view, operand, tensor, unwidened
 
 aten = torch.ops.aten
 
@@ -205,6 +205,18 @@ class Named(Pattern):
         subject, match = _behind_casts(subject, match)
         for matched in self.pattern.match(subject, match):
             yield from matched.bind(self.name, subject)
+
+
+@dataclass(frozen=True)
+class Viewed(Pattern):
+    """A pattern behind any number of views. The rule must check what they select."""
+
+    pattern: Pattern
+
+    def match(self, subject: Any, match: Match) -> Iterator[Match]:
+        while is_tensor(subject) and (is_view(subject) or is_cast(subject)):
+            subject, match = operand(subject), match.through(subject)
+        return self.pattern.match(subject, match)
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,12 @@ from torch.fx import Node
 
 from ascend_compile._torch import is_erased
 from ascend_compile.rewrite.emit import Context, Emit, Hindered, Refused, require
-from ascend_compile.rewrite.nodes import holds_exactly, is_cast, is_tensor, is_view, tensor
+from ascend_compile.rewrite.nodes import holds_exactly, is_aten, is_cast, is_tensor, is_view, packet, tensor
 from ascend_compile.rewrite.pattern import Match, Pattern
+
+aten = torch.ops.aten
+
+_SELECTIONS = (aten.abs, aten.amax, aten.clamp, aten.clamp_min)
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,18 @@ def _rewrite(rule: Rule, parameters: list[str], match: Match, emit: Emit) -> Non
 
 def _check_precision(match: Match, result: torch.dtype) -> None:
     """Kernels compute in float32. That may improve on an inner rounding, but not skip one that shows."""
+    to_integers = not result.is_floating_point
+    result = torch.float32 if to_integers else result
     for node in match.inner:
-        if is_tensor(node) and tensor(node).is_floating_point():
+        if is_tensor(node) and tensor(node).is_floating_point() and (not to_integers or _rounds(node)):
             dtype = tensor(node).dtype
             require(holds_exactly(dtype, result), f"an inner value is rounded to {dtype}, but the result is {result}")
             require(dtype != torch.float64 or result == dtype, "an inner value is float64")
+
+
+def _rounds(node: Node) -> bool:
+    """Of the steps before a quantisation. Our own ops keep their rounding when they are fused with one."""
+    return is_aten(node) and not is_view(node) and packet(node) not in _SELECTIONS
 
 
 def _check_inner_users(match: Match, emit: Emit) -> None:

@@ -1,6 +1,6 @@
 """Symbolic sizes. While passes run they are plain values in a node's arguments, not nodes of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -88,10 +88,10 @@ def provably_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
 
 
-def same_layout(first: Tensor, second: Tensor) -> bool:
+def same_layout(first: Tensor, second: Tensor, holds: Callable[[Any], bool] = statically_known_true) -> bool:
     """Whether two tensors of one shape have the same strides wherever a stride matters."""
     strides = zip(first.shape, first.stride(), second.stride(), strict=True)
-    return all(is_one(size) or statically_known_true(a == b) for size, a, b in strides)
+    return all(is_one(size) or holds(a == b) for size, a, b in strides)
 
 
 def memory_order(value: Tensor) -> list[int]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ascend_compile._torch import OpOverload
+from ascend_compile.rewrite.emit import erase_if_unused
 from ascend_compile.rewrite.nodes import is_tensor
 
 Prepare = Callable[[OpOverload, Sequence[Any]], Tensor]
@@ -40,7 +41,7 @@ def hoist(graph: Graph, nodes: Sequence[Node]) -> GraphModule | None:
         with graph.inserting_after(last_input):
             last_input = graph.placeholder(f"{node.name}_input")
         node.replace_all_uses_with(last_input, propagate_meta=True)
-        graph.erase_node(node)
+        erase_if_unused(node)
     return GraphModule({}, prologue)
 
 

@@ -77,7 +77,7 @@ class Replayer:
         self._sightings: OrderedDict[Hashable, int] = OrderedDict()
         # A large input is worth no copy until it has been seen to move.
         self._resting: dict[int, int] | None = None
-        self._failed = False
+        self._failed, self._sizes_vary = False, bool(inputs.scalars or inputs.resizable)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         # Graphs share one pool. While another thread or an outer call has it, this call runs without a graph.
@@ -89,8 +89,7 @@ class Replayer:
             if captured := self._graphs.get(signature):
                 self._graphs.move_to_end(signature)
                 return self._replay(captured, args)
-            sizes_vary = self._inputs.scalars or self._inputs.resizable
-            if (first_call and not sizes_vary) or self._repeats(signature):
+            if (first_call and not self._sizes_vary) or self._repeats(signature):
                 return self._capture(signature, args)
         finally:
             self._device.pool_lock.release()
@@ -101,14 +100,14 @@ class Replayer:
         if self._resting is None:
             large = [index for index in inputs.movable if _span(args[index]).nbytes > _LARGEST_COPIED_BYTES]
             self._resting = {index: args[index].data_ptr() for index in large}
-        if moved := [index for index, address in self._resting.items() if args[index].data_ptr() != address]:
+        if self._resting and (moved := [at for at, address in self._resting.items() if args[at].data_ptr() != address]):
             self._resting = {index: address for index, address in self._resting.items() if index not in moved}
             self._graphs.clear()
-        return (
-            tuple([args[index] for index in inputs.scalars]),
-            tuple([args[index].data_ptr() for index in inputs.fixed]),
-            tuple([(args[index].shape, args[index].stride()) for index in inputs.resizable]),
-        )
+        addresses = tuple(map(Tensor.data_ptr, map(args.__getitem__, inputs.fixed)))
+        if not self._sizes_vary:
+            return addresses
+        geometry = [(args[index].shape, args[index].stride()) for index in inputs.resizable]
+        return (addresses, *map(args.__getitem__, inputs.scalars), *geometry)
 
     def _repeats(self, signature: Hashable) -> bool:
         sightings = self._sightings.pop(signature, 0) + 1
@@ -146,7 +145,7 @@ class Replayer:
             buffer.copy_(_span(args[index]))
         captured.graph.replay()
         if captured.plain_outputs:
-            return [output.clone() for output in captured.outputs]
+            return list(map(Tensor.clone, captured.outputs))
         copies: dict[int, torch.UntypedStorage] = {}
         return [_own_copy(output, args, copies) for output in captured.outputs]
 

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ascend_compile._torch import OpOverload
-from ascend_compile.ops import Call
+from ascend_compile.ops import Call, Op
 from ascend_compile.options import Options
 from ascend_compile.report import Report
 from ascend_compile.rewrite.emit import Context
@@ -57,10 +58,14 @@ class Target(ABC):
     """Whether a replay calls an operator's Python body again. A device replays only what that body launched."""
     outside_graph: Sequence[OpOverload] = ()
     """Operators that cannot be captured, and whose results become inputs of the graph."""
+    derivations: Sequence[OpOverload] = ()
+    """Operators that make a weight of frozen ones. Their results become inputs too, and never move."""
 
     def __init__(self, options: Options, *, guarded: bool) -> None:
         self.options, self.guarded = options, guarded
         self.largest_sizes: dict[Any, int] = {}
+        self.expected_ops: set[str] = set()
+        """Names of the caller's own operators that it leaves in the graph on purpose."""
 
     @abstractmethod
     def lowerings(self, call: Call) -> Sequence[Lowering]:
@@ -103,14 +108,35 @@ class Target(ABC):
 
     def serving(self, call: Call) -> Iterator[Lowering]:
         """Every lowering that can serve the call, best first."""
-        return (each for each in self.lowerings(call) if not self._refusal(each, call))
+        yield from (each for each in self.lowerings(call) if not self._refusal(each, call))
+        routes = self._routes_of_steps(call)
+        names = [each.name for each in routes if isinstance(each, Lowering)]
+        if call.op.steps and len(names) == len(routes):
+            run = partial(call.op.steps, self._run_step)
+            run.__name__ = "+".join(dict.fromkeys(names))  # type: ignore[attr-defined]
+            yield Lowering(call.op, run)
+
+    def _run_step(self, op: Op, *args: Any) -> Any:
+        return next(self.serving(Call(op, args))).run(*args)
+
+    def _routes_of_steps(self, call: Call) -> list[Lowering | str]:
+        routes = []
+
+        def choose(op: Op, *args: Any) -> Any:
+            routes.append(self.choose(Call(op, args)))
+            return op.fake(*args)
+
+        if call.op.steps is not None:
+            call.op.steps(choose, *call.args)
+        return routes
 
     def choose(self, call: Call) -> Lowering | str:
         """The best lowering that serves the call, or why none does."""
         return next(self.serving(call), None) or self.refusals(call) or f"{self.name} has no lowering of {call.op.name}"
 
     def refusals(self, call: Call) -> str:
-        return "; ".join(dict.fromkeys(filter(None, (self._refusal(each, call) for each in self.lowerings(call)))))
+        reasons = [*(self._refusal(each, call) for each in self.lowerings(call)), *self._routes_of_steps(call)]
+        return "; ".join(dict.fromkeys(each for each in reasons if isinstance(each, str)))
 
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
         return lowering.refusal(call, None if self.guarded else self.largest_sizes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.errors import VerificationError
-from ascend_compile.ops import Op, results_of
+from ascend_compile.ops import Call, Op, results_of
 
 
 def relative_error(op: Op, run: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, float]:
@@ -27,12 +27,14 @@ def relative_error(op: Op, run: Callable[..., Any], args: Sequence[Any]) -> tupl
 def error_of(actual: Tensor, expected: Tensor, rows: Any = ...) -> float:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return torch.inf
+    # A value near the middle of two int8 steps may round to either.
+    slack = actual.dtype == torch.int8
     actual, expected = actual.cpu()[rows].double(), expected[rows].double()
     # Padding and unwritten cache slots may hold anything, and nothing is asked of what follows from them.
     finite = expected.isfinite()
     if not finite.any():
         return 0.0
-    difference = (actual[finite] - expected[finite]).abs().nan_to_num(torch.inf).max()
+    difference = (actual[finite] - expected[finite]).abs().nan_to_num(torch.inf).max().sub(float(slack)).clamp(min=0)
     return float(difference / expected[finite].abs().max().clamp(min=torch.finfo(torch.float32).tiny))
 
 
@@ -41,10 +43,10 @@ def verified(op: Op, run: Callable[..., Any], label: str) -> Callable[..., Any]:
 
     def verify(*args: Any) -> Any:
         returned, error = relative_error(op, run, args)
-        if error > op.tolerance(args[0].dtype):
+        if error > (allowed := op.tolerance(Call(op, args).dtype)):
             raise VerificationError(
                 f"{label} differs from the reference of {op!r}: its error is {error:.3g} of the largest value, "
-                f"and {op.tolerance(args[0].dtype):.3g} is allowed"
+                f"and {allowed:.3g} is allowed"
             )
         return returned
 

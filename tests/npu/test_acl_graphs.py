@@ -8,7 +8,7 @@ import itertools
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ascend_compile.errors import CaptureError
 from ascend_compile.targets import npu as npu_target
@@ -40,11 +40,14 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        result = args[0] if op._schema.is_mutable and op._schema.returns else None
-        if not op._schema.is_mutable:
-            result = op(*args, **kwargs)
+        writes_only = op._schema.is_mutable and all(each.alias_info for each in op._schema.returns)
+        if writes_only:
+            result = args[0] if op._schema.returns else None
+        else:
+            # What it writes goes to copies, since a capture changes nothing.
+            result = op(*(tree_map_only(torch.Tensor, torch.clone, args) if op._schema.is_mutable else args), **kwargs)
         if not op.is_view:
-            self.calls.append((op, args, kwargs, None if op._schema.is_mutable else result))
+            self.calls.append((op, args, kwargs, None if writes_only else result))
         return result
 
     def replay(self):

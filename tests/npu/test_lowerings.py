@@ -1,5 +1,7 @@
 """Every lowering against the real schemas and Meta kernels, and its numbers on the stand-ins."""
 
+import gc
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,11 +11,13 @@ from ascend_compile import doctor, ops
 from ascend_compile._torch import schema
 from ascend_compile.options import CHIPS
 from ascend_compile.runtime.verify import relative_error
-from ascend_compile.targets.npu import paged, vendor
+from ascend_compile.targets.npu import derived, paged, vendor
 from ascend_compile.targets.npu.registry import ALL_MODES, LOWERINGS
+from tests.models import tiny
 from tests.npu.support import Compiled, target
 from tests.paged_llama import PagedLlama
 from tests.support import DTYPES
+from tests.test_models import decode
 
 ALL_OPS = list(dict.fromkeys(ops.OPS.values()))
 CHECKED_BY_META = set()
@@ -44,7 +48,7 @@ class AgainstMetaKernels(TorchDispatchMode):
         if op in vendor.REAL_NAMES:
             meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs or {}))
             theirs, ours = vendor.real(op)(*meta_args, **meta_kwargs), op(*meta_args, **meta_kwargs)
-            for declared, real, computed in zip(*map(tree_leaves, (ours, theirs, result)), strict=True):
+            for declared, real, computed in zip(*map(tree_leaves, (ours, theirs, result)), strict=ours is not None):
                 if declared is not None and declared.numel():
                     assert (
                         (declared.shape, declared.dtype) == (real.shape, real.dtype) == (computed.shape, computed.dtype)
@@ -69,10 +73,10 @@ def test_every_lowering_gives_the_reference_s_results():
             for lowering, args in routes if not {(op, each.name) for each, _ in routes} <= seen else ():
                 with AgainstMetaKernels():
                     error = relative_error(op, lowering.run, tree_map_only(torch.Tensor, torch.clone, args))[1]
-                assert error <= op.tolerance(args[0].dtype) / 2, (npu.name, lowering.name, args[0].dtype)
+                assert error <= op.tolerance(ops.Call(op, args).dtype) / 2, (npu.name, lowering.name, args[0].dtype)
             seen |= {(op, each.name) for each, _ in routes}
     assert seen >= {(each.op, each.name) for each in LOWERINGS}
-    assert CHECKED_BY_META == set(vendor.REAL_NAMES)  # noqa: SIM300
+    assert CHECKED_BY_META == set(vendor.REAL_NAMES) - {vendor.npu_apply_rotary_pos_emb}  # noqa: SIM300
 
 
 STEPS = {"prefill": ({0: 9, 1: 4}, 0), "mixed": ({0: 1, 1: 6, 2: 3}, 0), "decode": ({0: 1, 1: 1, 2: 1}, 1)}
@@ -122,9 +126,6 @@ def test_control_a_swapped_argument_or_layout_shows(monkeypatch, name, swap):
 
 @pytest.mark.parametrize(("chip", "dtype"), [("A2", torch.bfloat16), ("A5", torch.float16), ("310P", torch.float16)])
 def test_a_static_cache_is_served(chip, dtype):
-    from tests.models import tiny
-    from tests.test_models import decode
-
     model, tokens = tiny("llama", dtype, initializer_range=0.08), torch.randint(3, 256, (2, 9))
     compiled = Compiled(model, chip, verify=True)
     actual, expected = decode(compiled, model, tokens), decode(model, model, tokens)
@@ -154,3 +155,26 @@ def test_a_lowered_graph_is_loaded_from_the_cache_with_its_schedule(tmp_path, fl
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_on_a_card_the_doctor_finds_nothing_wrong(mode):
     assert [check for check in doctor.checks(target(None, mode), "npu") if check.failed] == []
+
+
+def test_derived_weights_are_made_once_follow_a_reload_and_die_with_their_sources():
+    def check():
+        actual, expected = decode(compiled, model, tokens), decode(model, model, tokens)
+        assert (actual - expected).abs().max() < 0.02 * expected.abs().max()
+
+    model, tokens = tiny("qwen3", torch.float16, head_dim=64, initializer_range=0.08), torch.randint(3, 256, (2, 6))
+    compiled, before = Compiled(model, freeze_weights=True), set(derived._DERIVED)
+    check()
+    assert compiled.module.code.count("npu_apply_rotary_pos_emb.default(") == 2
+    made = {key: each.result.data_ptr() for key, each in derived._DERIVED.items() if key not in before}
+    assert len(made) == 4
+    model.load_state_dict(tiny("qwen3", head_dim=64, initializer_range=0.08, seed=1).state_dict())
+    check()
+    model.model.layers[0].mlp.up_proj.weight.data.neg_()
+    derived.STALE.set()
+    derived.refresh()
+    check()
+    assert all(derived._DERIVED[key].result.data_ptr() == address for key, address in made.items())
+    model.float()
+    gc.collect()
+    assert made.keys().isdisjoint(derived._DERIVED)

@@ -132,7 +132,7 @@ def test_a_gpt_fast_prefill_converts(to_ge):
 def test_every_route_that_ge_may_take_converts(to_ge, chip):
     npu, seen = target(chip, "ge"), set()
     for op in dict.fromkeys(ops.OPS.values()):
-        for args in op.samples(torch.float16):
+        for args in (*op.samples(torch.float16), *op.samples(torch.bfloat16)):
             for lowering in npu.serving(ops.Call(op, args)):
                 if lowering.name not in seen:
                     seen.add(lowering.name)

@@ -10,11 +10,13 @@ import pytest
 import torch
 import transformers
 
+from ascend_compile.integrations.vllm import patches
 from tests.models import tiny
 from tests.npu import stand_ins  # noqa: F401
 from tests.npu.test_acl_graphs import Tape
 from tests.npu.test_torchair import to_ge  # noqa: F401
 from tests.support import counting
+from tests.test_models import YARN
 
 pytest.importorskip("vllm_ascend")
 
@@ -52,7 +54,12 @@ def configure(checkpoint, backend="ascend", max_model_len=256, **options):
         "backend": backend,
         "inductor_compile_config": {"ascend": {"target": "npu", "cache_dir": None, **options}},
     }
-    settings = {"skip_tokenizer_init": True, "dtype": "float16", "max_model_len": max_model_len, "max_num_seqs": 4}
+    settings = {
+        "skip_tokenizer_init": True,
+        "dtype": checkpoint[1].dtype,
+        "max_model_len": max_model_len,
+        "max_num_seqs": 4,
+    }
     return EngineArgs(checkpoint[0], compilation_config=compilation, **settings).create_engine_config()
 
 
@@ -102,9 +109,9 @@ def started(checkpoint):
 
     enable_custom_op()  # as the worker would next: its layers must not look for its extension while they are traced
     one_rank = mock.Mock(world_size=1, rank_in_group=0, rank=0, is_first_rank=True, is_last_rank=True)
-    with contextlib.ExitStack() as patches:
+    with contextlib.ExitStack() as stack:
         for group in ("_TP", "_PP", "_DP"):
-            patches.enter_context(
+            stack.enter_context(
                 mock.patch(f"vllm.distributed.parallel_state.{group}", type("Group", (), vars(one_rank)))
             )
         yield
@@ -115,30 +122,32 @@ class Runner:
 
     def __init__(self, checkpoint, config):
         from vllm.config import set_current_vllm_config
-        from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
         from vllm.utils.torch_utils import set_default_torch_dtype
-        from vllm.v1.kv_cache_interface import AttentionSpec
-        from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
 
         from ascend_compile.integrations.vllm.compiler import REPORT
 
         REPORT.__init__()
         self.config, self.dense, self.report, self.history = config, checkpoint[1], REPORT, {}
         config.device_config.device = torch.device("cpu")
-        with set_current_vllm_config(config), set_default_torch_dtype(torch.float16):
-            self.model = Qwen3ForCausalLM(vllm_config=config)
-            self.model.load_weights(self.dense.state_dict().items())
-            self.layers = config.compilation_config.static_forward_context
-            spec = AttentionSpec(block_size=BLOCK, num_kv_heads=2, head_size=128, dtype=torch.float16)
-            self.builder = AscendAttentionMetadataBuilder(spec, list(self.layers), config, torch.device("cpu"))
-        for layer in self.layers.values():
-            layer.kv_cache = tuple(
-                torch.full((BLOCKS, BLOCK, 2, 128), torch.nan, dtype=torch.float16) for _ in range(2)
-            )
+        with set_current_vllm_config(config), set_default_torch_dtype(self.dense.dtype):
+            self.build(config)
         self.tokens, self.positions = torch.zeros(64, dtype=torch.int32), torch.zeros(64, dtype=torch.int64)
         self.slots, self.lengths, self.starts = (torch.zeros(size, dtype=torch.int32) for size in (64, 4, 5))
         self.table = torch.zeros(4, config.model_config.max_model_len // BLOCK, dtype=torch.int32)
         self.table[:, 0] = torch.arange(1, 5)
+
+    def build(self, config):
+        from vllm.model_executor.model_loader.utils import get_model_cls
+        from vllm.v1.kv_cache_interface import AttentionSpec
+        from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
+
+        self.model = get_model_cls(config.model_config)(vllm_config=config)
+        self.model.load_weights(self.dense.state_dict().items())
+        self.layers = config.compilation_config.static_forward_context
+        spec = AttentionSpec(block_size=BLOCK, num_kv_heads=2, head_size=128, dtype=torch.float16)
+        self.builder = AscendAttentionMetadataBuilder(spec, list(self.layers), config, torch.device("cpu"))
+        for layer in self.layers.values():
+            layer.kv_cache = tuple(torch.full((BLOCKS, BLOCK, 2, 128), torch.nan) for _ in range(2))
 
     def prepare(self, new_tokens, padding=0):
         from vllm_ascend.attention.attention_v1 import AscendAttentionState
@@ -166,6 +175,7 @@ class Runner:
             max_seq_len=int(self.lengths.max()),
             block_table_tensor=self.table[:requests],
             slot_mapping=self.slots[: self.size],
+            positions=self.positions[: self.size],
             attn_state=AscendAttentionState.ChunkedPrefill,
         )
         self.metadata = self.builder.build(0, common)
@@ -196,7 +206,7 @@ def runner(checkpoint, started, monkeypatch):
 
     monkeypatch.setenv("VLLM_USE_AOT_COMPILE", "0")
     monkeypatch.setattr(compiler, "require_device", lambda *_: None)
-    return lambda **settings: Runner(checkpoint, configure(checkpoint, **settings))
+    return lambda kind=Runner, saved=checkpoint, **settings: kind(saved, configure(saved, **settings))
 
 
 @pytest.mark.parametrize("route", ["constant_length_attention", "flash_attn_with_kvcache"])
@@ -255,3 +265,82 @@ def test_in_ge_mode_a_decode_step_of_its_own_layers_converts(runner, to_ge):  # 
     engine.prepare([1, 1])
     kinds = [op.type for op in to_ge(engine.forward).graph.op]
     assert kinds.count("FusedInferAttentionScore") == kinds.count("ScatterPaKvCache") == 2
+
+
+@pytest.mark.parametrize(("family", "most"), [("mistral", 11), ("qwen3", 13)])
+def test_a_dense_layer_needs_few_launches(runner, tmp_path, family, most):
+    launches = []
+    for layers in (1, 2):
+        model = tiny(
+            family, torch.float16, head_dim=128, num_hidden_layers=layers, sliding_window=None, initializer_range=0.08
+        )
+        model.save_pretrained(tmp_path / str(layers))
+        torch.compiler.reset()
+        engine = runner(saved=(str(tmp_path / str(layers)), model))
+        engine.prepare([1, 1])
+        assert engine.error(engine.forward(), [1, 1]) < 0.01
+        launches.append(engine.report.launches_after)
+    assert launches[1] - launches[0] <= most
+
+
+class LatentRunner(Runner):
+    def build(self, config):
+        from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
+        from vllm_ascend.attention.mla_v1 import AscendMLAMetadataBuilder
+        from vllm_ascend.ops.rotary_embedding import set_cos_and_sin
+
+        from ascend_compile.integrations.vllm.npu_host import NpuHost
+
+        set_cos_and_sin(config, 4, 1, self.dense.dtype, "cpu")
+        with mock.patch("vllm_ascend.ops.rotary_embedding.NPUPlatform", device_type="cpu"):
+            self.model = DeepseekV3ForCausalLM(vllm_config=config)
+        if self.dense.device.type == "cpu":
+            self.model.load_weights(self.dense.state_dict().items())
+        self.layers = config.compilation_config.static_forward_context
+        (name,) = (name for name in self.layers if name.endswith(".attn"))
+        self.layers[name].kv_cache = tuple(torch.full((BLOCKS, BLOCK, 1, width), torch.nan) for width in (512, 64))
+        spec = self.layers[name].get_kv_cache_config(config).spec
+        self.builder = AscendMLAMetadataBuilder(spec, [name], config, torch.device("cpu"))
+        # The worker's profile run would make one, which hooks into the builder.
+        NpuHost(config)
+
+    def step(self, new_tokens):
+        self.prepare(new_tokens)
+        return self.forward()
+
+
+def deepseek(folder, **sizes):
+    config = transformers.DeepseekV3Config(num_hidden_layers=1, vocab_size=256, rope_parameters=YARN, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.config.architectures = ["DeepseekV3ForCausalLM"]
+    model.config.save_pretrained(folder)
+    return str(folder), model
+
+
+@pytest.mark.parametrize(("query_rank", "prolog"), [(1536, "mla_prolog_v3"), (None, "kv_rmsnorm_rope_cache")])
+def test_its_latent_block_is_opened_replays_and_follows_a_reload(runner, tmp_path, query_rank, prolog):
+    sizes = {"hidden_size": 1024, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+    engine = runner(LatentRunner, deepseek(tmp_path, q_lora_rank=query_rank, initializer_range=0.04, **sizes))
+    engine.step([1, 1, 1])
+    assert engine.report.routes.keys() >= {prolog, "sparse_attention_to_every_block", "transpose_batchmatmul"}
+    assert engine.report.fallbacks == engine.report.refused == [] and engine.report.host_updates == 0
+    with Tape() as graph:
+        hidden = engine.forward()
+    for reloaded in (False, True):
+        if reloaded:
+            engine.history.clear()
+            engine.dense.model.layers[0].self_attn.kv_a_proj_with_mqa.weight.neg_()
+            patches._noting_a_reload(engine.model.load_weights)(engine.dense.state_dict().items())
+        for new_tokens in ([1, 1, 1], [1, 1, 1], [1, 1], [1, 1, 1]):
+            engine.prepare(new_tokens, padding=3 - len(new_tokens))
+            graph.replay()
+            assert engine.error(hidden, new_tokens) < 0.03
+
+
+def test_in_ge_mode_a_deepseek_v3_layer_converts_at_its_real_sizes(runner, tmp_path, to_ge):  # noqa: F811
+    with torch.device("meta"):
+        saved = deepseek(tmp_path)
+    engine = runner(LatentRunner, saved, graph_mode="ge", chip="A3")
+    kinds = [op.type for op in to_ge(engine.step, [1, 1], chip="A3").graph.op]
+    assert kinds.count("MlaPrologV3") == kinds.count("FusedInferAttentionScore") == 1
+    assert engine.report.fallbacks == engine.report.refused == []

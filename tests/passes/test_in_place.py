@@ -131,3 +131,18 @@ def test_a_custom_op_writes_the_cache_itself():
         torch.testing.assert_close(function(cache, rows, new), cache.sum(0))
         assert torch.equal(cache[rows], new)
     assert [cache.data_ptr()] * 3 == WRITTEN
+
+
+def test_the_counters_of_all_layers_advance_together():
+    def model(counters, rows):
+        found = []
+        for counter in counters:
+            found.append(rows[torch.arange(2) + counter])
+            counter.add_(2)
+        return found
+
+    counters, rows, function = [torch.tensor(start) for start in (0, 3, 1)], torch.randn(12), compiled(model)
+    twins = [each.clone() for each in counters]
+    for _ in range(3):
+        torch.testing.assert_close((function(counters, rows), counters), (model(twins, rows), twins))
+    assert run(model, counters, rows).ops["aten.add.Tensor"] == 2

@@ -46,3 +46,54 @@ def test_a_prefill_or_a_look_alike_stays_expanded(change, tokens, reasons):
     result = run(model, *args)
     assert result.fused == {} and result.refusals("mla_absorb") == reasons
     assert_as_accurate_as_eager(result.output, model, *args)
+
+
+def block(
+    x, weights, cos, sin, latents, rotary_keys, positions, *, rotary_first=False, other_angles=False, keep_query=False
+):
+    down, norm, up, kv_down, kv_norm, kv_up = weights
+
+    def rotated(x, cos):
+        even, odd = x[..., ::2], x[..., 1::2]
+        return torch.cat((even * cos - odd * sin, odd * cos + even * sin), -1)
+
+    lowered = F.rms_norm(F.linear(x, down), [24], norm, 1e-3)
+    query = F.linear(lowered, up).unflatten(-1, (HEADS, -1)).transpose(1, 2)
+    own, rotary = query.split([SHARED, OWN], -1)[::-1] if rotary_first else query.split([OWN, SHARED], -1)
+    latent, rotary_key = F.linear(x, kv_down)[:, None].split([RANK, SHARED], -1)
+    latents.index_copy_(2, positions, F.rms_norm(latent, [RANK], kv_norm, 1e-5))
+    rotary_keys.index_copy_(2, positions, rotated(rotary_key, -cos if other_angles else cos))
+    mask = torch.arange(40) <= positions[:, None]
+    attended = attend(torch.cat((own, rotated(rotary, cos)), -1), latents[:, 0], rotary_keys, kv_up, mask)
+    return attended, latents * 1, rotary_keys * 1, *([lowered] * keep_query)
+
+
+def block_operands(position=20):
+    shapes = (24, 32), (24,), (HEADS * (OWN + SHARED), 24), (RANK + SHARED, 32), (RANK,), (HEADS * (OWN + VALUE), RANK)
+    angles, caches = torch.randn(3, SHARED // 2), (torch.randn(2, 1, 40, width) for width in (RANK, SHARED))
+    weights = [torch.randn(shape) / 4 for shape in shapes]
+    return torch.randn(2, 3, 32), weights, angles.cos(), angles.sin(), *caches, position + torch.arange(3)
+
+
+@pytest.mark.parametrize(
+    ("change", "reasons"),
+    [
+        ({}, []),
+        ({"rotary_first": True}, ["the projections are not split by head and channel as latent attention splits them"]),
+        ({"other_angles": True}, ["cos is not the same operand in each place"]),
+        ({"keep_query": True}, ["an inner value, rms_norm, is needed elsewhere"]),
+    ],
+)
+def test_the_prolog_becomes_one_op_and_a_look_alike_does_not(change, reasons):
+    def model(*args):
+        return block(*args, **change)
+
+    args = block_operands()
+    result = run(model, *args)
+    assert ("mla_prolog" in result.ops, result.refusals("mla_prolog")) == (not change, reasons)
+    assert_as_accurate_as_eager(result.output, model, *args)
+
+
+def test_a_position_beyond_the_cache_raises_as_in_eager():
+    with pytest.raises(IndexError, match="cache position 40"):
+        run(block, *block_operands(position=38))

@@ -32,7 +32,9 @@ def test_sorting_grouped_products_and_the_sum_become_one_op(dynamic):
     result = run(grouped, *args, dynamic=dynamic)
     assert result.fused["moe"] == result.ops["moe"] == 1
     assert not any("sort" in op or "grouped" in op for op in result.ops)
-    exact = ops.moe.reference(*(each.double() if each.is_floating_point() else each for each in args), "silu")
+    exact = ops.moe.reference(
+        *(each.double() if each.is_floating_point() else each for each in args), "silu", *ops.PLAIN_EXPERTS
+    )
     assert_as_accurate(result.output, grouped(*args), exact)
 
 
@@ -52,11 +54,13 @@ def test_a_look_alike_keeps_its_values(change, reasons):
 
 
 def test_a_replay_follows_the_routing_reads_only_chosen_experts_and_checks_their_numbers():
-    function = compiled(lambda *args: ops.moe.functional(*args, "silu"))
+    function = compiled(lambda *args: ops.moe.functional(*args, "silu", *ops.PLAIN_EXPERTS))
     x, gate_up, down, _, shares = operands()
     gate_up[0] = down[0] = torch.nan
     for _ in range(3):
         args = (x, gate_up, down, torch.randint(1, EXPERTS, shares.shape), shares)
-        torch.testing.assert_close(function(*args), ops.moe.reference(*args, "silu"), atol=0.03, rtol=0.03)
+        torch.testing.assert_close(
+            function(*args), ops.moe.reference(*args, "silu", *ops.PLAIN_EXPERTS), atol=0.03, rtol=0.03
+        )
         with pytest.raises(IndexError, match="expert 6 is out of range"):
             function(x, gate_up, down, torch.full(shares.shape, EXPERTS), shares)

@@ -132,3 +132,18 @@ def test_a_norm_of_each_head_joins_the_rotation(dtype, over_all_heads):
     result = run(model, *args)
     assert result.ops == ({"rms_norm": 1, "rope": 1} if over_all_heads else {"norm_rope": 1})
     assert_as_accurate_as_eager(result.output, model, *args)
+
+
+def test_one_split_written_three_times_with_float32_offset_weights():
+    def model(qkv, weight, cos, sin):
+        def head(index):
+            x = qkv.split(32, dim=-1)[index].unflatten(-1, (2, 16)).float()
+            x = (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + weight)).to(qkv.dtype)
+            return x * cos + torch.cat((-x.chunk(2, -1)[1], x.chunk(2, -1)[0]), -1) * sin
+
+        return head(0), head(1), qkv.split(32, dim=-1)[2] * 2
+
+    args = torch.randn(5, 96).bfloat16(), torch.randn(16) / 9, *torch.randn(2, 5, 1, 16).bfloat16()
+    result = run(model, *args)
+    assert result.ops == {"norm_rope": 2, "aten.mul.Tensor": 1}
+    assert_as_accurate_as_eager(result.output, model, *args)

@@ -34,7 +34,7 @@ def _instruction_set(request, monkeypatch):
 
 def check(op, args):
     error = relative_error(op, LOWERINGS[op].run, args)[1]
-    assert error <= max(2e-5, 1.01 * torch.finfo(args[0].dtype).eps), (
+    assert error <= max(2e-5, 1.01 * torch.finfo(ops.Call(op, args).dtype).eps), (
         op,
         [getattr(each, "shape", each) for each in args],
     )

@@ -4,7 +4,9 @@ import contextlib
 import gc
 import random
 
+import tokenizers
 import torch
+import transformers
 
 from tests.support import poison
 
@@ -38,6 +40,18 @@ def engine(model, **settings):
 def saved(model, folder):
     model.save_pretrained(folder)
     return folder
+
+
+def word_tokenizer(*special, words=()):
+    """256 words. Those that are not given are named after their token, as in w9."""
+    vocabulary = ["w0", "<s>", "</s>", *special, *words]
+    vocabulary += [f"w{index}" for index in range(len(vocabulary), 256)]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: at for at, word in enumerate(vocabulary)}, "w0")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    marks = {"pad_token": "</s>", "bos_token": "<s>", "eos_token": "</s>", "additional_special_tokens": list(special)}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **marks)
 
 
 def report(llm):

@@ -9,6 +9,7 @@ import transformers
 
 from tests.models import tiny
 from tests.support import counting
+from tests.test_models import YARN
 from tests.vllm.engines import assert_matches, engine, errors, metric, report, saved, serve, workload
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,13 +37,13 @@ def test_smollm2_gives_transformers_log_probabilities():
 @pytest.mark.parametrize(
     ("family", "fusions"),
     [
-        ("deepseek_v3", {"mla_absorb": 2, "moe": 1}),
-        pytest.param("deepseek_v2", {"mla_absorb": 2, "moe": 1}, marks=pytest.mark.sweep),
+        ("deepseek_v3", {"mla_absorb": 2, "mla_prolog": 2, "moe": 1}),
+        pytest.param("deepseek_v2", {"mla_absorb": 2, "mla_prolog": 2, "moe": 1}, marks=pytest.mark.sweep),
         ("qwen3_moe", {"attention_kv_write": 2, "moe": 2}),
     ],
 )
 def test_latent_attention_and_experts_decode_from_full_graphs(family, fusions, tmp_path):
-    model = tiny(family)
+    model = tiny(family, **({"rope_parameters": YARN} if family == "deepseek_v3" else {}))
     with engine(saved(model, tmp_path), **CRAMPED) as llm:
         assert_serves_a_hard_workload(llm, model)
         assert report(llm)["fused"].items() >= fusions.items() and report(llm)["fallbacks"] == []

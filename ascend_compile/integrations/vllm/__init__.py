@@ -38,3 +38,4 @@ def register() -> None:
     patches.watch_backend_name(platform, served=served)
     if served:
         patches.take_over_compiling(platform)
+        patches.after_loading_a_model()

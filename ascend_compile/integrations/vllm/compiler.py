@@ -92,7 +92,7 @@ class DeferredGraph:
         target = select_target(variant.options, args, guarded=False)
         require_device(target, args)
         compilation = Compilation(target, capture=False, prepare=self._host.prepare)
-        lifter = Lifter(module, args, compilation, self._host, variant.most_tokens)
+        lifter = Lifter(module, args, compilation, self._host, variant)
         arrange = lifter.lift()
         with torch.inference_mode(False), torch.no_grad():
             compiled = compilation.compile(module, example(module.graph.find_nodes(op="placeholder")))

@@ -21,6 +21,8 @@ class Variant:
     label: str
     options: Options
     most_tokens: int
+    absorbs: bool = True
+    """Whether latent attention is ours, and absorbed. The platform's own expands the keys of a prefill."""
 
 
 class Host(ABC):

@@ -5,7 +5,7 @@ move in front of the graph, where they find buffers whose addresses never change
 """
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,17 +15,19 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ascend_compile import ops
-from ascend_compile._torch import detect_fake_mode, new_symbolic_size
 from ascend_compile.errors import AscendCompileError
-from ascend_compile.integrations.vllm.host import Host
+from ascend_compile.integrations.vllm.graph_inputs import GraphEditor
+from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.passes.retarget import example
 from ascend_compile.pipeline import Compilation
 
 _ATTEND, _ATTEND_TO_LATENTS = "unified_attention_with_output", "unified_mla_attention_with_output"
+_LATENT_BLOCK = "mla_forward"
 _WRITES = ("unified_kv_cache_update", "unified_mla_kv_cache_update")
-# Tracing takes a size that happens to equal 1, or another size, to do so always. So not 2, and not a token count.
-_SIZE_HINT = 37
+COLLECTIVES = ("vllm::all_reduce", "vllm::all_gather", "vllm::reduce_scatter")
+# vLLM's layers call these of our ops themselves.
+_FUSED_BY_LAYERS = (ops.moe, ops.quantize, ops.int8_linear)
 
 
 def _vllm_op(node: Node) -> str | None:
@@ -34,61 +36,58 @@ def _vllm_op(node: Node) -> str | None:
 
 
 def has_attention(module: GraphModule) -> bool:
-    return any(_vllm_op(node) in (_ATTEND, _ATTEND_TO_LATENTS, *_WRITES) for node in module.graph.nodes)
+    return any(_vllm_op(node) in (_ATTEND, _ATTEND_TO_LATENTS, _LATENT_BLOCK, *_WRITES) for node in module.graph.nodes)
 
 
-def _latent_key(latent: Tensor, rotary_key: Tensor) -> Tensor:
-    return torch.cat((latent[:, None], rotary_key), dim=-1)
+def _absorbed_attention(query: Tensor, rotary_query: Tensor, key_up: Tensor, value_up: Tensor, *rest: Any) -> Any:
+    """Each head's up-projections move from the keys and values to the query and the result."""
+    attended = ops.paged_latent_attention.functional(ops.head_linear.functional(query, key_up), rotary_query, *rest)
+    return ops.head_linear.functional(attended, value_up).flatten(1)
 
 
-def _absorbed_attention(query: Tensor, key_up: Tensor, value_up: Tensor, keys: Tensor, *rest: Any) -> Tensor:
-    """Attention to the latents: each head's up-projections move from the keys and values to the query and result."""
-
-    def by_head(x: Tensor, matrices: Tensor) -> Tensor:
-        return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
-
-    _, own, rank = key_up.shape
-    query = torch.cat((by_head(query[..., :own], key_up), query[..., own:]), dim=-1)
-    return by_head(ops.paged_attention.functional(query, keys, keys[..., :rank], *rest), value_up).flatten(1)
+def _channels(x: Tensor, start: int | None, end: int | None) -> Tensor:
+    return x[..., start:end]
 
 
-class Lifter:
+def _rotated(x: Tensor, angles: Tensor, positions: Tensor) -> Any:
+    """As vllm-ascend's latent attention rotates. Its prefills read and write the same cache."""
+    cos, sin = (torch.cat((each, each), dim=-1)[:, None] for each in angles.index_select(0, positions).chunk(2, -1))
+    return ops.rope.functional(x, cos, sin, ops.NEIGHBOURS_TO_HALVES)
+
+
+def _up_projections(weight: Tensor, heads: int, own: int) -> tuple[Tensor, Tensor]:
+    by_head = weight.unflatten(0, (heads, -1))
+    return by_head[:, :own], by_head[:, own:].mT
+
+
+class Lifter(GraphEditor):
     def __init__(
-        self, module: GraphModule, args: Sequence[Any], compilation: Compilation, host: Host, most_tokens: int
+        self, module: GraphModule, args: Sequence[Any], compilation: Compilation, host: Host, variant: Variant
     ) -> None:
-        self._host, self._most_tokens = host, most_tokens
+        super().__init__(module, args)
+        self._compilation, self._host, self._variant = compilation, host, variant
         self.kept_layers: list[AttentionLayer] = []
-        self._module, self._graph, self._compilation = module, module.graph, compilation
-        self._given = dict(zip(self._graph.find_nodes(op="placeholder"), args, strict=True))
-        self._fake_mode: Any = detect_fake_mode(example(list(self._given)))
-        self._inputs: dict[Hashable, Node] = {}
-        self._getters: dict[Node, Callable[[], Tensor]] = {}
-        self._sizes: dict[Hashable, Any] = {}
-        self._groups: dict[int, int] = {}
+        self._numbers: dict[int, int] = {}
 
     def lift(self) -> Callable[[Sequence[Any]], list[Any]]:
         """Rewrite the graph. The result turns the arguments of vLLM's graph into those of the new one."""
+        target = self._compilation.target
         # vLLM lets only the number of tokens vary, though each input may have a symbol of its own for it.
-        sizes = free_symbols([each for each in example(list(self._given)) if isinstance(each, Tensor | torch.SymInt)])
-        self._compilation.target.largest_sizes.update(dict.fromkeys(sizes, self._most_tokens))
-        lifts: dict[Any, Any] = {_ATTEND: self._lift_attention, _ATTEND_TO_LATENTS: self._lift_latent_attention}
-        for node in list(self._graph.nodes):
-            if node.target is ops.moe.functional:
-                self._compilation.report.fused["moe"] += 1
+        sizes = free_symbols([each for each in example(list(self.given)) if isinstance(each, Tensor | torch.SymInt)])
+        target.largest_sizes.update(dict.fromkeys(sizes, self._variant.most_tokens))
+        target.expected_ops.update(COLLECTIVES)
+        lifts: dict[Any, Any] = {_ATTEND: self._lift_attention}
+        if self._variant.absorbs:
+            lifts |= {_ATTEND_TO_LATENTS: self._lift_latent_attention, _LATENT_BLOCK: self._open_latent_block}
+        else:
+            target.expected_ops.update(f"vllm::{name}" for name in (_ATTEND_TO_LATENTS, _LATENT_BLOCK, _WRITES[1]))
+        for node in list(self.graph.nodes):
+            if (op := ops.OPS.get(node.target)) in _FUSED_BY_LAYERS:
+                self._compilation.report.fused[op.name] += 1
             if lift := lifts.get(_vllm_op(node)):
-                with self._graph.inserting_before(node):
+                with self.graph.inserting_before(node):
                     lift(node, *node.args, **node.kwargs)
-        kept = []
-        for index, (node, value) in enumerate(self._given.items()):
-            if node.users or isinstance(value, Tensor | int):
-                kept.append(index)
-            else:
-                self._graph.erase_node(node)
-        getters = [getter for node, getter in self._getters.items() if node.users]
-        for node in [node for node in self._getters if not node.users]:
-            self._graph.erase_node(node)
-        self._module.recompile()
-        return lambda args: [*(args[index] for index in kept), *(getter() for getter in getters)]
+        return self.finish()
 
     def _lift_attention(
         self,
@@ -106,9 +105,9 @@ class Lifter:
         if reason := self._obstacle(layer) or ("its output is quantised" if output_scale else None):
             return self._keep(node, layer, reason)
         lengths, starts = self._lengths_and_starts(layer)
-        sinks = None if layer.sinks() is None else self._input(f"{layer.name}.sinks", layer.sinks)
+        sinks = None if layer.sinks() is None else self.input(f"{layer.name}.sinks", layer.sinks)
         if layer.cache_owner is None:
-            caches, table = [self._call(torch.unsqueeze, each, 0) for each in (key, value)], None
+            caches, table = [self.call(torch.unsqueeze, each, 0) for each in (key, value)], None
         else:
             caches, table = self._caches(layer), self._block_table(layer)
         attention = (query, *caches, table, lengths, starts, sinks, *layer.scalars())
@@ -121,7 +120,7 @@ class Lifter:
         layer.adopt(route)
         if layer.cache_owner == layer.name and key is not None:
             self._write(layer, key, value)
-        attended = self._call(ops.paged_attention.functional, *attention)
+        attended = self.call(ops.paged_attention.functional, *attention)
         return self._replace(node, output, attended, kv_cache_dummy_dep)
 
     def _lift_latent_attention(
@@ -136,23 +135,74 @@ class Lifter:
         **extras: Node | None,
     ) -> None:
         layer = self._layer(layer_name)
-        if "mla_absorb" in self._compilation.options.disable_passes:
-            return self._keep(node, layer, "mla_absorb is disabled")
         given = [name for name, value in extras.items() if value is not None]
-        if reason := self._obstacle(layer) or (f"it takes {', '.join(given)}" if given else None):
+        if reason := self._latent_obstacle(layer) or (f"it takes {', '.join(given)}" if given else None):
             return self._keep(node, layer, reason)
-        key = self._call(_latent_key, latent, rotary_key)
-        self._write(layer, key, self._call(torch.narrow, key, -1, 0, 0))
-        weights = [
-            self._input(f"{layer.name}.{name}", partial(getattr, layer.module, name)) for name in ("W_UK_T", "W_UV")
-        ]
-        pages = (self._caches(layer)[0], self._block_table(layer), *self._lengths_and_starts(layer))
-        attended = self._call(_absorbed_attention, query, *weights, *pages, None, *layer.scalars())
-        self._compilation.report.fused["mla_absorb"] += 1
+        ups = [self.input(f"{layer.name}.{name}", partial(getattr, layer.module, name)) for name in ("W_UK_T", "W_UV")]
+        own = layer.module.qk_nope_head_dim
+        queries = self.call(_channels, query, None, own), self.call(_channels, query, own, None)
+        attended = self._attend_to_latents(layer, *queries, *ups, latent, rotary_key)
         return self._replace(node, output, attended, kv_cache_dummy_dep)
 
+    def _open_latent_block(self, node: Node, x: Node, output: Node, block_name: str) -> None:
+        """vllm-ascend's one op for all of it, from the projections of x to that of the result."""
+        layer = self._layer(f"{block_name}.attn")
+        impl = layer.module.impl
+        if reason := self._latent_obstacle(layer):
+            return self._keep(node, layer, reason)
+
+        def through(name: str, x: Node) -> Node:
+            return self.call_layer(f"{block_name}.{name}", getattr(impl, name), x)
+
+        rank, own, heads = impl.kv_lora_rank, impl.qk_nope_head_dim, impl.num_heads
+        if impl.q_lora_rank is None:
+            both, query = through("kv_a_proj_with_mqa", x), through("q_proj", x)
+        else:
+            lowered = through("fused_qkv_a_proj", x)
+            both = self.call(_channels, lowered, impl.q_lora_rank, None)
+            query = through("q_proj", through("q_a_layernorm", self.call(_channels, lowered, None, impl.q_lora_rank)))
+        angles = self.input(f"cos_sin_cache_{self._number(impl.rotary_emb)}", lambda: impl.rotary_emb.cos_sin_cache)
+        positions = self.input(
+            "latent_positions", lambda: layer.metadata.positions[: len(layer.slots())], example(x).shape[:1]
+        )
+        query = self.call(torch.unflatten, query, 1, (heads, -1))
+        rotary_query = self.call(_rotated, self.call(_channels, query, own, None), angles, positions)
+        rotary_key = self.call(
+            _rotated, self.call(_channels, self.call(torch.unsqueeze, both, 1), rank, None), angles, positions
+        )
+        latent = through("kv_a_layernorm", self.call(_channels, both, None, rank))
+        up = self.call(
+            _up_projections, self.input(f"{block_name}.kv_b_proj", lambda: impl.kv_b_proj.weight), heads, own
+        )
+        ups = [self.call(operator.getitem, up, index) for index in (0, 1)]
+        query = self.call(_channels, query, None, own)
+        attended = self._attend_to_latents(layer, query, rotary_query, *ups, latent, rotary_key)
+        return self._replace(node, output, through("o_proj", attended), None)
+
+    def _latent_obstacle(self, layer: AttentionLayer) -> str | None:
+        if "mla_absorb" in self._compilation.options.disable_passes:
+            return "mla_absorb is disabled"
+        if reason := self._obstacle(layer):
+            return reason
+        pages = self._latent_pages(layer)
+        queries = [
+            each.new_empty(self._variant.most_tokens, layer.module.num_heads, each.shape[-1])
+            for each in example(pages[:2])
+        ]
+        route = self._compilation.target.choose(ops.Call(ops.paged_latent_attention, (*queries, *example(pages))))
+        return route if isinstance(route, str) else layer.objection(route)
+
+    def _latent_pages(self, layer: AttentionLayer) -> tuple[Any, ...]:
+        return *self._caches(layer), self._block_table(layer), *self._lengths_and_starts(layer), *layer.scalars()[:3]
+
+    def _attend_to_latents(self, layer: AttentionLayer, *operands: Node) -> Node:
+        *queries_and_ups, latent, rotary_key = operands
+        self._write(layer, self.call(torch.unsqueeze, latent, 1), rotary_key)
+        self._compilation.report.fused["mla_absorb"] += 1
+        return self.call(_absorbed_attention, *queries_and_ups, *self._latent_pages(layer))
+
     def _layer(self, layer_name: Any) -> AttentionLayer:
-        name = self._given.get(layer_name, layer_name)
+        name = self.given.get(layer_name, layer_name)
         return self._host.layer(getattr(name, "value", name))
 
     def _obstacle(self, layer: AttentionLayer) -> str | None:
@@ -161,42 +211,45 @@ class Lifter:
 
     def _group(self, layer: AttentionLayer) -> int:
         """Layers of one cache group are handed the same metadata object."""
-        return self._groups.setdefault(id(layer.metadata), len(self._groups))
+        return self._number(layer.metadata)
+
+    def _number(self, shared: Any) -> int:
+        return self._numbers.setdefault(id(shared), len(self._numbers))
 
     def _requests(self, layer: AttentionLayer) -> Any:
-        requests = self._size((self._group(layer), "requests"))
+        requests = self.size((self._group(layer), "requests"))
         # Padding may add one request.
-        most_requests = min(self._most_tokens, self._host.config.scheduler_config.max_num_seqs) + 1
+        most_requests = min(self._variant.most_tokens, self._host.config.scheduler_config.max_num_seqs) + 1
         self._compilation.target.largest_sizes[requests.node.expr] = most_requests
         return requests
 
     def _lengths_and_starts(self, layer: AttentionLayer) -> tuple[Node, Node]:
         group, requests = self._group(layer), self._requests(layer)
-        lengths = self._input(f"seq_lens_{group}", layer.lengths, [requests])
-        return lengths, self._input(f"query_start_loc_{group}", layer.query_starts, [requests + 1])
+        lengths = self.input(f"seq_lens_{group}", layer.lengths, [requests])
+        return lengths, self.input(f"query_start_loc_{group}", layer.query_starts, [requests + 1])
 
     def _block_table(self, layer: AttentionLayer) -> Node:
         shape = [self._requests(layer), layer.block_table().shape[1]]
-        return self._input(f"block_table_{self._group(layer)}", layer.block_table, shape)
+        return self.input(f"block_table_{self._group(layer)}", layer.block_table, shape)
 
     def _caches(self, layer: AttentionLayer) -> list[Node]:
         return [
-            self._input(f"{layer.cache_owner}.{kind}_cache", partial(layer.cache, index))
+            self.input(f"{layer.cache_owner}.{kind}_cache", partial(layer.cache, index))
             for index, kind in enumerate(("key", "value"))
         ]
 
     def _write(self, layer: AttentionLayer, key: Node, value: Node | None) -> None:
         caches = self._caches(layer)
-        slots = self._input(f"slot_mapping_{self._group(layer)}", layer.slots, example(key).shape[:1])
-        written = self._call(ops.kv_write.functional, key, value, *caches, slots)
+        slots = self.input(f"slot_mapping_{self._group(layer)}", layer.slots, example(key).shape[:1])
+        written = self.call(ops.kv_write.functional, key, value, *caches, slots)
         for index, cache in enumerate(caches):
-            self._graph.call_method("copy_", (cache, self._call(operator.getitem, written, index)))
+            self.graph.call_method("copy_", (cache, self.call(operator.getitem, written, index)))
 
     def _replace(self, node: Node, output: Node, attended: Node, write: Node | None) -> None:
-        self._graph.call_method("copy_", (output, attended))
-        self._graph.erase_node(node)
+        self.graph.call_method("copy_", (output, attended))
+        self.graph.erase_node(node)
         if write is not None and _vllm_op(write) in _WRITES:
-            self._graph.erase_node(write)
+            self.graph.erase_node(write)
 
     def _keep(self, node: Node, layer: AttentionLayer, reason: str) -> None:
         if self._compilation.options.graph_mode == "ge":
@@ -205,26 +258,3 @@ class Lifter:
             )
         self.kept_layers.append(layer)
         self._compilation.report.fall_back(f"vllm.{_vllm_op(node)}", f"stays the platform's own: {reason}")
-
-    def _call(self, target: Any, *args: Any) -> Node:
-        node = self._graph.call_function(target, args)
-        with self._fake_mode:
-            node.meta["example_value"] = target(*example(args))
-        return node
-
-    def _size(self, key: Hashable) -> Any:
-        if key not in self._sizes:
-            self._sizes[key] = new_symbolic_size(self._fake_mode, f"ascend_size_{len(self._sizes)}", _SIZE_HINT)
-        return self._sizes[key]
-
-    def _input(self, name: str, getter: Callable[[], Any], shape: Sequence[Any] | None = None) -> Node:
-        if name not in self._inputs:
-            real = getter()
-            with self._graph.inserting_after([*self._given, *self._getters][-1]):
-                node = self._inputs[name] = self._graph.placeholder(name.replace(".", "_"))
-            # Each has a fake storage of its own: that caches are parts of one allocation is no concern of the graph's.
-            with self._fake_mode, torch.inference_mode(False):
-                fake = torch.empty_strided(shape or real.shape, real.stride(), dtype=real.dtype, device=real.device)
-            node.meta["example_value"] = fake
-            self._getters[node] = getter
-        return self._inputs[name]

@@ -16,13 +16,14 @@ from ascend_compile.counters import count
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.layers import AttentionLayer
-from ascend_compile.integrations.vllm.patches import after_ascend_metadata_is_built
+from ascend_compile.integrations.vllm.patches import after_ascend_metadata_is_built, watch_reloads
 from ascend_compile.report import Report
 from ascend_compile.runtime.lowering import Lowering
+from ascend_compile.runtime.prologue import call_now
 from ascend_compile.runtime.target import Target
-from ascend_compile.targets.npu import NpuTarget, paged
+from ascend_compile.targets.npu import NpuTarget, derived, paged
 
-_PLAIN_IMPLEMENTATION = "AscendAttentionBackendImpl"
+_PLAIN_IMPLEMENTATION, _LATENT_IMPLEMENTATION = "AscendAttentionBackendImpl", "AscendMLAImpl"
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,33 @@ class AscendLayer(AttentionLayer):
         return impl.scale, causal, impl.sliding_window or 0, float(softcap or 0)
 
 
+class AscendLatentLayer(AscendLayer):
+    @property
+    def cache_owner(self) -> str:
+        return self.name
+
+    def obstacle(self) -> str | None:
+        impl = self.module.impl
+        if type(impl).__name__ != _LATENT_IMPLEMENTATION:
+            return f"its implementation is {type(impl).__name__}"
+        reasons = {
+            "its cache is quantised, in the NZ format or one tensor": impl.fa_quant_layer
+            or impl.enable_kv_nz
+            or isinstance(self.module.kv_cache, Tensor),
+            "vllm-ascend has repacked its weights for a kernel of its own": impl.enable_mlapo or impl.use_flashmla,
+            "it is context-parallel": impl.use_pcp or impl.use_dcp,
+            "it has an output gate, or no rotary channels": impl.use_output_gate or not impl.use_mla_rope,
+            "it has LoRA": self.config.lora_config is not None,
+        }
+        return next((reason for reason, applies in reasons.items() if applies), None)
+
+    def block_table(self) -> Tensor:
+        return self.metadata.block_table_tensor
+
+    def scalars(self) -> tuple[float, bool, int, float]:
+        return self.module.impl.scale, bool(self.metadata.causal), self.module.impl.sliding_window or 0, 0.0
+
+
 def _needs_finite_cache(route: Lowering) -> bool:
     return route.run is paged.constant_length_attention
 
@@ -107,25 +135,24 @@ class NpuHost(Host):
             most = config.scheduler_config.max_num_seqs * self._query_length
         eager = dataclasses.replace(self.options, graph_mode="eager")
         self._replayed = Variant("replayed steps", self.options, most)
-        self._others = Variant("other steps", eager, self.every_step.most_tokens)
+        self._others = Variant("other steps", eager, self.every_step.most_tokens, absorbs=False)
         self._schedules: dict[Hashable, _Schedule] = {}
         self._updated_layers = 0
         after_ascend_metadata_is_built(self._start_step)
+        watch_reloads()
 
     def layer(self, name: str) -> AttentionLayer:
-        return AscendLayer(name, self.config)
+        layer = AscendLayer(name, self.config)
+        return AscendLatentLayer(name, self.config) if hasattr(layer.module, "kv_lora_rank") else layer
 
     def variants(self) -> Sequence[Variant]:
         return [self._replayed, self._others] if self._replayed.most_tokens else [self._others]
 
     def variant_of_this_step(self) -> Variant:
         layers = get_forward_context().attn_metadata
-        step = next(
-            each
-            for each in (layers[0] if isinstance(layers, list) else layers).values()
-            if hasattr(each, "seq_lens_gpu")
-        )
-        return self._replayed if self._is_replayed(step) else self._others
+        steps = (layers[0] if isinstance(layers, list) else layers).values()
+        step = next((each for each in steps if hasattr(each, "seq_lens_gpu")), None)
+        return self._replayed if step is not None and self._is_replayed(step) else self._others
 
     def _is_replayed(self, metadata: Any) -> bool:
         tokens = max(metadata.num_actual_tokens, *metadata.actual_seq_lengths_q[-1:])
@@ -143,6 +170,8 @@ class NpuHost(Host):
 
     def prepare(self, op: OpOverload, args: Sequence[Any]) -> Tensor:
         """The schedule of this step, in the buffer that every replay of this size reads."""
+        if op is derived.derive:
+            return call_now(op, args)
         lengths, _, _, *sizes = args
         key = (lengths.data_ptr(), len(lengths), *sizes)
         if key not in self._schedules:
@@ -152,7 +181,13 @@ class NpuHost(Host):
             self._schedules[key] = _Schedule(op, args, buffer, buffer[: first.numel()].view(first.shape).copy_(first))
         return self._schedules[key].captured
 
-    def _start_step(self, metadata: Any) -> None:
+    def _start_step(self, metadata: Any, common: Any) -> None:
+        derived.refresh()
+        if not hasattr(metadata, "seq_lens_gpu"):
+            # Latent attention's builder keeps only the host's lengths, and pads copies of the rest.
+            metadata.seq_lens_gpu, metadata.positions = common.seq_lens, common.positions
+            metadata.block_table_tensor, metadata.max_query_len = common.block_table_tensor, common.max_query_len
+            metadata.actual_seq_lengths_q = common.query_start_loc_cpu[1:].tolist()
         if not self._is_replayed(metadata):
             return
         count("host_updates", self._updated_layers)

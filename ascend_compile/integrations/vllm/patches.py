@@ -64,19 +64,61 @@ def take_over_compiling(platform: Any) -> None:
 
 
 @functools.cache
-def after_ascend_metadata_is_built(callback: Callable[[Any], None]) -> None:
-    """A replay runs none of our Python, so this is the one place in a step to prepare its attention schedule."""
-    from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder as Builder
+def after_ascend_metadata_is_built(callback: Callable[[Any, Any], None]) -> None:
+    """A replay runs none of our Python, so this is the one place in a step to prepare what it reads."""
+    from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
+    from vllm_ascend.attention.mla_v1 import AscendMLAMetadataBuilder
 
-    build = Builder.build
+    def wrapped(build: Callable[..., Any]) -> Callable[..., Any]:
+        def build_then_call(
+            builder: Any, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any
+        ) -> Any:
+            metadata = build(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
+            callback(metadata, common_attn_metadata)
+            return metadata
 
-    @functools.wraps(build)
-    def build_then_call(*args: Any, **kwargs: Any) -> Any:
-        metadata = build(*args, **kwargs)
-        callback(metadata)
-        return metadata
+        return build_then_call
 
-    Builder.build = build_then_call
+    for builder in (AscendAttentionMetadataBuilder, AscendMLAMetadataBuilder):
+        builder.build = wrapped(builder.build)
+
+
+@functools.cache
+def after_loading_a_model() -> None:
+    """vLLM tells a compiler of no model, but only of the graphs of those parts that it compiles itself."""
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    load_model = BaseModelLoader.load_model
+
+    def load_then_adopt(loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        from ascend_compile.integrations.vllm import config, towers
+
+        model = load_model(loader, vllm_config, *args, **kwargs)
+        if config.wants_ascend(vllm_config):
+            towers.compile_towers(model, vllm_config)
+            model.load_weights = _noting_a_reload(model.load_weights)
+        return model
+
+    BaseModelLoader.load_model = load_then_adopt
+
+
+@functools.cache
+def watch_reloads() -> None:
+    """Weights that are already in the kernels' format are copied in without the model's `load_weights`."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    GPUModelRunner.reload_weights = _noting_a_reload(GPUModelRunner.reload_weights)
+
+
+def _noting_a_reload(load: Callable[..., Any]) -> Callable[..., Any]:
+    from ascend_compile.targets.npu import derived
+
+    @functools.wraps(load)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        derived.STALE.set()
+        return load(*args, **kwargs)
+
+    return noting
 
 
 def allow_shutdown_on_cpu() -> None:
@@ -93,6 +135,8 @@ def prepare_cpu_worker() -> None:
     _use_cpu_graphs()
     _mend_triton_interpreter()
     _serve_experts()
+    _dequantise_exactly()
+    after_loading_a_model()
 
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker import gpu_worker
@@ -133,6 +177,8 @@ def _serve_experts() -> None:
 
     # Both need vLLM's compiled extension.
     _custom_ops.topk_softmax, _custom_ops.topk_sigmoid = experts.topk_softmax, experts.topk_sigmoid
+    # vLLM's own insists on one of its GPU kernels.
+    experts.int8_moe.CompressedTensorsW8A8Int8MoEMethod = experts.Int8Experts
     opaque_forward = moe_runner.MoERunner._select_forward
 
     def select_forward(runner: Any) -> Any:
@@ -143,6 +189,20 @@ def _serve_experts() -> None:
 
     # Except on its own CPU and TPU platforms, vLLM hides the router and all experts from the compiler.
     moe_runner.MoERunner._select_forward = select_forward
+
+
+def _dequantise_exactly() -> None:
+    from vllm.model_executor.layers.attention import mla_attention
+
+    through_identity = mla_attention.get_and_maybe_dequant_weights
+
+    def dequantised(layer: Any, out_dtype: torch.dtype) -> Any:
+        if getattr(layer, "weight", torch.empty(0)).dtype != torch.int8:
+            return through_identity(layer, out_dtype=out_dtype)
+        return (layer.weight * layer.weight_scale.view(-1, 1)).to(out_dtype)
+
+    # vLLM gets latent attention's up-projection by running it on an identity matrix, which a static scale rounds.
+    mla_attention.get_and_maybe_dequant_weights = dequantised
 
 
 def _mend_triton_interpreter() -> None:

@@ -1,6 +1,6 @@
 """The CPU target: native kernels, and graphs with the semantics of ACL graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ascend_compile.ops import OPS, Call
@@ -20,10 +20,14 @@ class CpuTarget(Target):
     def lowerings(self, call: Call) -> Sequence[Lowering]:
         return [LOWERINGS[call.op]]
 
+    def serving(self, call: Call) -> Iterator[Lowering]:
+        """Every op has a kernel, so none is taken apart."""
+        return (each for each in self.lowerings(call) if not self._refusal(each, call))
+
     def lower(self, context: Context, report: Report) -> None:
         for node in context.graph.nodes:
             if (op := OPS.get(node.target)) and (chosen := self.choose_and_report(Call(op, fake(node.args)), report)):
-                node.target = chosen.run
+                node.meta["op"], node.target = node.target, chosen.run
 
     def identity(self) -> Any:
         return self.name

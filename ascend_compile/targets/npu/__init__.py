@@ -20,7 +20,19 @@ from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import arguments, fake
 from ascend_compile.runtime.lowering import Lowering
 from ascend_compile.runtime.target import Device, Target
-from ascend_compile.targets.npu import attention, experts, flash, paged, pointwise, vendor  # noqa: F401 - they list the lowerings
+from ascend_compile.targets.npu import (  # noqa: F401 - they list the lowerings
+    attention,
+    derived,
+    experts,
+    flash,
+    latent,
+    matmul,
+    paged,
+    pointwise,
+    quantized,
+    query_and_key,
+    vendor,
+)
 from ascend_compile.targets.npu.device import NpuDevice, card_name, chip_of
 from ascend_compile.targets.npu.ge import GeGraphs
 from ascend_compile.targets.npu.inline import Inliner
@@ -34,6 +46,7 @@ class NpuTarget(Target):
     device_type = "npu"
     replays_python = False
     outside_graph = (flash.schedule,)
+    derivations = (derived.derive,)
 
     def __init__(self, options: Options, *, guarded: bool) -> None:
         super().__init__(options, guarded=guarded)
@@ -68,6 +81,9 @@ class NpuTarget(Target):
         return "310P has no bfloat16; use float16" if no_bfloat16 else super()._refusal(lowering, call)
 
     def lower(self, context: Context, report: Report) -> None:
+        shares_launches = self.options.graph_mode != "ge" and self.chip != "310P"
+        if shares_launches:
+            query_and_key.split_projections(context)
         inliner = Inliner(context)
         for node in list(context.graph.nodes):
             if (op := OPS.get(node.target)) and (chosen := self.choose_and_report(Call(op, fake(node.args)), report)):
@@ -77,6 +93,8 @@ class NpuTarget(Target):
                 if op in (ops.paged_attention, ops.paged_attention_kv_write) and (advice := self.advice()):
                     report.note(advice)
         context.graph.eliminate_dead_code()
+        if shares_launches:
+            query_and_key.rotate_together(context)
 
     def advice(self) -> str | None:
         """Which package would give attention a better route, if one would."""

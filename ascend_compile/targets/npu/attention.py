@@ -132,32 +132,63 @@ def _index_copy(cache: Tensor, positions: Tensor, fresh: Tensor) -> None:
     cache.index_copy_(2, positions.long(), fresh)
 
 
-def _register_write_then_attend(
-    write: Callable[..., None], attend: Callable[..., Tensor], fields: dict[str, Any]
-) -> None:
-    def run(
-        query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, positions: Tensor, *rest: Any
-    ) -> Tensor:
+@once_a_step
+def _first_slots(rows: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(0, rows * length, length, device=device)[:, None]
+
+
+def dense_slots(positions: Tensor, rows: int, length: int) -> Tensor:
+    return (_first_slots(rows, length, positions.device) + positions).flatten()
+
+
+def _each_cache(write: Callable[..., None]) -> Callable[..., None]:
+    def run(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> None:
         write(keys, positions, key)
         write(values, positions, value)
-        return attend(query, keys, values, *rest)
 
-    run.__name__ = f"{write.__name__.lstrip('_')}+{attend.__name__}"
-    lowering(ops.attention_kv_write, **fields)(run)
+    run.__name__ = write.__name__.lstrip("_")
+    return run
+
+
+def scatter_pa_kv_cache(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, positions: Tensor) -> None:
+    """One launch for both caches, with each head of each batch entry as a block."""
+    batch, heads, length, _ = keys.shape
+    fresh = (each.reshape(-1, 1, each.shape[-1]).contiguous() for each in (key, value))
+    blocks = (each.view(batch * heads, length, 1, each.shape[-1]) for each in (keys, values))
+    vendor.npu_scatter_pa_kv_cache(*fresh, *blocks, dense_slots(positions, batch * heads, length), cache_mode="Norm")
 
 
 CONTIGUOUS_CACHES = need(
     "contiguous caches", lambda call: call["key_cache"].is_contiguous() and call["value_cache"].is_contiguous()
 )
-for _attend, _fields in (
-    (fused_infer_attention, {**_FIA, "needs": [_SHARED_BOOL_MASK, CONTIGUOUS_CACHES]}),
-    (torch_npu_attention, _SDPA),
-):
+_WRITES: list[tuple[Callable[..., None], dict[str, Any]]] = [
+    (
+        scatter_pa_kv_cache,
+        # GE would copy a cache to write a view of it.
+        {
+            "chips": LARGE_CHIPS,
+            "modes": ("aclgraph", "eager"),
+            "needs": [CONTIGUOUS_CACHES],
+            "limits": [Eq(W, 1)],
+            "source": "op-plugin docs, npu_scatter_pa_kv_cache",
+        },
+    ),
     # scatter_update_ writes a run of positions from a given start, and one position is always a run.
-    _one_position = {"limits": [*_fields["limits"], Eq(W, 1)], "chips": ("A2", "A3")}
-    for _write, _more, _source in (
-        (_scatter_update, _one_position, "op-plugin docs, scatter_update_"),
-        (_scatter_nd_update, {"modes": ["ge"]}, "op-plugin docs, npu_scatter_nd_update_"),
-        (_index_copy, {"modes": ("aclgraph", "eager")}, "ATen"),
-    ):
-        _register_write_then_attend(_write, _attend, {**_fields, **_more, "source": f"{_source}; {_fields['source']}"})
+    (
+        _each_cache(_scatter_update),
+        {"chips": ("A2", "A3"), "limits": [Eq(W, 1)], "source": "op-plugin docs, scatter_update_"},
+    ),
+    (_each_cache(_scatter_nd_update), {"modes": ["ge"], "source": "op-plugin docs, npu_scatter_nd_update_"}),
+    (_each_cache(_index_copy), {"modes": ("aclgraph", "eager"), "source": "ATen"}),
+]
+for _write, _fields in _WRITES:
+    lowering(ops.dense_write, **_fields)(_write)
+
+
+@lowering(ops.latent_attention, source=f"{_SDPA['source']}, after a copy that joins the cache's two parts")
+def joined_latent_attention(
+    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_keys: Tensor, *rest: Any
+) -> Tensor:
+    return torch_npu_attention(
+        torch.cat((query, rotary_query), -1), torch.cat((latents, rotary_keys), -1), latents, *rest
+    )

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -67,6 +67,9 @@ class Inliner(TorchDispatchMode):
 
     def _node(self, value: Tensor) -> Node:
         return self._nodes[id(value)][1]
+
+    def is_frozen(self, values: Sequence[Tensor]) -> bool:
+        return self._context.is_frozen(*map(self._node, values))
 
     def shared(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         operands = [self._node(each) if isinstance(each, Tensor) else repr(each) for each in args]

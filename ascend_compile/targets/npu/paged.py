@@ -20,6 +20,10 @@ T, N, H, D, Dv, R, blocks, block, pages, softcap = size_symbols("T N H D Dv R bl
 LONGEST_CONSTANT_LENGTH = 8192
 """Beyond it, paying for every position at every step is dearer than the host updates that it saves."""
 
+GATHERING_NOTE = (
+    "Attention gathers each token's keys and masks them on the device, which is slow: no fused operator fits."
+)
+
 _PAGED = need("a block table", lambda call: call["block_table"] is not None)
 _NO_SINKS = need("no sinks", lambda call: call["sinks"] is None)
 _ONE_QUERY_A_ROW: dict[str, Any] = {
@@ -131,7 +135,7 @@ def cann_flash_attn(*args: Any) -> Tensor:
 
 
 @once_a_step
-def _tokens_as_rows(lengths: Tensor, query_starts: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+def tokens_as_rows(lengths: Tensor, query_starts: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each token: its request, its position and its request's length. Padding sees one key of the last request.
 
     Each token is then a batch entry with one query, which serves decode, drafts and mixed batches alike.
@@ -145,12 +149,12 @@ def _tokens_as_rows(lengths: Tensor, query_starts: Tensor, tokens: int) -> tuple
 
 
 @once_a_step
-def _table_by_token(table: Tensor, request: Tensor) -> Tensor:
+def table_by_token(table: Tensor, request: Tensor) -> Tensor:
     return table.int().index_select(0, request)
 
 
 @once_a_step
-def _hidden_keys(position: Tensor, length: Tensor, count: int, causal: bool, window: int) -> Tensor:
+def hidden_keys(position: Tensor, length: Tensor, count: int, causal: bool, window: int) -> Tensor:
     """[token, 1, 1, key], true where the key is not seen."""
     keys = torch.arange(count, device=position.device)[None]
     hidden = keys > (position if causal else length - 1)[:, None]
@@ -160,7 +164,7 @@ def _hidden_keys(position: Tensor, length: Tensor, count: int, causal: bool, win
 
 
 @once_a_step
-def _visible_length(position: Tensor) -> Tensor:
+def visible_length(position: Tensor) -> Tensor:
     return position + 1
 
 
@@ -190,16 +194,16 @@ def _one_query_a_row(
 )
 def tensor_length_attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any) -> Tensor:
     lengths, query_starts, _, scale, causal, window, _ = rest
-    request, position, length = _tokens_as_rows(lengths, query_starts, query.shape[0])
+    request, position, length = tokens_as_rows(lengths, query_starts, query.shape[0])
     # With one query the operator ignores its band mode, so a window is a mask.
-    mask = _hidden_keys(position, length, table.shape[1] * key_cache.shape[1], causal, window) if window else None
+    mask = hidden_keys(position, length, table.shape[1] * key_cache.shape[1], causal, window) if window else None
     return _one_query_a_row(
         vendor.air_fused_infer_attention_score_v2,
         query,
         (key_cache, value_cache),
         scale,
-        actual_seq_kvlen=_visible_length(position) if causal else length,
-        block_table=_table_by_token(table, request),
+        actual_seq_kvlen=visible_length(position) if causal else length,
+        block_table=table_by_token(table, request),
         atten_mask=mask,
     )
 
@@ -312,7 +316,7 @@ def constant_length_attention(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any
 ) -> Tensor:
     lengths, query_starts, _, scale, causal, window, _ = rest
-    request, position, length = _tokens_as_rows(lengths, query_starts, query.shape[0])
+    request, position, length = tokens_as_rows(lengths, query_starts, query.shape[0])
     count = int(table.shape[1] * key_cache.shape[1])
     return _one_query_a_row(
         vendor.npu_fused_infer_attention_score_v2,
@@ -321,8 +325,8 @@ def constant_length_attention(
         scale,
         # One length stands for every row.
         actual_seq_kvlen=[count],
-        block_table=_table_by_token(table, request),
-        atten_mask=_hidden_keys(position, length, count, causal, window),
+        block_table=table_by_token(table, request),
+        atten_mask=hidden_keys(position, length, count, causal, window),
     )
 
 
@@ -330,7 +334,7 @@ def constant_length_attention(
 def _hidden_within_step(lengths: Tensor, query_starts: Tensor, tokens: int, causal: bool, window: int) -> Tensor:
     token = torch.arange(tokens, device=lengths.device)
     owner = (token[:, None] >= query_starts[None, 1 : lengths.shape[0] + 1]).sum(-1)
-    hidden = _hidden_keys(token, torch.full_like(token, tokens), tokens, causal, window)
+    hidden = hidden_keys(token, torch.full_like(token, tokens), tokens, causal, window)
     return hidden | (owner[:, None] != owner[None])[:, None, None]
 
 
@@ -338,24 +342,43 @@ def _hidden_within_step(lengths: Tensor, query_starts: Tensor, tokens: int, caus
     ops.paged_attention,
     limits=[T * pages * block * H * D <= 2**28],
     last_resort=True,
-    note="Attention gathers each token's keys and masks them on the device, which is slow: no fused operator fits.",
+    note=GATHERING_NOTE,
     source="ATen",
 )
 def gathered_attention(
     query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor | None, *rest: Any
 ) -> Tensor:
     lengths, query_starts, sinks, scale, causal, window, softcap = rest
-    (tokens, heads, _), kv_heads = query.shape, key_cache.shape[2]
-    if table is None:
-        hidden = _hidden_within_step(lengths, query_starts, tokens, causal, window)
-        keys, values = (cache.expand(tokens, -1, -1, -1) for cache in (key_cache, value_cache))
-    else:
-        request, position, length = _tokens_as_rows(lengths, query_starts, tokens)
-        hidden = _hidden_keys(position, length, table.shape[1] * key_cache.shape[1], causal, window)
-        ids = _table_by_token(table, request).flatten()
-        keys, values = (
-            cache.index_select(0, ids).reshape(tokens, -1, *cache.shape[2:]) for cache in (key_cache, value_cache)
+    if table is not None:
+        hidden, keys, values = gather_for_each_token(
+            query, table, lengths, query_starts, causal, window, key_cache, value_cache
         )
+    else:
+        hidden = _hidden_within_step(lengths, query_starts, query.shape[0], causal, window)
+        keys, values = (cache.expand(query.shape[0], -1, -1, -1) for cache in (key_cache, value_cache))
+    return attend_to_gathered(query, keys, values, hidden, scale, sinks, softcap)
+
+
+def gather_for_each_token(
+    query: Tensor, table: Tensor, lengths: Tensor, query_starts: Tensor, causal: bool, window: int, *caches: Tensor
+) -> list[Tensor]:
+    """Which keys are hidden, then what each cache holds of each token's request."""
+    request, position, length = tokens_as_rows(lengths, query_starts, query.shape[0])
+    ids, count = table_by_token(table, request).flatten(), table.shape[1] * caches[0].shape[1]
+    gathered = (cache.index_select(0, ids).reshape(query.shape[0], count, *cache.shape[2:]) for cache in caches)
+    return [hidden_keys(position, length, count, causal, window), *gathered]
+
+
+def attend_to_gathered(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    hidden: Tensor,
+    scale: float,
+    sinks: Tensor | None = None,
+    softcap: float = 0,
+) -> Tensor:
+    (tokens, heads, _), kv_heads = query.shape, keys.shape[2]
     grouped = query.reshape(tokens, kv_heads, heads // kv_heads, -1)
     scores = (grouped.float() @ keys.permute(0, 2, 3, 1).float()) * scale
     scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(hidden, -torch.inf)

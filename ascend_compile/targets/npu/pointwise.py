@@ -1,4 +1,4 @@
-"""Lowerings of matmul, norms, activations and RoPE."""
+"""Lowerings of norms, activations and RoPE."""
 
 import math
 from typing import Any
@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile.ops.rotary import neighbours_to_halves
 from ascend_compile.rewrite.sizes import inverse, is_one, memory_order
 from ascend_compile.runtime.lowering import size_symbols
 from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.derived import from_weights
 from ascend_compile.targets.npu.inline import once_a_step
 from ascend_compile.targets.npu.registry import LARGE_CHIPS, lowering, multiple_of, need
 
@@ -18,43 +20,36 @@ rows, D, R = size_symbols("rows D R")
 _AT_MOST_8_DIMENSIONS = need("1 to 8 dimensions", lambda call: 1 <= call["x"].dim() <= 8)
 
 
-@lowering(ops.linear, source="torch_npu's own implementation of ATen's matmul")
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    product = flat @ weight.t() if bias is None else torch.addmm(bias, flat, weight.t())
-    return product.view(*x.shape[:-1], weight.shape[0])
-
-
 @lowering(ops.quick_gelu, needs=[_AT_MOST_8_DIMENSIONS], source="op-plugin docs, npu_fast_gelu")
 def fast_gelu(x: Tensor) -> Tensor:
     return vendor.npu_fast_gelu(x)
 
 
-def _gate_then_up(x: Tensor, up: Tensor | None) -> Tensor:
+def gate_then_up(x: Tensor, up: Tensor | None) -> Tensor:
     both = x.contiguous() if up is None else torch.cat((x, up), dim=-1)
     return both.reshape(math.prod(x.shape[:-1]), both.shape[-1])
 
 
-_SILU = need("a SiLU gate", lambda call: call["activation"] == "silu")
+SILU_GATE = need("a SiLU gate", lambda call: call["activation"] == "silu")
 _NOT_EMPTY = (rows > 0, D > 0)
 
 
 @lowering(
     ops.gated_activation,
     chips=LARGE_CHIPS,
-    needs=[_SILU],
+    needs=[SILU_GATE],
     limits=_NOT_EMPTY,
     source="op-plugin docs, npu_swiglu; on A3 and A5, vllm-ascend's use of it",
 )
 @lowering(
     ops.gated_activation,
     chips=["310P"],
-    needs=[_SILU],
+    needs=[SILU_GATE],
     limits=(*_NOT_EMPTY, multiple_of(D, 32)),
     source="vllm-ascend's use of npu_swiglu on 310P",
 )
 def swiglu(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    return vendor.npu_swiglu(_gate_then_up(x, up), -1).view(*x.shape[:-1], -1)
+    return vendor.npu_swiglu(gate_then_up(x, up), -1).view(*x.shape[:-1], -1)
 
 
 @lowering(
@@ -70,7 +65,7 @@ def swiglu(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
 )
 def gelu_mul(x: Tensor, up: None, activation: str) -> Tensor:
     approximate = "tanh" if activation == "gelu_tanh" else "none"
-    return vendor.npu_gelu_mul(_gate_then_up(x, up), approximate=approximate).view(*x.shape[:-1], -1)
+    return vendor.npu_gelu_mul(gate_then_up(x, up), approximate=approximate).view(*x.shape[:-1], -1)
 
 
 @lowering(ops.gated_activation, source="torch_npu's own implementations of ATen's activations")
@@ -85,14 +80,19 @@ def _ones(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.ones(width, dtype=dtype, device=device)
 
 
-def _gamma(x: Tensor, weight: Tensor | None, offset: float, dtype: torch.dtype) -> Tensor:
-    if weight is None:
-        return _ones(x.shape[-1], dtype, x.device)
+@from_weights
+def _offset_gamma(weight: Tensor, offset: float, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype) + offset if offset else weight.to(dtype)
 
 
-def _normed(x: Tensor, gamma: Tensor, eps: float) -> Tensor:
-    return vendor.npu_rms_norm(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if x.dim() < 2 else x, gamma, eps)[
+def gamma(x: Tensor, weight: Tensor | None, offset: float, dtype: torch.dtype) -> Tensor:
+    if weight is None:
+        return _ones(x.shape[-1], dtype, x.device)
+    return _offset_gamma(weight, offset, dtype) if offset or weight.dtype != dtype else weight
+
+
+def _normed(x: Tensor, gains: Tensor, eps: float) -> Tensor:
+    return vendor.npu_rms_norm(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if x.dim() < 2 else x, gains, eps)[
         0
     ].view(x.shape)
 
@@ -106,21 +106,21 @@ def _normed(x: Tensor, gamma: Tensor, eps: float) -> Tensor:
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
     # 1 + w would lose most of w's digits in 16 bits, and these chips take a float32 gamma.
     exact = weight is None or (weight.dtype == x.dtype and not weight_offset)
-    return _normed(x, _gamma(x, weight, weight_offset, x.dtype if exact else torch.float32), eps)
+    return _normed(x, gamma(x, weight, weight_offset, x.dtype if exact else torch.float32), eps)
 
 
 @lowering(
     ops.rms_norm, chips=["310P"], needs=[_AT_MOST_8_DIMENSIONS], limits=[D >= 16], source="op-plugin docs, npu_rms_norm"
 )
 def rms_norm_in_one_dtype(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
-    return _normed(x, _gamma(x, weight, weight_offset, x.dtype), eps)
+    return _normed(x, gamma(x, weight, weight_offset, x.dtype), eps)
 
 
 @lowering(ops.add_rms_norm, needs=[_AT_MOST_8_DIMENSIONS], limits=_NOT_EMPTY, source="op-plugin docs, npu_add_rms_norm")
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
 ) -> tuple[Tensor, Tensor]:
-    normed, _, total = vendor.npu_add_rms_norm(x, residual, _gamma(x, weight, weight_offset, x.dtype), eps)
+    normed, _, total = vendor.npu_add_rms_norm(x, residual, gamma(x, weight, weight_offset, x.dtype), eps)
     return normed, total
 
 
@@ -144,6 +144,10 @@ def _few_heads(call: ops.Call) -> bool:
     return dim is None or bool(call["x"].shape[dim] < 1000)
 
 
+def _paired(x: Tensor, turned: int, pairing: int) -> Tensor:
+    return neighbours_to_halves(x[..., :turned]) if pairing == ops.NEIGHBOURS_TO_HALVES else x[..., :turned]
+
+
 _ROTARY_MUL: dict[str, Any] = {
     "chips": LARGE_CHIPS,
     "limits": (multiple_of(R, 2), R < 896, rows > 0),
@@ -155,14 +159,15 @@ _ROTARY_MUL: dict[str, Any] = {
 
 
 @lowering(ops.rope, **_ROTARY_MUL, source="op-plugin docs, npu_rotary_mul; on A5, vllm-ascend's use of it")
-def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, pairing: int) -> Tensor:
     heads, last, turned = _heads_dimension(x, cos), x.dim() - 1, cos.shape[-1]
     order = [dim for dim in memory_order(x) if dim not in (heads, last)] + ([last] if heads is None else [heads, last])
     ordered = x.permute(order)
     shared = [1 if dim == heads else x.shape[dim] for dim in order[:-1]]
     cos, sin = (_angles_by_token(table, order, shared, x.dtype) for table in (cos, sin))
     by_token = ordered.reshape(1, math.prod(shared), 1 if heads is None else x.shape[heads], x.shape[-1])
-    rotated = vendor.npu_rotary_mul(by_token[..., :turned], cos, sin, "interleave" if interleaved else "half")
+    mode = "interleave" if pairing == ops.NEIGHBOURS else "half"
+    rotated = vendor.npu_rotary_mul(_paired(by_token, turned, pairing), cos, sin, mode)
     if turned != x.shape[-1]:
         rotated = torch.cat((rotated, by_token[..., turned:]), dim=-1)
     return rotated.view(ordered.shape).permute(inverse(order))
@@ -173,9 +178,9 @@ def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor
     chips=["310P"],
     source="ATen; op-plugin docs give npu_rotary_mul on 310P only compiled just in time, which no ACL graph can hold",
 )
-def rotate_and_add(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    turned = x[..., : cos.shape[-1]]
-    if interleaved:
+def rotate_and_add(x: Tensor, cos: Tensor, sin: Tensor, pairing: int) -> Tensor:
+    turned = _paired(x, cos.shape[-1], pairing)
+    if pairing == ops.NEIGHBOURS:
         partners = torch.stack((-turned[..., 1::2], turned[..., ::2]), dim=-1).flatten(-2)
     else:
         partners = torch.cat((-turned[..., cos.shape[-1] // 2 :], turned[..., : cos.shape[-1] // 2]), dim=-1)
@@ -190,10 +195,10 @@ def _in_memory_order(norm: Any, x: Tensor, *parameters: Any) -> Tensor:
 
 
 @lowering(ops.norm_rope, **_ROTARY_MUL, source="the two routes that it joins; torch_npu has no one operator for both")
-def rms_norm_then_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *norm: Any) -> Tensor:
-    return rotary_mul(_in_memory_order(rms_norm, x, *norm), cos, sin, interleaved)
+def rms_norm_then_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, pairing: int, *norm: Any) -> Tensor:
+    return rotary_mul(_in_memory_order(rms_norm, x, *norm), cos, sin, pairing)
 
 
 @lowering(ops.norm_rope, chips=["310P"], limits=[D >= 16], source="the two routes that it joins")
-def rms_norm_then_rotate_and_add(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, *norm: Any) -> Tensor:
-    return rotate_and_add(_in_memory_order(rms_norm_in_one_dtype, x, *norm), cos, sin, interleaved)
+def rms_norm_then_rotate_and_add(x: Tensor, cos: Tensor, sin: Tensor, pairing: int, *norm: Any) -> Tensor:
+    return rotate_and_add(_in_memory_order(rms_norm_in_one_dtype, x, *norm), cos, sin, pairing)

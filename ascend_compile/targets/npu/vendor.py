@@ -7,7 +7,7 @@ and Meta kernels, and a graph that runs calls the real operators in their place.
 import functools
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,16 @@ from ascend_compile.errors import AscendCompileError
 
 LIBRARY = torch.library.Library("ascend_npu", "DEF")
 UNLIMITED = 2**31 - 1
+FRACTAL_NZ = 29
+DTYPE_CODES = {torch.float16: 5, torch.qint8: 12, torch.bfloat16: 15}
+"""Some operators take a dtype as its number in c10::ScalarType."""
+
+_DTYPES: dict[int | None, torch.dtype] = {code: dtype for dtype, code in DTYPE_CODES.items()}
+if TYPE_CHECKING:
+    _OptionalTensors = Sequence[Tensor] | None
+else:
+    # torch infers no schema for an optional list, so `define` turns this into one.
+    _OptionalTensors = Sequence[Tensor | None]
 
 REAL_NAMES: dict[OpOverload, tuple[str, str]] = {}
 
@@ -42,7 +52,7 @@ def real(declared: OpOverload) -> OpOverload:
 
 
 def define(name: str, fake: Callable[..., Any], run: Callable[..., Any], writes: Sequence[str] = ()) -> OpOverload:
-    LIBRARY.define(name + torch.library.infer_schema(fake, mutates_args=writes))
+    LIBRARY.define(name + torch.library.infer_schema(fake, mutates_args=writes).replace("Tensor?[]", "Tensor[]?"))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ascend_npu::{name}", fake, lib=LIBRARY)
     return cast(OpOverload, getattr(torch.ops.ascend_npu, name).default)
@@ -152,6 +162,8 @@ def air_fused_infer_attention_score_v2(
     input_layout: str,
     block_size: int,
     atten_mask: Tensor | None = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     return _like(query), query.new_empty(0, dtype=torch.float32)
 
@@ -184,5 +196,120 @@ def npu_grouped_matmul(
     split_item: int,
     group_type: int,
     group_list_type: int,
+    bias: _OptionalTensors = None,
+    scale: _OptionalTensors = None,
+    per_token_scale: _OptionalTensors = None,
+    output_dtype: int | None = None,
 ) -> list[Tensor]:
-    return [_like(x[0], weight[0].shape[-1])]
+    return [_like(x[0], weight[0].shape[-1], dtype=_DTYPES.get(output_dtype))]
+
+
+@_declare()
+def npu_apply_rotary_pos_emb(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """It writes both in place, though its schema does not say so."""
+    return _like(query), _like(key)
+
+
+@_declare()
+def npu_transpose_batchmatmul(x: Tensor, weight: Tensor, *, perm_x1: Sequence[int], perm_y: Sequence[int]) -> Tensor:
+    return _like(x, weight.shape[-1])
+
+
+@_declare("kv_cache", "kr_cache")
+def npu_mla_prolog_v3(
+    x: Tensor,
+    weight_dq: Tensor,
+    weight_uq_qr: Tensor,
+    weight_uk: Tensor,
+    weight_dkv_kr: Tensor,
+    gamma_cq: Tensor,
+    gamma_ckv: Tensor,
+    sin: Tensor,
+    cos: Tensor,
+    kv_cache: Tensor,
+    kr_cache: Tensor,
+    *,
+    cache_index: Tensor,
+    rmsnorm_epsilon_cq: float,
+    rmsnorm_epsilon_ckv: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    query, rotary = (x.new_empty(x.shape[0], weight_uk.shape[0], each.shape[-1]) for each in (weight_uk, cos))
+    return query, rotary, x.new_empty(0), x.new_empty(0), x.new_empty(0)
+
+
+@_declare("k_cache", "ckv_cache")
+def npu_kv_rmsnorm_rope_cache_v2(
+    kv: Tensor,
+    gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    index: Tensor,
+    k_cache: Tensor,
+    ckv_cache: Tensor,
+    *,
+    epsilon: float,
+    cache_mode: str,
+) -> None:
+    pass
+
+
+@_declare()
+def npu_sparse_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_indices: Tensor,
+    scale_value: float,
+    *,
+    block_table: Tensor,
+    actual_seq_lengths_kv: Tensor,
+    query_rope: Tensor,
+    key_rope: Tensor,
+    sparse_block_size: int,
+    layout_kv: str,
+    attention_mode: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _like(query), query.new_empty(0), query.new_empty(0)
+
+
+def _int8_and_scales(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    return _like(x, width, dtype=torch.int8), x.new_empty(x.shape[:-1], dtype=torch.float32)
+
+
+@_declare()
+def npu_dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
+    return _int8_and_scales(x, x.shape[-1])
+
+
+@_declare()
+def npu_quantize(
+    x: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: int, axis: int, div_mode: bool
+) -> Tensor:
+    return _like(x, dtype=torch.int8)
+
+
+@_declare()
+def npu_add_rms_norm_dynamic_quant(
+    x1: Tensor, x2: Tensor, gamma: Tensor, *, epsilon: float, output_mask: Sequence[bool]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    steps, scales = _int8_and_scales(x1, x1.shape[-1])
+    return steps, steps.new_empty(0), _like(x1), scales, scales.new_empty(0)
+
+
+@_declare()
+def npu_add_rms_norm_quant(
+    x1: Tensor, x2: Tensor, gamma: Tensor, scales1: Tensor, zero_points1: Tensor | None, *, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _like(x1, dtype=torch.int8), _like(x1, dtype=torch.int8), _like(x1)
+
+
+@_declare()
+def npu_dequant_swiglu_quant(x: Tensor, *, activate_left: bool, quant_mode: int) -> tuple[Tensor, Tensor]:
+    return _int8_and_scales(x, x.shape[-1] // 2)
+
+
+@_declare()
+def npu_quant_matmul(
+    x1: Tensor, x2: Tensor, scale: Tensor, *, pertoken_scale: Tensor | None, bias: Tensor | None, output_dtype: int
+) -> Tensor:
+    return _like(x1, x2.shape[-1], dtype=_DTYPES[output_dtype])

@@ -24,3 +24,16 @@ inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   for (int index = 31; index >= 0; --index) sum[index / 2] += widen(a[index]) * widen(b[index]);
   return sum;
 }
+
+inline __m512i _mm512_cvtepi8_epi16(__m256i values) {
+  using Bytes = int8_t __attribute__((vector_size(32)));
+  using Words = int16_t __attribute__((vector_size(64)));
+  return (__m512i) __builtin_convertvector((Bytes)values, Words);
+}
+
+inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  for (int lane = 0; lane < 16; ++lane) {
+    a[lane] = int16_t(a[lane]) * int16_t(b[lane]) + int16_t(a[lane] >> 16) * int16_t(b[lane] >> 16);
+  }
+  return a;
+}

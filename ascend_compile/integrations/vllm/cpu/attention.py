@@ -27,18 +27,6 @@ class Metadata:
     num_actual_tokens: int
     causal: bool
 
-    # By these, vLLM's latent attention layer sends every token through its absorbed form.
-    num_prefills = 0
-    decode = True
-
-    @property
-    def num_decodes(self) -> int:
-        return len(self.seq_lens)
-
-    @property
-    def num_decode_tokens(self) -> int:
-        return self.num_actual_tokens
-
 
 class Builder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS

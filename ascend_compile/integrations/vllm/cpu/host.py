@@ -1,10 +1,14 @@
-"""Our CPU platform as a host: one graph serves every step."""
+"""Our CPU platform as a host: one graph serves every step, but for latent attention's prefills."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
 
 from ascend_compile.integrations.vllm.cpu.attention import Impl, split_cache
 from ascend_compile.integrations.vllm.cpu.latent_attention import LatentImpl
-from ascend_compile.integrations.vllm.host import Host
+from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 
 
@@ -39,12 +43,21 @@ class CpuLatentLayer(CpuLayer):
         return None if self.cache_owner == self.name else "it shares another layer's latent cache"
 
     def cache(self, index: int) -> Tensor:
-        """A key is a latent with its rotary channels. The values are part of it, so their own cache is empty."""
-        keys = self.module.kv_cache[:, :, None]
-        return keys[..., :0] if index else keys
+        return self.module.impl.split_cache(self.module.kv_cache)[index]
 
 
 class CpuHost(Host):
+    def __init__(self, config: VllmConfig) -> None:
+        super().__init__(config)
+        self._expanding = Variant("prefills", self.options, self.every_step.most_tokens, absorbs=False)
+
+    def variants(self) -> Sequence[Variant]:
+        return [self.every_step, self._expanding] if self.config.model_config.use_mla else [self.every_step]
+
+    def variant_of_this_step(self) -> Variant:
+        expands = any(getattr(each, "num_prefills", 0) for each in get_forward_context().attn_metadata.values())
+        return self._expanding if expands else self.every_step
+
     def layer(self, name: str) -> AttentionLayer:
         layer = CpuLayer(name)
         return CpuLatentLayer(name) if isinstance(layer.module.impl, LatentImpl) else layer

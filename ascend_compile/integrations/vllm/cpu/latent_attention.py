@@ -1,46 +1,134 @@
-"""The platform's backend for multi-head latent attention. Every token takes the absorbed form."""
+"""The platform's backend for multi-head latent attention: absorbed, or expanded for requests with many new tokens."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import MLAAttentionImpl
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
 
-from ascend_compile.integrations.vllm.cpu.attention import Backend, Metadata
+from ascend_compile import ops
+from ascend_compile.integrations.vllm.cpu.attention import Backend, Builder, Metadata
 from ascend_compile.targets.cpu import kernels
 
 
+@dataclass
+class LatentMetadata(Metadata):
+    """vLLM's layer absorbs the first requests, which it calls decodes, and expands the rest."""
+
+    num_decodes: int
+    num_decode_tokens: int
+    num_prefills: int
+    decode = True
+
+
+class LatentBuilder(Builder):
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> LatentMetadata:
+        step = self.build_for_cudagraph_capture(common_attn_metadata)
+        if common_attn_metadata.max_query_len <= self.vllm_config.uniform_decode_query_len:
+            return step
+        layer = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]]
+        sizes = layer.kv_lora_rank, layer.qk_nope_head_dim, layer.qk_rope_head_dim, layer.v_head_dim
+        starts, lengths = step.query_start_loc.tolist(), step.seq_lens.tolist()
+        # The runner orders requests by their number of new tokens.
+        for request in reversed(range(len(lengths))):
+            tokens = starts[request + 1] - starts[request]
+            if tokens and lengths[request] and (tokens == 1 or ops.absorbing_pays(tokens, lengths[request], *sizes)):
+                break
+            step.num_decodes, step.num_decode_tokens = request, min(starts[request], step.num_actual_tokens)
+        step.num_prefills = len(lengths) - step.num_decodes
+        return step
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> LatentMetadata:
+        step = super().build(0, common_attn_metadata)
+        return LatentMetadata(
+            **vars(step), num_decodes=len(step.seq_lens), num_decode_tokens=step.num_actual_tokens, num_prefills=0
+        )
+
+
 class LatentImpl(MLAAttentionImpl):
-    """Runs where attention is outside our graph. The layer itself applies the up-projections."""
+    """Runs where attention is outside our graph."""
 
     def __init__(
-        self, num_heads: int, head_size: int, scale: float, kv_lora_rank: int, sliding_window: int | None, **_: Any
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        kv_lora_rank: int,
+        sliding_window: int | None,
+        kv_b_proj: Any,
+        **_: Any,
     ) -> None:
         self.num_heads, self.head_size, self.scale, self.kv_lora_rank = num_heads, head_size, float(scale), kv_lora_rank
-        self.window, self.sinks, self.dcp_world_size = sliding_window or 0, None, 1
+        self.window, self.sinks, self.dcp_world_size, self.kv_b_proj = sliding_window or 0, None, 1, kv_b_proj
 
     def scalars(self, metadata: Metadata) -> tuple[float, bool, int, float]:
         return self.scale, metadata.causal, self.window, 0.0
 
+    def split_cache(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+        """The latents and the rotary keys."""
+        return kv_cache[:, :, None].tensor_split([self.kv_lora_rank], dim=-1)
+
     def do_kv_cache_update(self, latent: Tensor, rotary_key: Tensor, kv_cache: Tensor, slots: Tensor, *_: Any) -> None:
         if kv_cache.numel():
             tokens = min(len(slots), len(latent))
-            latents, keys = kv_cache[:, :, None].tensor_split([self.kv_lora_rank], dim=-1)
-            kernels.kv_write(latent[:tokens, None], rotary_key[:tokens], latents, keys, slots[:tokens])
+            latents, rotary_keys = self.split_cache(kv_cache)
+            kernels.kv_write(latent[:tokens, None], rotary_key[:tokens], latents, rotary_keys, slots[:tokens])
 
-    def forward_mqa(self, query: Any, kv_cache: Tensor, step: Metadata, layer: Any) -> tuple[Tensor, None]:
-        query, keys = torch.cat(query, dim=-1) if isinstance(query, tuple) else query, kv_cache[:, :, None]
-        pages = (keys, keys[..., : self.kv_lora_rank], step.block_table, step.seq_lens, step.query_start_loc)
-        return kernels.paged_attention(query, *pages, None, *self.scalars(step)), None
+    def forward_mqa(self, query: Any, kv_cache: Tensor, step: LatentMetadata, layer: Any) -> tuple[Tensor, None]:
+        """The layer itself applies the up-projections."""
+        queries = query if isinstance(query, tuple) else query.tensor_split([self.kv_lora_rank], dim=-1)
+        pages = (step.block_table, step.seq_lens[: step.num_decodes], step.query_start_loc)
+        return kernels.paged_latent_attention(
+            *queries, *self.split_cache(kv_cache), *pages, *self.scalars(step)[:3]
+        ), None
 
-    def forward_mha(self, *_: Any, **__: Any) -> None:
-        raise AssertionError("The metadata counts every token as a decode, so vLLM never asks for the expanded form")
+    def forward_mha(
+        self,
+        query: Tensor,
+        latent: Tensor,
+        rotary_key: Tensor,
+        kv_cache: Tensor,
+        step: LatentMetadata,
+        *_: Any,
+        output: Tensor,
+        **__: Any,
+    ) -> None:
+        starts = (step.query_start_loc - step.num_decode_tokens).tolist()
+        own = query.shape[-1] - rotary_key.shape[-1]
+        output.zero_()
+        for request, length in list(enumerate(step.seq_lens.tolist()))[step.num_decodes :]:
+            rows = slice(starts[request], starts[request + 1])
+            if not length or not len(query[rows]):
+                continue
+            blocks = step.block_table[request, : -(-length // kv_cache.shape[1])]
+            latents, rotary_keys = (each[blocks].flatten(0, 1)[:length] for each in self.split_cache(kv_cache))
+            keys, values = self._up(latents[:, 0]).view(1, length, self.num_heads, -1).tensor_split([own], dim=-1)
+            rotary = query[None, rows, :, own:], rotary_keys[None].expand(-1, -1, self.num_heads, -1)
+            # The expanded keys are one block, and the queries the last of its positions.
+            pages = torch.tensor([[0]]), torch.tensor([length]), torch.tensor([0, len(query[rows])])
+            attended = kernels.paged_attention(
+                query[rows, :, :own], keys, values, *pages, None, *self.scalars(step), rotary=rotary
+            )
+            output[rows] = attended.flatten(1)
+
+    def _up(self, latents: Tensor) -> Tensor:
+        layer = self.kv_b_proj
+        plain = type(layer.quant_method) is UnquantizedLinearMethod and not hasattr(layer, "base_layer")
+        return kernels.linear(latents, layer.weight, None) if plain else layer(latents)[0]
 
 
 class LatentBackend(Backend):
     @staticmethod
     def get_impl_cls() -> Any:
         return LatentImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return LatentBuilder
 
     @classmethod
     def is_mla(cls) -> bool:

@@ -15,6 +15,16 @@ _PACKAGE = __name__.rpartition(".")[0]
 # Padding costs real arithmetic here, so the small sizes are exact. Larger steps gain little from a graph.
 _DECODE_SIZES = (*range(1, 9), 12, 16, 20, 24, 28, 32)
 _PIECEWISE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
+_ONLY_W8A8 = "ascend_compile's CPU platform runs one quantisation, symmetric W8A8 int8 from compressed-tensors"
+
+
+def _require_w8a8(quantization: Any) -> None:
+    for scheme in getattr(quantization, "target_scheme_map", {}).values():
+        for part in ("weights", "input_activations"):
+            given = scheme.get(part)
+            kind = given and f"{'symmetric' if given.symmetric else 'asymmetric'} {given.type}{given.num_bits}"
+            if kind != "symmetric int8":
+                raise ValueError(f"{_ONLY_W8A8}, and this model's {part} are {kind or 'not quantised'}")
 
 
 class CpuPlatform(Platform):
@@ -56,6 +66,7 @@ class CpuPlatform(Platform):
             raise ValueError("ascend_compile's CPU platform has no LoRA. Merge the adapter into the weights")
         if (model := vllm_config.model_config) is not None and (model.is_hybrid or model.is_attention_free):
             raise ValueError(f"ascend_compile's CPU platform has no recurrent layers, and {model.model} has some")
+        _require_w8a8(vllm_config.quant_config)
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{_PACKAGE}.worker.CpuWorker"
@@ -91,7 +102,8 @@ class CpuPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        raise ValueError(f"ascend_compile's CPU platform runs no quantised weights, and this model uses {quant}")
+        if quant != "compressed-tensors":
+            raise ValueError(f"{_ONLY_W8A8}, and this model uses {quant}")
 
     @classmethod
     def get_compile_backend(cls) -> str:

@@ -1,0 +1,51 @@
+"""Compile the vision towers that use QuickGELU, which vLLM leaves to eager PyTorch."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from vllm.config import CompilationMode, VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.layers.activation import QuickGELU
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+from ascend_compile.backend import select_target
+from ascend_compile.integrations.vllm.compiler import REPORT
+from ascend_compile.integrations.vllm.config import options_of
+from ascend_compile.integrations.vllm.lift import COLLECTIVES
+from ascend_compile.pipeline import Compilation
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The repeated blocks that have a QuickGELU and no KV cache, outside what vLLM compiles."""
+    if not getattr(module, "do_not_compile", True):
+        return
+    for child in module.children():
+        kinds = {kind for each in child.modules() for kind in (QuickGELU, AttentionLayerBase) if isinstance(each, kind)}
+        if isinstance(module, torch.nn.ModuleList) and kinds == {QuickGELU}:
+            yield child
+        elif QuickGELU in kinds:
+            yield from _blocks(child)
+
+
+def compile_towers(model: torch.nn.Module, config: VllmConfig) -> None:
+    """Block by block, so that all share one graph. Images vary in size, so it runs fused and uncaptured."""
+    if config.compilation_config.mode == CompilationMode.NONE:
+        return
+    options = options_of(config)
+    options = dataclasses.replace(options, graph_mode="eager")
+
+    def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compilation = Compilation(select_target(options, inputs, guarded=True), capture=False)
+        compilation.target.expected_ops.update(COLLECTIVES)
+        compiled = compilation.compile(module, inputs)
+        REPORT.absorb(compilation.report)
+        logger.info("ascend_compile compiled a block of the vision tower: %s", compilation.report.summary())
+        return compiled
+
+    for block in _blocks(model):
+        block.forward = torch.compile(block.forward, backend=backend, dynamic=True)

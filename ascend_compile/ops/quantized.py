@@ -1,0 +1,123 @@
+"""Symmetric int8 quantisation of activations, its fusions, and the product with int8 weights."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile.ops.activation import gated_activation
+from ascend_compile.ops.definition import op, run_fake, run_reference
+from ascend_compile.ops.norm import add_rms_norm, rms_norm
+
+PER_TOKEN = (None, -128, 0.0)
+"""The last arguments of `quantize` and its fusions, for plain dynamic quantisation."""
+_STATIC_SAMPLE = 0.03
+
+
+def _schemes() -> list[tuple[Any, ...]]:
+    return [PER_TOKEN, (torch.tensor([_STATIC_SAMPLE]), -128, 0.0)]
+
+
+def _result(x: Tensor, scale: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+    scales = (*x.shape[:-1], 1) if scale is None else (0,)
+    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(scales, dtype=torch.float32)
+
+
+def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for scheme in (*_schemes(), (None, -127, 0.02), (torch.tensor([0.01]), -127, 0.0)):
+        yield torch.randn(2, 3, 70, dtype=dtype), *scheme
+
+
+@op(fake=_result, samples=_samples, x="... D")
+def quantize(x: Tensor, scale: Tensor | None, lowest: int, smallest_scale: float) -> tuple[Tensor, Tensor]:
+    """round(x / scale) between `lowest` and 127.
+
+    Without a scale, each row gets the one that takes its largest magnitude to 127, and those are the second result.
+    """
+    found = _result(x, scale)[1]
+    if scale is None:
+        scale = found.copy_((x.float().abs().amax(-1, keepdim=True) / 127).clamp(min=smallest_scale))
+    return (x.float() / scale).round().clamp(lowest, 127).nan_to_num().to(torch.int8).contiguous(), found
+
+
+def _norm_steps(run: Callable[..., Any], x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    norm, scheme = rest[:3], rest[3:]
+    normed, total = (
+        (run(rms_norm, x, *norm), x.new_empty(0)) if residual is None else run(add_rms_norm, x, residual, *norm)
+    )
+    return *run(quantize, normed, *scheme), total
+
+
+def _norm_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    x, residual, weight = (
+        torch.randn(5, 128, dtype=dtype),
+        torch.randn(5, 128, dtype=dtype),
+        torch.randn(128, dtype=dtype),
+    )
+    for scheme in _schemes():
+        yield x, residual, weight, 1e-6, 0.0, *scheme
+        yield x, None, weight, 1e-2, 1.0, *scheme
+
+
+@op(fake=partial(_norm_steps, run_fake), samples=_norm_samples, steps=_norm_steps, x="... D")
+def norm_quant(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    scale: Tensor | None,
+    lowest: int,
+    smallest_scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`quantize` of `rms_norm`, or of `add_rms_norm`, whose sum is then the third result."""
+    steps, scales, total = _norm_steps(
+        run_reference, x, residual, weight, eps, weight_offset, scale, lowest, smallest_scale
+    )
+    return steps, scales, total
+
+
+def _activation_steps(run: Callable[..., Any], x: Tensor, up: Tensor | None, activation: str, *scheme: Any) -> Any:
+    return run(quantize, run(gated_activation, x, up, activation), *scheme)
+
+
+def _activation_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for scheme in _schemes():
+        yield torch.randn(5, 256, dtype=dtype), None, "silu", *scheme
+        yield torch.randn(2, 3, 40, dtype=dtype), torch.randn(2, 3, 40, dtype=dtype), "gelu_tanh", *scheme
+
+
+@op(fake=partial(_activation_steps, run_fake), samples=_activation_samples, steps=_activation_steps, x="... D")
+def activation_quant(
+    x: Tensor, up: Tensor | None, activation: str, scale: Tensor | None, lowest: int, smallest_scale: float
+) -> tuple[Tensor, Tensor]:
+    """`quantize` of `gated_activation`."""
+    return _activation_steps(run_reference, x, up, activation, scale, lowest, smallest_scale)
+
+
+def random_int8(*shape: int) -> Tensor:
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def _linear_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    yield random_int8(2, 5, 70), torch.rand(2, 5, 1) / 99, random_int8(53, 70), torch.rand(53) / 99, None, dtype
+    bias = torch.randn(32, dtype=dtype)
+    yield random_int8(3, 128), torch.tensor([0.01]), random_int8(32, 128), torch.tensor([0.002]), bias, dtype
+
+
+@op(
+    fake=lambda x, x_scales, weight, weight_scales, bias, dtype: x.new_empty(
+        (*x.shape[:-1], weight.shape[0]), dtype=dtype
+    ),
+    samples=_linear_samples,
+    x="... K",
+    weight="N K",
+)
+def int8_linear(
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """x @ weight.T * x_scales * weight_scales + bias. Either has one scale, or one for each of its rows."""
+    product = (x.double() @ weight.double().T).float() * x_scales * weight_scales
+    return (product if bias is None else product + bias).to(dtype).contiguous()

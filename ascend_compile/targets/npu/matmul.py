@@ -1,0 +1,68 @@
+"""Lowerings of matrix products."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile.runtime.lowering import size_symbols
+from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.derived import from_weights
+from ascend_compile.targets.npu.registry import lowering, multiple_of, need
+
+rows, N, K, M = size_symbols("rows N K M")
+
+FROZEN = need("`freeze_weights`", lambda call: call["frozen"])
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@lowering(ops.linear, source="torch_npu's own implementation of ATen's matmul")
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    flat = as_matrix(x)
+    product = flat @ weight.t() if bias is None else torch.addmm(bias, flat, weight.t())
+    return product.view(*x.shape[:-1], weight.shape[0])
+
+
+@from_weights
+def _stacked(*parts: Tensor) -> Tensor:
+    return torch.cat(parts)
+
+
+@lowering(ops.joint_linear, needs=[FROZEN], source="ATen's matmul, with a copy of the weights side by side")
+def joint_matmul(x: Tensor, *args: Any) -> Tensor:
+    weights, biases = ([each for each in part if each is not None] for part in (args[:3], args[3:6]))
+    return matmul(x, _stacked(*weights), _stacked(*biases) if biases else None)
+
+
+@from_weights
+def _dense(weight: Tensor) -> Tensor:
+    return weight.contiguous()
+
+
+def contiguous_weight(weight: Tensor) -> Tensor:
+    return weight if weight.is_contiguous() else _dense(weight)
+
+
+@lowering(
+    ops.head_linear,
+    chips=("A2", "A3"),
+    limits=[multiple_of(K, 16), multiple_of(M, 16), N * K < 65536, M < 65536, rows > 0],
+    source="op-plugin docs, npu_transpose_batchmatmul",
+)
+def transpose_batchmatmul(x: Tensor, weights: Tensor) -> Tensor:
+    by_token = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+    product = vendor.npu_transpose_batchmatmul(
+        by_token, contiguous_weight(weights), perm_x1=[1, 0, 2], perm_y=[1, 0, 2]
+    )
+    return product.view(*x.shape[:-1], weights.shape[-1])
+
+
+@lowering(ops.head_linear, source="torch_npu's own implementation of ATen's bmm")
+def batch_matmul(x: Tensor, weights: Tensor) -> Tensor:
+    by_head = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]).transpose(0, 1)
+    return torch.bmm(by_head, weights).transpose(0, 1).reshape(*x.shape[:-1], weights.shape[-1])

@@ -1,0 +1,77 @@
+"""Launches that a layer's query and key can share. GE finds such savings by itself, so these are for ACL graphs."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ascend_compile import ops
+from ascend_compile.rewrite.emit import Context, Emit
+from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, is_view, operand, tensor
+from ascend_compile.rewrite.sizes import provably_equal
+from ascend_compile.targets.npu import vendor
+
+aten = torch.ops.aten
+
+
+def _split_result(x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+    return [x.new_empty((*x.shape[:-1], width)) for width in widths]
+
+
+def _split(x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+    # Only the form with `out` is one launch.
+    torch.split_with_sizes_copy(x, widths, -1, out=(parts := _split_result(x, widths)))
+    return parts
+
+
+split = vendor.define("split", _split_result, _split)
+
+
+def split_projections(context: Context) -> None:
+    """Attention and the cache's write take contiguous tensors: copy the three parts of a projection out at once."""
+    for whole in [node for node in context.graph.nodes if len(node.users) == 3]:
+        if not all(calls(user, aten.slice.Tensor) for user in whole.users):
+            continue
+        places = {part: arguments(part)[1:] for part in whole.users}
+        if not all(isinstance(each, int) for place in places.values() for each in place):
+            continue
+        parts = sorted(places, key=places.__getitem__)
+        widths = [tensor(part).shape[-1] for part in parts]
+        ends = list(accumulate(widths))
+        wanted = [[tensor(whole).dim() - 1, end - width, end, 1] for end, width in zip(ends, widths, strict=True)]
+        readers = [user for part in parts for alias in aliases(part) for user in alias.users if not is_view(user)]
+        tiles = [places[part] for part in parts] == wanted and provably_equal(ends[-1:], tensor(whole).shape[-1:])
+        if tiles and base_of(whole).op != "placeholder" and all(user.target in ops.OPS for user in readers):
+            emit = Emit(context, min(parts))
+            for part, copy in zip(parts, emit.unpack(emit(split, whole, widths)), strict=True):
+                emit.replace(part, copy, any_strides=True)
+            emit.commit()
+
+
+def rotate_together(context: Context) -> None:
+    """Of a lowered graph: one npu_apply_rotary_pos_emb in place of two npu_rotary_mul."""
+    waiting: dict[tuple[Node, ...], Node] = {}
+    for key in context.graph.find_nodes(op="call_function", target=vendor.npu_rotary_mul):
+        if key.args[3] != "half" or not _may_be_overwritten(operand(key)):
+            continue
+        angles = operand(key, 1), operand(key, 2)
+        query = waiting.pop(angles, None)
+        if query is None or any(user < key and not is_view(user) for each in aliases(query) for user in each.users):
+            waiting[angles] = key
+            continue
+        for view in sorted(each for each in aliases(query) if query < each < key)[::-1]:
+            key.append(view)
+        emit = Emit(context, key)
+        rotated = emit.unpack(emit(vendor.npu_apply_rotary_pos_emb, operand(query), operand(key), *angles))
+        for old, new in zip((query, key), rotated, strict=True):
+            emit.replace(old, new)
+        emit.commit()
+
+
+def _may_be_overwritten(heads: Node) -> bool:
+    memory = base_of(heads)
+    readers = [user for alias in aliases(memory) for user in alias.users if not is_view(user)]
+    fits = any(provably_equal(tensor(heads).shape[-1:], [size]) for size in (64, 128)) and tensor(heads).is_contiguous()
+    return fits and memory.op == "call_function" and len(readers) == 1

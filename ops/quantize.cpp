@@ -1,0 +1,73 @@
+// Symmetric quantisation to int8.
+#include "quantize.h"
+
+namespace ascend {
+namespace {
+
+float largest_magnitude(const float* values, int64_t width) {
+  // As integers, magnitudes keep their order and NaN is the largest.
+  Ints largest{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Ints magnitudes = (Ints)load(values + i) & 0x7fffffff;
+    largest = magnitudes > largest ? magnitudes : largest;
+  }
+  int32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits = std::max<int32_t>(bits, largest[lane]);
+  return read_as<float>(&bits);
+}
+
+}  // namespace
+
+RowOutput RowOutput::of(const Arguments& arguments, const Tensor& like) {
+  const auto& [tensors, scalars] = arguments;
+  RowOutput output{tensors.at(0)};
+  require(output.out.holds_rows() && output.out.sizes == like.sizes, "wrong output shape");
+  if (!output.quantizes()) return require_float_rows(output.out), output;
+  output.row_scales = tensors.at(tensors.size() - 2), output.given_scale = tensors.back();
+  output.lowest = scalars.at(scalars.size() - 2), output.smallest_scale = scalars.back();
+  const Tensor& scales = output.given_scale ? output.given_scale : output.row_scales;
+  require(scales.holds_float_rows() && scales.width() == 1 &&
+              scales.rows() == (output.given_scale ? 1 : like.rows()),
+          "quantize: expected one scale, or room for one a row");
+  return output;
+}
+
+void RowOutput::write(int64_t row, float* values, DType dtype) const {
+  const int64_t width = out.width();
+  if (!quantizes()) return narrow(values, width, out.dtype, out.row(row));
+  std::fill(values + width, values + round_up(width, kLanes), 0.f);
+  with_float_type(dtype, [&](auto type) {
+    decltype(type) rounded[kLanes];
+    for (int64_t i = 0; i < width; i += kLanes)
+      store(rounded, load(values + i)), store(values + i, load(rounded));
+  });
+  const float scale = given_scale ? read_float(given_scale.dtype, given_scale.data)
+                                  : std::max(largest_magnitude(values, width) / 127, smallest_scale);
+  if (!given_scale) narrow(&scale, 1, row_scales.dtype, row_scales.row(row));
+  constexpr float kRounder = 0x1.8p23f;
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Vec steps = load(values + i) / scale;
+    steps = steps > 127.f ? splat(127) : steps < lowest ? splat(lowest) : steps;
+    // The sum's lowest byte is the nearest integer.
+    store(values + i, (steps == steps ? steps : Vec{}) + kRounder);
+  }
+  int8_t* __restrict target = reinterpret_cast<int8_t*>(out.row(row));
+  for (int64_t i = 0; i < width; ++i) target[i] = static_cast<int8_t>(read_as<uint32_t>(values + i));
+}
+
+ASCEND_KERNEL(quantize) {
+  const Tensor& x = arguments.tensors.at(1);
+  require_float_rows(x);
+  const RowOutput output = RowOutput::of(arguments, x);
+  return [=](Team& team) {
+    static thread_local Scratch scratch;
+    float* values = scratch.get<float>(round_up(x.width(), kLanes));
+    const Range rows = team.share(x.rows(), row_grain(x.width()));
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      widen(x.dtype, x.row(row), x.width(), values);
+      output.write(row, values, DType::kFloat);
+    }
+  };
+}
+
+}  // namespace ascend

@@ -1,0 +1,20 @@
+// Where a kernel's rows go: to floats, or to int8 by one given scale or by a scale found for each row.
+#pragma once
+
+#include "simd.h"
+
+namespace ascend {
+
+struct RowOutput {
+  Tensor out, row_scales, given_scale;
+  float lowest = -128, smallest_scale = 0;
+
+  // The output is the first tensor. An int8 one brings the last two tensors and scalars with it.
+  static RowOutput of(const Arguments& arguments, const Tensor& like);
+  bool quantizes() const { return out.dtype == DType::kInt8; }
+  // `values` is padded to whole vectors, and is overwritten. They are rounded to `dtype` before they are
+  // quantised, so that fusing changes no result.
+  void write(int64_t row, float* values, DType dtype) const;
+};
+
+}  // namespace ascend

@@ -1,0 +1,35 @@
+"""compressed-tensors W8A8 checkpoints, judged by transformers with the same roundings."""
+
+import json
+
+import pytest
+
+from tests.models import tiny
+from tests.support import counting
+from tests.vllm.engines import engine, errors, report, serve, workload
+from tests.vllm.w8a8 import quantise
+
+
+def assert_has_the_same_roundings(served, reference, unquantised):
+    """A value that rounds the other way changes all that follows, so the typical error counts."""
+    assert errors(served, reference).median() < 0.2 * errors(served, unquantised).median()
+    assert errors(served, reference).mean() < 0.05
+
+
+@pytest.mark.parametrize(("family", "static"), [("qwen3", True), ("llama", False)])
+def test_static_and_dynamic_checkpoints_fuse_and_replay(family, static, tmp_path):
+    model = tiny(family)
+    with engine(quantise(model, tmp_path, static=static)) as llm, counting() as counts:
+        served, found = serve(llm, workload(256, 4)), report(llm)
+    assert_has_the_same_roundings(served, model, tiny(family))
+    assert found["fused"].items() >= {"norm_quant": 4, "activation_quant": 2, "int8_linear": 8}.items()
+    assert found["fallbacks"] == found["refused"] == [] and counts["replays"] > 30
+
+
+def test_another_scheme_is_refused_by_name(tmp_path):
+    config = quantise(tiny("qwen3"), tmp_path) / "config.json"
+    settings = json.loads(config.read_text())
+    settings["quantization_config"]["config_groups"]["group_0"]["input_activations"]["symmetric"] = False
+    config.write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match="input_activations are asymmetric int8"), engine(tmp_path):
+        pass

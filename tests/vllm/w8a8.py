@@ -1,0 +1,62 @@
+"""Write a model as a compressed-tensors W8A8 checkpoint, and turn it into that checkpoint's reference."""
+
+import json
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+
+STATIC_SCALE = 0.06
+
+
+def _by_row(x):
+    scales = x.abs().amax(-1, keepdim=True) / 127
+    return (x / scales).round(), scales
+
+
+def _rounded(x, static=False):
+    return (x / STATIC_SCALE).round().clamp(-128, 127) * STATIC_SCALE if static else torch.mul(*_by_row(x))
+
+
+def _quantised_experts(experts):
+    def forward(x, chosen, shares):
+        gate, up = torch.einsum("td,tknd->tkn", _rounded(x), experts.gate_up_proj[chosen]).chunk(2, -1)
+        return torch.einsum("tki,tkdi,tk->td", _rounded(F.silu(gate) * up), experts.down_proj[chosen], shares)
+
+    return forward
+
+
+@torch.no_grad()
+def quantise(model, folder, *, static=False):
+    model.save_pretrained(folder)
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [name.removesuffix(".weight") for name in tensors if "_proj" in name and name.endswith(".weight")]:
+        steps, scales = _by_row(tensors[f"{name}.weight"])
+        tensors |= {f"{name}.weight": steps.to(torch.int8), f"{name}.weight_scale": scales}
+        tensors |= {f"{name}.input_scale": torch.tensor([STATIC_SCALE])} if static else {}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    scheme = {
+        "targets": ["Linear"],
+        "weights": {**int8, "strategy": "channel"},
+        "input_activations": {**int8, "strategy": "tensor" if static else "token", "dynamic": not static},
+    }
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "ignore": ["lm_head", "re:.*mlp.gate$"],
+        "config_groups": {"group_0": scheme},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+    for name, weight in model.named_parameters():
+        if "_proj" in name and weight.dim() > 1:
+            weight.copy_(_rounded(weight))
+    for name, module in model.named_modules():
+        # Absorbed attention multiplies by kv_b_proj's weight, and never forms its input's product.
+        if "_proj" in name and isinstance(module, torch.nn.Linear) and not name.endswith("kv_b_proj"):
+            module.register_forward_pre_hook(lambda _, args: _rounded(args[0], static))
+        if hasattr(module, "gate_up_proj"):
+            module.forward = _quantised_experts(module)
+    return folder
