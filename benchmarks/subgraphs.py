@@ -12,7 +12,7 @@ SUBGRAPHS: dict[str, Callable[[int], Subgraph]] = {}
 """By rule name. Each takes the number of new tokens."""
 
 
-def _listed(make: Callable[[int], Subgraph]) -> Callable[[int], Subgraph]:
+def _listed(make: Callable[..., Subgraph]) -> Callable[..., Subgraph]:
     SUBGRAPHS[make.__name__] = make
     return make
 
@@ -78,16 +78,69 @@ def attention_kv_write(tokens: int) -> Subgraph:
 
 
 @_listed
-def mla_absorb(tokens: int) -> Subgraph:
-    """DeepSeek-V2-Lite at context 2048."""
+def mla_absorb(tokens: int, context: int = 2048) -> Subgraph:
+    """DeepSeek-V2-Lite."""
 
     def attend(query: Tensor, latent: Tensor, rotary_key: Tensor, up: Tensor) -> Tensor:
         own_key, value = F.linear(latent, up).view(1, -1, 16, 256).transpose(1, 2).split(128, dim=-1)
         key = torch.cat((own_key, rotary_key.expand(-1, 16, -1, -1)), dim=-1)
         return F.scaled_dot_product_attention(query, key, value)
 
-    *operands, up = _random((1, 16, tokens, 192), (1, 2048, 512), (1, 1, 2048, 64), (16 * 256, 512))
+    *operands, up = _random((1, 16, tokens, 192), (1, context, 512), (1, 1, context, 64), (16 * 256, 512))
     return attend, [*operands, up / 24]
+
+
+@_listed
+def mla_prolog(tokens: int) -> Subgraph:
+    """DeepSeek-V2-Lite, from the layer's input to its attention over a short cache."""
+    attend, (_, latents, rotary_keys, up) = mla_absorb(tokens, context=256)
+
+    def block(
+        x: Tensor, to_query: Tensor, to_kv: Tensor, gains: Tensor, cos: Tensor, sin: Tensor, *rest: Tensor
+    ) -> Tensor:
+        def rotate(x: Tensor) -> Tensor:
+            even, odd = x[..., ::2], x[..., 1::2]
+            return torch.cat((even * cos - odd * sin, odd * cos + even * sin), dim=-1)
+
+        latents, rotary_keys, at, up = rest
+        own, rotary = F.linear(x, to_query).view(1, -1, 16, 192).transpose(1, 2).split([128, 64], dim=-1)
+        latent, rotary_key = F.linear(x, to_kv)[:, None].split([512, 64], dim=-1)
+        latents.index_copy_(2, at, _norm(latent, gains)), rotary_keys.index_copy_(2, at, rotate(rotary_key))
+        return attend(torch.cat((own, rotate(rotary)), dim=-1), latents, rotary_keys, up)
+
+    x, *rest = _random((1, tokens, 2048), (16 * 192, 2048), (576, 2048), (512,), (tokens, 32), (tokens, 32))
+    return block, [x / 200, *rest, latents[:, None].clone(), rotary_keys, torch.arange(256 - tokens, 256), up]
+
+
+def _quantized(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.float().abs().amax(-1, keepdim=True) / 127
+    return (x / scales).round().clamp(-128, 127).to(torch.int8), scales
+
+
+@_listed
+def quantize(tokens: int) -> Subgraph:
+    return lambda x: _quantized(x)[0], _random((tokens, 4096))
+
+
+@_listed
+def norm_quant(tokens: int) -> Subgraph:
+    norm, args = add_rms_norm(tokens)
+    return lambda *args: _quantized(norm(*args))[0], args
+
+
+@_listed
+def activation_quant(tokens: int) -> Subgraph:
+    gate, args = gated_activation(tokens)
+    return lambda x: _quantized(gate(x))[0], args
+
+
+@_listed
+def int8_linear(tokens: int) -> Subgraph:
+    def multiply(x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+        return (torch._int_mm(x, weight.T) * x_scales * scales).bfloat16()
+
+    x, weight = (torch.randint(-128, 128, (rows, 1024), dtype=torch.int8) for rows in (tokens, 1024))
+    return multiply, [x, torch.rand(tokens, 1), weight, torch.rand(1024)]
 
 
 @_listed
