@@ -29,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     explain.add_argument("--freeze-weights", action="store_true", help="plan with the freeze_weights option")
     explain.add_argument("--batch", type=_positive, default=1, help="requests in the step (default: 1)")
     explain.add_argument("--context", type=_positive, default=2048, help="positions in the cache (default: 2048)")
+    explain.add_argument("--tensor-parallel-size", type=_positive, default=1, help="plan one of so many ranks")
     explain.add_argument("--json", action="store_true", help="print JSON in place of text")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
     explain.set_defaults(command=_explain)
@@ -60,7 +61,9 @@ def _explain(given: argparse.Namespace) -> int:
         "freeze_weights": given.freeze_weights,
     }
     dtype = torch.float16 if given.chip == "310P" else torch.bfloat16
-    report = explain_decode(given.model, options, batch=given.batch, context=given.context, dtype=dtype)
+    report = explain_decode(
+        given.model, options, batch=given.batch, context=given.context, dtype=dtype, ranks=given.tensor_parallel_size
+    )
     print(json.dumps(report.to_dict(), indent=2) if given.json else report)
     if given.html:
         given.html.write_text(report.to_html(), encoding="utf-8")

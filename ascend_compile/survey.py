@@ -37,7 +37,13 @@ def can_capture(context: Context, target: Target, report: Report, *, by_us: bool
         if reason := _obstacle(node, op, context, target):
             obstacles.append((str(op), reason))
             report.host_updates += target.needs_host(node) and target.options.graph_mode != "eager"
-        elif isinstance(op, OpOverload) and not is_aten(node) and op not in OPS and not target.knows(op):
+        elif (
+            isinstance(op, OpOverload)
+            and not is_aten(node)
+            and op not in OPS
+            and not _is_collective(op)
+            and not target.knows(op)
+        ):
             if op.name() not in target.expected_ops:
                 report.fall_back(str(op), "is unknown to us, and runs its own implementation")
             if not target.replays_python:
@@ -53,6 +59,10 @@ def can_capture(context: Context, target: Target, report: Report, *, by_us: bool
     for op, reason in obstacles if by_us else ():
         report.fall_back(op, reason + _UNCAPTURED)
     return not obstacles
+
+
+def _is_collective(op: OpOverload) -> bool:
+    return "c10d" in op.namespace
 
 
 def _tensors(nodes: Any) -> list[Tensor]:

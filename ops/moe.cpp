@@ -23,13 +23,17 @@ ASCEND_KERNEL(expert_linear) {
         out, x, weights.select(0, expert), biases.select(0, expert), x_scales, scales.select(0, expert)};
   };
   through(0).check();
+  const bool optional = arguments.scalars.at(0);  // expert -1 then gives zeros
 
   return [=](Team& team) {
     std::vector<std::vector<int64_t>> rows_of(weights.sizes[0]);
     for (int64_t row = 0; row < tokens * choices; ++row) {
       const int64_t expert = experts.integer(row / choices, row % choices);
-      require_index(expert, 0, weights.sizes[0], "expert");
-      rows_of[expert].push_back(row);
+      require_index(expert, optional ? -1 : 0, weights.sizes[0], "expert");
+      if (expert >= 0)
+        rows_of[expert].push_back(row);
+      else if (team.rank == 0)
+        std::memset(out.row(row), 0, out.width() * size_of(out.dtype));
     }
     for (int64_t expert = 0; expert < weights.sizes[0]; ++expert) {
       const auto& rows = rows_of[expert];

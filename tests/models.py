@@ -37,6 +37,33 @@ FAMILIES = {
         "q_lora_rank": 40,
     },
 }
+_LOCAL_THEN_GLOBAL = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES |= {
+    "gemma2": {**_LOCAL_THEN_GLOBAL, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16, "head_dim": 64},
+    "gpt_oss": {**_LOCAL_THEN_GLOBAL, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64, "init_std": 0.15, "num_key_value_heads": 4},
+    # Its last two layers read the caches of the first two.
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 4,
+        "layer_types": _LOCAL_THEN_GLOBAL["layer_types"] * 2,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 0,
+        "initializer_range": 0.05,
+    },
+    "qwen3_next": {
+        **EXPERTS,
+        "num_experts": 4,
+        "shared_expert_intermediate_size": 32,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+}
 FAMILIES["deepseek_v2"] = {
     **FAMILIES["deepseek_v3"],
     "topk_method": "greedy",
@@ -67,9 +94,9 @@ def tiny_qwen2_vl():
 
 
 def randomise_norms(model):
-    """They start as ones or zeros, which would hide a weight that is dropped or swapped."""
+    """Norms, biases and sinks start as ones or zeros, which would hide a weight that is dropped or swapped."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name or name.endswith(("bias", "sinks")):
                 parameter += 0.2 * torch.randn_like(parameter)
     return model

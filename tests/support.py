@@ -9,8 +9,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ascend_compile
+from ascend_compile import ops
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+ALL_OPS = [op for op in dict.fromkeys(ops.OPS.values()) if op is not ops.linear_all_reduce]
+"""Those that one process can run."""
 
 
 def compiled(model, *, dynamic=None, fullgraph=True, **options):

@@ -1,34 +1,41 @@
 """Collectives inside a replay, between two processes on loopback."""
 
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives as collectives
 
-from tests.support import compiled, counting
+from tests.support import compiled, counting, run
 
 
-def model(x):
+def model(x, weight):
     total = x * 2
     dist.all_reduce(total)
-    return total + 1, collectives.all_gather_tensor(x + 1, 0, dist.group.WORLD) * 3
+    summed = collectives.all_reduce(torch.nn.functional.linear(x, weight), "sum", dist.group.WORLD)
+    return total + 1, collectives.all_gather_tensor(x + 1, 0, dist.group.WORLD) * 3, summed + 1
 
 
-def rank_main(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    function = compiled(model)
-    with counting() as counts:
-        for step in range(4):
-            x = torch.full((64,), 10.0 * step + rank)
-            time.sleep(0.05 * rank)  # one rank is late, so a result that is not waited for is wrong
-            torch.testing.assert_close(function(x), model(x))
-    assert counts["replays"] == 3
+def rank_main(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(seconds=60))
+    weight = torch.randn(8, 64)
+    assert run(model, torch.randn(2, 64), weight).fused == {"matmul_all_reduce": 1}
+    # The second time, only rank 0 has a warm cache.
+    for cache in (str(rank), "0" if rank == 0 else "cold"):
+        torch.compiler.reset()
+        function = compiled(model, cache_dir=folder / cache)
+        with counting() as counts:
+            for step in range(4):
+                x = torch.full((2, 64), 10.0 * step + rank)
+                time.sleep(0.05 * rank)  # one rank is late, so a result that is not waited for is wrong
+                torch.testing.assert_close(function(x, weight), model(x, weight), rtol=1e-4, atol=1e-3)
+        assert counts["replays"] == 3
+    assert counts["cache_hits"] == (rank == 0)
     dist.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_a_replay_waits_for_its_collectives(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)
+def test_a_replay_waits_for_its_collectives_whichever_rank_has_a_warm_cache(tmp_path):
+    torch.multiprocessing.spawn(rank_main, (tmp_path,), nprocs=2)

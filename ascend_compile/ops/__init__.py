@@ -9,8 +9,9 @@ from ascend_compile.ops.activation import (
     quick_gelu,
 )
 from ascend_compile.ops.attention import attention, attention_kv_write, dense_write
+from ascend_compile.ops.collectives import linear_all_reduce
 from ascend_compile.ops.definition import OPS, Call, Op, results_of
-from ascend_compile.ops.experts import PLAIN_EXPERTS, moe
+from ascend_compile.ops.experts import PLAIN_EXPERTS, adapter_linear, moe
 from ascend_compile.ops.latent import absorbing_pays, latent_attention, mla_prolog, paged_latent_attention
 from ascend_compile.ops.matmul import head_linear, joint_linear, linear
 from ascend_compile.ops.norm import add_rms_norm, rms_norm
@@ -33,6 +34,7 @@ __all__ = [
     "Op",
     "absorbing_pays",
     "activation_quant",
+    "adapter_linear",
     "add_rms_norm",
     "attention",
     "attention_kv_write",
@@ -44,6 +46,7 @@ __all__ = [
     "kv_write",
     "latent_attention",
     "linear",
+    "linear_all_reduce",
     "mla_prolog",
     "moe",
     "norm_quant",

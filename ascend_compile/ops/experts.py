@@ -64,3 +64,19 @@ def moe(
             0, tokens, project(hidden, expert, down, down_biases, down_scales) * shares[tokens, choices, None]
         )
     return total.to(x.dtype)
+
+
+def _adapter_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    yield torch.randn(5, 64, dtype=dtype), torch.randn(3, 8, 64, dtype=dtype), torch.tensor([2, -1, 0, 2, 2])
+
+
+@op(
+    fake=lambda x, weights, adapters: x.new_empty(x.shape[0], weights.shape[1]),
+    samples=_adapter_samples,
+    x="T K",
+    weights="E N K",
+)
+def adapter_linear(x: Tensor, weights: Tensor, adapters: Tensor) -> Tensor:
+    """Each token times the transposed weight of its own adapter. Adapter -1 gives zeros."""
+    product = torch.einsum("tk,tnk->tn", wide(x), wide(weights[adapters.clamp(min=0)]))
+    return product.masked_fill(adapters[:, None] < 0, 0).to(x.dtype).contiguous()

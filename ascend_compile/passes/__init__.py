@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ascend_compile.passes import (
     attention,
+    collectives,
     gated_activation,
     linear,
     mla,
@@ -40,6 +41,7 @@ _FUSE = (
     attention.grouped_heads,
     quantization.quantize,
     quantization.int8_linear,
+    collectives.matmul_all_reduce,
 )
 _FUSE_FURTHER = (
     rope.qk_norm_rope,

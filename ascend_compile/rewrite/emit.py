@@ -146,7 +146,7 @@ class Emit:
         for old, new in self.replacements.items():
             old.replace_all_uses_with(new, delete_user_cb=lambda user: user not in self.created)
         for node in (*self.replacements, *reversed(self.created)):
-            erase_if_unused(node)
+            erase_if_unused(node, replaced=node in self.replacements)
 
     def _dies(self, node: Node) -> bool:
         """Whether only replaced values depend on this node."""
@@ -159,11 +159,16 @@ class Emit:
             self.context.graph.erase_node(node)
 
 
-def erase_if_unused(node: Node) -> None:
-    """Erase a node that nothing needs, then whatever only it needed."""
-    pending = [node]
+def erase_if_unused(node: Node, *, replaced: bool = False) -> None:
+    """Erase a node that nothing needs, then whatever only it needed. What `replaced` it has its side effects."""
+    pending, first = [node], node
     while pending:
         node = pending.pop()
-        if not is_erased(node) and not node.users and node.op != "placeholder" and not node.is_impure():
+        if (
+            not is_erased(node)
+            and not node.users
+            and node.op != "placeholder"
+            and ((replaced and node is first) or not node.is_impure())
+        ):
             pending += node.all_input_nodes
             node.graph.erase_node(node)

@@ -1,5 +1,6 @@
 """Every lowering against the real schemas and Meta kernels, and its numbers on the stand-ins."""
 
+import copy
 import gc
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ascend_compile import doctor, ops
 from ascend_compile._torch import schema
+from ascend_compile.ops.paged import sample_step
 from ascend_compile.options import CHIPS
 from ascend_compile.runtime.verify import relative_error
 from ascend_compile.targets.npu import derived, paged, vendor
@@ -16,10 +18,9 @@ from ascend_compile.targets.npu.registry import ALL_MODES, LOWERINGS
 from tests.models import tiny
 from tests.npu.support import Compiled, target
 from tests.paged_llama import PagedLlama
-from tests.support import DTYPES
+from tests.support import ALL_OPS, DTYPES
 from tests.test_models import decode
 
-ALL_OPS = list(dict.fromkeys(ops.OPS.values()))
 CHECKED_BY_META = set()
 
 
@@ -75,8 +76,8 @@ def test_every_lowering_gives_the_reference_s_results():
                     error = relative_error(op, lowering.run, tree_map_only(torch.Tensor, torch.clone, args))[1]
                 assert error <= op.tolerance(ops.Call(op, args).dtype) / 2, (npu.name, lowering.name, args[0].dtype)
             seen |= {(op, each.name) for each, _ in routes}
-    assert seen >= {(each.op, each.name) for each in LOWERINGS}
-    assert CHECKED_BY_META == set(vendor.REAL_NAMES) - {vendor.npu_apply_rotary_pos_emb}  # noqa: SIM300
+    assert seen >= {(each.op, each.name) for each in LOWERINGS if each.op in ALL_OPS}
+    assert CHECKED_BY_META == set(vendor.REAL_NAMES) - {vendor.npu_apply_rotary_pos_emb, vendor.npu_mm_all_reduce_base}  # noqa: SIM300
 
 
 STEPS = {"prefill": ({0: 9, 1: 4}, 0), "mixed": ({0: 1, 1: 6, 2: 3}, 0), "decode": ({0: 1, 1: 1, 2: 1}, 1)}
@@ -178,3 +179,42 @@ def test_derived_weights_are_made_once_follow_a_reload_and_die_with_their_source
     model.float()
     gc.collect()
     assert made.keys().isdisjoint(derived._DERIVED)
+
+
+VARIANTS = {
+    "window": ({}, True, 5, 0.0),
+    "softcap": ({}, True, 0, 2.0),
+    "heads of 256 with a window": ({"head_size": 256}, True, 4, 0.0),
+    "heads of 512": ({"head_size": 512}, True, 0, 0.0),
+    "heads of 64 with a window": ({"head_size": 64}, True, 4, 0.0),
+    "encoder": ({}, False, 0, 0.0),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("chip", "mode", "with_flash"), [("A2", "aclgraph", True), ("A3", "aclgraph", False), ("A3", "ge", False)]
+)
+def test_attention_variants_lower_for_steps_of_drafts_over_a_shared_cache(request, variant, chip, mode, with_flash):
+    sizes, causal, *scalars = VARIANTS[variant]
+    if with_flash:
+        request.getfixturevalue("flash_packages")
+    query, key, value, keys, values, slots, table, lengths, starts = sample_step(
+        torch.float16, [(4, 130), (4, 9)], padding=2, **sizes
+    )
+    keys, values = (torch.cat([each] * 5) for each in (keys, values))
+
+    def two_layers(query, key, value, keys, values, slots, table, *metadata):
+        for cache, written in zip(
+            (keys, values), ops.kv_write.functional(key, value, keys, values, slots), strict=True
+        ):
+            cache.copy_(written)
+        seen = (keys, values, table) if causal else (key[None], value[None], None)
+        return [
+            ops.paged_attention.functional(each, *seen, *metadata, None, 0.1, causal, *scalars)[:8]
+            for each in (query, -query)
+        ]
+
+    args, compiled = (query, key, value, keys, values, slots, table, lengths, starts), Compiled(two_layers, chip, mode)
+    torch.testing.assert_close(compiled(*copy.deepcopy(args)), two_layers(*args), rtol=0, atol=5e-3)
+    assert compiled.report["host_updates"] == 0 and compiled.report["fallbacks"] == []

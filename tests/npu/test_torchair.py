@@ -11,10 +11,12 @@ import transformers
 from torchair._ge_concrete_graph import compat_ir, fx2ge_converter
 
 from ascend_compile import ops
+from ascend_compile._torch import all_reduce
 from examples import gpt_fast
 from tests.models import tiny
 from tests.npu.support import Compiled, target
 from tests.paged_llama import BLOCK, BLOCKS, PagedLlama
+from tests.support import ALL_OPS
 
 CHIP_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9391", "A5": "Ascend950PR_9599", "310P": "Ascend310P3"}
 
@@ -120,6 +122,24 @@ def test_a_transformers_step_with_a_static_cache_converts(to_ge, chip, dtype):
     assert "TensorMove" not in kinds
 
 
+@pytest.mark.parametrize(("chip", "collective"), [("A2", "MatmulAllReduce"), ("A3", "HcomAllReduce")])
+def test_a_tensor_parallel_decode_step_converts_with_its_collectives(to_ge, monkeypatch, tmp_path, chip, collective):
+    # The one call that needs a card.
+    monkeypatch.setattr("ascend_compile.targets.npu.matmul.hccl_name", lambda group: f"hccl_{group}")
+    model = PagedLlama(torch.bfloat16, num_hidden_layers=1)
+    inputs, model.caches = on_meta((model.inputs({0: 1, 1: 1}), model.caches))
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        group = torch.distributed.group.WORLD.group_name
+        for name, layer in model.named_modules():
+            if name.endswith(("o_proj", "down_proj")):
+                layer.register_forward_hook(lambda _, __, result: all_reduce(result, group))
+        graph = to_ge(Compiled(model.to("meta"), chip, "ge", through_ge=True), *inputs, chip=chip).graph
+    finally:
+        torch.distributed.destroy_process_group()
+    assert [op.type for op in graph.op].count(collective) == 2
+
+
 def test_a_gpt_fast_prefill_converts(to_ge):
     shape = gpt_fast.Shape(layers=1, width=64, heads=4, kv_heads=2, hidden=96, vocabulary=128)
     model = gpt_fast.Decoder(shape, batch=1, context=16).bfloat16().to("meta")
@@ -131,13 +151,13 @@ def test_a_gpt_fast_prefill_converts(to_ge):
 @pytest.mark.parametrize("chip", ["A2", "310P"])
 def test_every_route_that_ge_may_take_converts(to_ge, chip):
     npu, seen = target(chip, "ge"), set()
-    for op in dict.fromkeys(ops.OPS.values()):
+    for op in ALL_OPS:
         for args in (*op.samples(torch.float16), *op.samples(torch.bfloat16)):
             for lowering in npu.serving(ops.Call(op, args)):
                 if lowering.name not in seen:
                     seen.add(lowering.name)
                     assert len(to_ge(npu.standalone(lowering), *on_meta(args), chip=chip).graph.op) > 2
-    assert seen >= {each.name for each in npu.routes()}
+    assert seen >= {each.name for each in npu.routes() if each.op in ALL_OPS}
 
 
 @pytest.fixture

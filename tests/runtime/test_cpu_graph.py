@@ -103,3 +103,16 @@ def test_every_pointwise_operator_can_be_put_on_a_tape():
     ]
     overloads = [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in names]
     assert len([out for out in map(_out_variant, overloads) if out is not None]) > 200
+
+
+def test_32_captured_sizes_need_the_memory_of_the_largest():
+    weight, used = torch.randn(256, 64), []
+    for sizes in ([32], range(1, 33)):
+        pool, graphs = Pool(), []
+        for rows in sizes:
+            x, out = torch.randn(rows, 64), torch.empty(rows, 128)
+            graphs.append(graph := CpuGraph())
+            with graph.capturing(pool):
+                out.copy_(kernels.gated_activation(kernels.linear(x, weight, None), None, "silu"))
+        used.append(pool.used_bytes)
+    assert used[0] == used[1] > 0

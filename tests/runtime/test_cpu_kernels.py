@@ -11,9 +11,8 @@ from ascend_compile.ops.paged import sample_step
 from ascend_compile.runtime.verify import relative_error
 from ascend_compile.targets.cpu import build, graph
 from ascend_compile.targets.cpu.kernels import LOWERINGS
-from tests.support import DTYPES
+from tests.support import ALL_OPS, DTYPES
 
-ALL_OPS = list(dict.fromkeys(ops.OPS.values()))
 _NAMES = list(build.INSTRUCTION_SETS)
 OTHER_SETS = {name: build.INSTRUCTION_SETS[name] for name in _NAMES[: _NAMES.index(build.instruction_set())]}
 OTHER_SETS["emulated avx512_bf16"] = [

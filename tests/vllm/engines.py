@@ -7,8 +7,9 @@ import random
 import tokenizers
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
 
-from tests.support import poison
+from tests.support import counting, poison
 
 ASCEND = {"backend": "ascend"}
 
@@ -21,6 +22,7 @@ def engine(model, **settings):
         "dtype": "float32",
         "max_model_len": 128,
         "max_num_seqs": 4,
+        "block_size": 16,
         "skip_tokenizer_init": True,
         "compilation_config": ASCEND,
         "disable_log_stats": False,
@@ -30,11 +32,20 @@ def engine(model, **settings):
     REPORT.__init__()
     llm = LLM(str(model), **{**defaults, **settings})
     try:
+        poison_caches(llm)
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
         del llm
         gc.collect()
+
+
+def poison_caches(llm):
+    """NaN in every slot and state that no request has written. Only workers in this process are reached."""
+    for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
+        for cache in tree_leaves(getattr(layer, "kv_cache", ())):
+            with torch.inference_mode():
+                cache.fill_(torch.nan)
 
 
 def saved(model, folder):
@@ -75,7 +86,7 @@ def workload(vocabulary, count=8, seed=0):
     return [(2 * index, prompt, draw.randrange(20, 60)) for index, prompt in enumerate(prompts)]
 
 
-def serve(llm, requests, **sampling):
+def serve(llm, requests, adapters=None, **sampling):
     """Each request's (prompt, completion). Steps by hand, with NaN over the graphs' scratch memory each time."""
     from vllm import SamplingParams
 
@@ -86,7 +97,12 @@ def serve(llm, requests, **sampling):
         for index, (start, prompt, tokens) in enumerate(requests):
             if start == step:
                 settings = {"temperature": 0, "max_tokens": tokens, "logprobs": 5, "ignore_eos": True, **sampling}
-                core.add_request(str(index), {"prompt_token_ids": prompt}, SamplingParams(**settings))
+                core.add_request(
+                    str(index),
+                    {"prompt_token_ids": prompt},
+                    SamplingParams(**settings),
+                    lora_request=adapters and adapters[index],
+                )
         poison(shared_pool((0, 0)))
         outputs = core.step() if core.has_unfinished_requests() else []
         finished.update((int(output.request_id), output.outputs[0]) for output in outputs if output.finished)
@@ -119,3 +135,14 @@ def errors(served, model, other=None):
 
 def assert_matches(served, model, tolerance=2e-3):
     assert errors(served, model).max() < tolerance
+
+
+def assert_replays_and_matches(llm, model, requests=None):
+    """Gives the counters' movement."""
+    with counting() as counts:
+        served = serve(llm, requests or workload(256, 6))
+    assert_matches(served, model)
+    assert counts["replays"] > 15
+    assert counts["compiles"] == counts["captures"] == counts["host_updates"] == 0
+    assert report(llm)["fallbacks"] == []
+    return served, counts

@@ -1,10 +1,13 @@
+import os
+from unittest import mock
+
 import pytest
 import transformers
 
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.integrations import vllm as plugin
-from tests.models import tiny
-from tests.vllm.engines import saved
+from tests.models import FAMILIES, SIZES, tiny
+from tests.vllm.engines import engine, saved
 
 
 @pytest.fixture(scope="module")
@@ -41,18 +44,47 @@ def test_options_are_checked_before_the_model_loads(configure):
         configure(backend="ascend", inductor_compile_config={"ascend": {"strikt": True}})
 
 
+def test_what_the_platform_lacks_is_named_before_the_model_loads(configure):
+    with pytest.raises(ValueError, match="this model uses fp8"):
+        configure({"quantization": "fp8"}, backend="ascend")
+
+
 @pytest.mark.parametrize(
-    ("settings", "cause"), [({"enable_lora": True}, "has no LoRA"), ({"quantization": "fp8"}, "no quantised weights")]
+    ("settings", "compilation", "environment", "cause"),
+    [
+        ({"enforce_eager": True}, {}, {}, "enforce_eager is set"),
+        ({"optimization_level": 0}, {}, {}, "the optimization level is 0"),
+        ({}, {"mode": 0}, {}, "the compilation mode is NONE"),
+        ({}, {}, {"TORCH_COMPILE_DISABLE": "1"}, "TORCH_COMPILE_DISABLE is set"),
+        ({}, {}, {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}, "breakable graphs"),
+    ],
 )
-def test_what_the_platform_lacks_is_named_before_the_model_loads(configure, settings, cause):
-    with pytest.raises(ValueError, match=cause):
-        configure(settings, backend="ascend")
+def test_a_setting_that_skips_the_compiler_is_named(configure, monkeypatch, settings, compilation, environment, cause):
+    monkeypatch.setattr("ascend_compile.integrations.vllm.config.logger", logger := mock.Mock())
+    with mock.patch.dict(os.environ, environment):
+        configure(settings, backend="ascend", **compilation)
+    assert cause in logger.warning.call_args.args[1]
 
 
-def test_recurrent_layers_are_refused_before_the_model_loads(tmp_path):
+def test_sparse_attention_is_refused_by_name(tmp_path):
+    sizes = {**SIZES, **FAMILIES["deepseek_v3"], "index_topk": 8, "architectures": ["DeepseekV32ForCausalLM"]}
+    transformers.AutoConfig.for_model("deepseek_v32", **sizes).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no sparse attention"), engine(tmp_path, load_format="dummy"):
+        pass
+
+
+def test_capture_sizes_are_sorted_and_two_options_that_disagree_are_both_named(configure):
+    assert configure(
+        backend="ascend", cudagraph_capture_sizes=[8, 2, 2, 4]
+    ).compilation_config.cudagraph_capture_sizes == [2, 4, 8]
+    with pytest.raises(ValueError, match=r"(?s)cudagraph_capture_sizes.*cudagraph_capture_sizes"):
+        configure({"cudagraph_capture_sizes": [4]}, backend="ascend", cudagraph_capture_sizes=[1, 2, 8])
+
+
+def test_other_recurrent_layers_are_refused_before_the_model_loads(tmp_path):
     from vllm.engine.arg_utils import EngineArgs
 
-    transformers.Qwen3NextConfig(architectures=["Qwen3NextForCausalLM"]).save_pretrained(tmp_path)
+    transformers.Mamba2Config(architectures=["Mamba2ForCausalLM"]).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="has no recurrent layers"):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
 
@@ -94,3 +126,29 @@ def test_on_a_platform_that_we_do_not_serve_only_our_name_is_an_error(configure,
     config.compilation_config.backend = "asend"
     with pytest.raises(ValueError, match="Did you mean 'ascend'"):
         Cuda.apply_config_platform_defaults(config)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"prefill_context_parallel_size": 2}, "does not split new tokens"),
+        (
+            {
+                "tensor_parallel_size": 4,
+                "decode_context_parallel_size": 2,
+                "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
+            },
+            "does not shard drafts",
+        ),
+    ],
+)
+def test_context_parallelism_that_is_not_served_is_refused_with_the_reason(configure, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        configure(settings, backend="ascend")
+
+
+def test_a_connector_with_no_work_at_each_layer_keeps_full_graphs(configure):
+    from vllm.config import KVTransferConfig
+
+    settings = {"kv_transfer_config": KVTransferConfig(kv_connector="DecodeBenchConnector", kv_role="kv_both")}
+    assert configure(settings, backend="ascend").compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"

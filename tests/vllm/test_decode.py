@@ -49,22 +49,6 @@ def test_latent_attention_and_experts_decode_from_full_graphs(family, fusions, t
         assert report(llm)["fused"].items() >= fusions.items() and report(llm)["fallbacks"] == []
 
 
-@pytest.mark.parametrize(
-    "split",
-    [
-        {"tensor_parallel_size": 2, "enable_expert_parallel": True},
-        pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.sweep),
-    ],
-    ids=["tensor and expert", "pipeline"],
-)
-def test_two_ranks_replay_with_their_collectives(split, tmp_path):
-    model = tiny("qwen3_moe")
-    with engine(saved(model, tmp_path), **split) as llm:
-        assert_matches(serve(llm, workload(model.config.vocab_size, 4)), model)
-        ranks = [each["stats"] for each in llm.collective_rpc("ascend_report")]
-    assert [(each["replays"] > 20, each["host_updates"]) for each in ranks] == [(True, 0)] * 2
-
-
 class TestNativeGraph:
     @pytest.fixture(scope="class")
     def model(self):

@@ -6,14 +6,8 @@ import pytest
 
 from tests.models import tiny
 from tests.support import counting
-from tests.vllm.engines import engine, errors, report, serve, workload
-from tests.vllm.w8a8 import quantise
-
-
-def assert_has_the_same_roundings(served, reference, unquantised):
-    """A value that rounds the other way changes all that follows, so the typical error counts."""
-    assert errors(served, reference).median() < 0.2 * errors(served, unquantised).median()
-    assert errors(served, reference).mean() < 0.05
+from tests.vllm.engines import engine, report, serve, workload
+from tests.vllm.w8a8 import assert_has_the_same_roundings, quantise
 
 
 @pytest.mark.parametrize(("family", "static"), [("qwen3", True), ("llama", False)])

@@ -6,6 +6,8 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 
+from tests.vllm.engines import errors
+
 STATIC_SCALE = 0.06
 
 
@@ -14,20 +16,25 @@ def _by_row(x):
     return (x / scales).round(), scales
 
 
-def _rounded(x, static=False):
+def _rounded(x, static=False, ranks=1):
+    """Each rank finds the scales of its own channels."""
+    if ranks > 1:
+        return torch.cat([_rounded(part, static) for part in x.chunk(ranks, -1)], -1)
     return (x / STATIC_SCALE).round().clamp(-128, 127) * STATIC_SCALE if static else torch.mul(*_by_row(x))
 
 
-def _quantised_experts(experts):
+def _quantised_experts(experts, ranks):
     def forward(x, chosen, shares):
         gate, up = torch.einsum("td,tknd->tkn", _rounded(x), experts.gate_up_proj[chosen]).chunk(2, -1)
-        return torch.einsum("tki,tkdi,tk->td", _rounded(F.silu(gate) * up), experts.down_proj[chosen], shares)
+        return torch.einsum(
+            "tki,tkdi,tk->td", _rounded(F.silu(gate) * up, ranks=ranks), experts.down_proj[chosen], shares
+        )
 
     return forward
 
 
 @torch.no_grad()
-def quantise(model, folder, *, static=False):
+def quantise(model, folder, *, static=False, ranks=1):
     model.save_pretrained(folder)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     for name in [name.removesuffix(".weight") for name in tensors if "_proj" in name and name.endswith(".weight")]:
@@ -56,7 +63,14 @@ def quantise(model, folder, *, static=False):
     for name, module in model.named_modules():
         # Absorbed attention multiplies by kv_b_proj's weight, and never forms its input's product.
         if "_proj" in name and isinstance(module, torch.nn.Linear) and not name.endswith("kv_b_proj"):
-            module.register_forward_pre_hook(lambda _, args: _rounded(args[0], static))
+            parts = ranks if name.endswith(("o_proj", "down_proj")) else 1
+            module.register_forward_pre_hook(lambda _, args, parts=parts: _rounded(args[0], static, parts))
         if hasattr(module, "gate_up_proj"):
-            module.forward = _quantised_experts(module)
+            module.forward = _quantised_experts(module, ranks)
     return folder
+
+
+def assert_has_the_same_roundings(served, reference, unquantised):
+    """A value that rounds the other way changes all that follows, so the typical error counts."""
+    assert errors(served, reference).median() < 0.2 * errors(served, unquantised).median()
+    assert errors(served, reference).mean() < 0.05

@@ -52,6 +52,9 @@ def apply_defaults(config: VllmConfig) -> None:
         return
     if options.graph_mode != "aclgraph":
         compilation.cudagraph_mode = CUDAGraphMode.NONE
+    elif (connector := layerwise_connector(config)) and compilation.cudagraph_mode != CUDAGraphMode.NONE:
+        logger.warning("%s is called at each layer, which a full graph would skip. Graphs are piecewise.", connector)
+        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
     elif compilation.cudagraph_mode is None:
         pooling = config.model_config is not None and config.model_config.pooler_config is not None
         compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE if pooling else CUDAGraphMode.FULL_DECODE_ONLY
@@ -62,6 +65,18 @@ def apply_defaults(config: VllmConfig) -> None:
     compilation.ir_enable_torch_wrap = False
     # That artifact can hold Inductor's output only; with it, a second start finds nothing to run.
     os.environ["VLLM_USE_MEGA_AOT_ARTIFACT"] = "0"
+
+
+def layerwise_connector(config: VllmConfig) -> str | None:
+    """The KV connector's name, if its calls around each layer's attention do anything."""
+    if config.kv_transfer_config is None or not config.kv_transfer_config.is_kv_transfer_instance:
+        return None
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    connector = KVConnectorFactory.get_connector_class(config.kv_transfer_config)
+    # Every connector must define both, and few declare that they need them. An empty body uses no name.
+    hooks = (connector.wait_for_layer_load, connector.save_kv_layer)
+    return connector.__name__ if any(hook.__code__.co_names or hook.__code__.co_freevars for hook in hooks) else None
 
 
 def warn_if_untested(package: str) -> None:

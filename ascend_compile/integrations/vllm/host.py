@@ -27,6 +27,8 @@ class Variant:
 
 class Host(ABC):
     prepare = staticmethod(call_now)
+    own_ops: Sequence[str] = ()
+    """vLLM's ops that run kernels of ours on this platform."""
 
     def __init__(self, config: VllmConfig) -> None:
         self.config, self.options = config, options_of(config)

@@ -13,9 +13,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from vllm.distributed import get_tp_group
+from vllm.v1.attention.backend import AttentionType
 
 from ascend_compile import ops
+from ascend_compile._torch import all_reduce
 from ascend_compile.errors import AscendCompileError
+from ascend_compile.integrations.vllm.config import layerwise_connector
 from ascend_compile.integrations.vllm.graph_inputs import GraphEditor
 from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.layers import AttentionLayer
@@ -75,8 +79,8 @@ class Lifter(GraphEditor):
         # vLLM lets only the number of tokens vary, though each input may have a symbol of its own for it.
         sizes = free_symbols([each for each in example(list(self.given)) if isinstance(each, Tensor | torch.SymInt)])
         target.largest_sizes.update(dict.fromkeys(sizes, self._variant.most_tokens))
-        target.expected_ops.update(COLLECTIVES)
-        lifts: dict[Any, Any] = {_ATTEND: self._lift_attention}
+        target.expected_ops.update(COLLECTIVES, self._host.own_ops)
+        lifts: dict[Any, Any] = {_ATTEND: self._lift_attention, "all_reduce": self._lift_all_reduce}
         if self._variant.absorbs:
             lifts |= {_ATTEND_TO_LATENTS: self._lift_latent_attention, _LATENT_BLOCK: self._open_latent_block}
         else:
@@ -88,6 +92,13 @@ class Lifter(GraphEditor):
                 with self.graph.inserting_before(node):
                     lift(node, *node.args, **node.kwargs)
         return self.finish()
+
+    def _lift_all_reduce(self, node: Node, x: Node, group_name: str) -> None:
+        """As torch's own collective, which passes and torchair know."""
+        group = get_tp_group()
+        if group_name == group.unique_name:
+            node.replace_all_uses_with(self.call(all_reduce, x, group.device_group.group_name))
+            self.graph.erase_node(node)
 
     def _lift_attention(
         self,
@@ -104,6 +115,8 @@ class Lifter(GraphEditor):
         layer = self._layer(layer_name)
         if reason := self._obstacle(layer) or ("its output is quantised" if output_scale else None):
             return self._keep(node, layer, reason)
+        if layer.module.attn_type == AttentionType.ENCODER_DECODER and key is not None:
+            return self._keep(node, layer, "it writes the encoder's keys and values")
         lengths, starts = self._lengths_and_starts(layer)
         sinks = None if layer.sinks() is None else self.input(f"{layer.name}.sinks", layer.sinks)
         if layer.cache_owner is None:
@@ -207,7 +220,7 @@ class Lifter(GraphEditor):
 
     def _obstacle(self, layer: AttentionLayer) -> str | None:
         # A connector's loads and saves are calls inside vLLM's own op.
-        return "a KV connector follows its writes" if self._host.config.kv_transfer_config else layer.obstacle()
+        return "a KV connector follows its writes" if layerwise_connector(self._host.config) else layer.obstacle()
 
     def _group(self, layer: AttentionLayer) -> int:
         """Layers of one cache group are handed the same metadata object."""

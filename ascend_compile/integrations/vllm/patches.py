@@ -121,6 +121,16 @@ def _noting_a_reload(load: Callable[..., Any]) -> Callable[..., Any]:
     return noting
 
 
+def place_ray_workers_on_cpus() -> None:
+    """vLLM's Ray executor takes a worker's device for an accelerator, with a number and a resource of its own."""
+    from vllm.v1.executor import ray_executor_v2
+
+    from ascend_compile.integrations.vllm.cpu.ray_actor import CpuActor
+
+    ray_executor_v2.RayWorkerProc = CpuActor
+    ray_executor_v2.RayExecutorV2._get_actor_resource_kwargs = staticmethod(lambda: {"num_gpus": 0})
+
+
 def allow_shutdown_on_cpu() -> None:
     """vLLM calls these at shutdown, and they raise without an accelerator."""
     torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
@@ -148,9 +158,11 @@ def prepare_cpu_worker() -> None:
 
 
 def _use_cpu_graphs() -> None:
+    from vllm import forward_context
     from vllm.utils import torch_utils
     from vllm.v1.worker.gpu import cudagraph_utils
 
+    from ascend_compile._torch import outside_dispatch_modes
     from ascend_compile.targets.cpu.graph import CpuGraph, shared_pool
 
     class CudaGraph(CpuGraph):
@@ -165,6 +177,9 @@ def _use_cpu_graphs() -> None:
     cudagraph_utils.graph_capture = lambda *_, **__: contextlib.nullcontext(types.SimpleNamespace(stream=None))
     # Needs vLLM's compiled extension. A piecewise graph's outputs keep their own memory instead.
     torch_utils.weak_ref_tensor = lambda tensor: tensor
+    # These count each rank's tokens in tensors that are on the host even beside a GPU. A graph may freeze them.
+    forward_context.DPMetadata.make = staticmethod(outside_dispatch_modes()(forward_context.DPMetadata.make))
+    forward_context._compute_sp_num_tokens = outside_dispatch_modes()(forward_context._compute_sp_num_tokens)
 
 
 def _serve_experts() -> None:
@@ -183,7 +198,9 @@ def _serve_experts() -> None:
 
     def select_forward(runner: Any) -> Any:
         config = get_current_vllm_config()
-        if not wants_ascend(config) or "moe" in options_of(config).disable_passes:
+        # Tokens that cross ranks are counted in the forward context, which a compiled graph does not read again.
+        crosses_ranks = runner.moe_config.dp_size > 1 or runner.moe_config.is_sequence_parallel
+        if not wants_ascend(config) or crosses_ranks or "moe" in options_of(config).disable_passes:
             return opaque_forward(runner)
         return moe_runner._moe_forward if runner._shared_experts is None else moe_runner._moe_forward_shared
 

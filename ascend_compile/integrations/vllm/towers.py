@@ -47,5 +47,12 @@ def compile_towers(model: torch.nn.Module, config: VllmConfig) -> None:
         logger.info("ascend_compile compiled a block of the vision tower: %s", compilation.report.summary())
         return compiled
 
+    if config.compilation_config.mode == CompilationMode.VLLM_COMPILE and all(
+        getattr(each, "do_not_compile", True) for each in model.modules()
+    ):
+        logger.warning(
+            'vLLM marks no part of %s for compiling, so backend "ascend" gets at most its vision tower.',
+            type(model).__name__,
+        )
     for block in _blocks(model):
         block.forward = torch.compile(block.forward, backend=backend, dynamic=True)

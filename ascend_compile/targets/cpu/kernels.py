@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile._torch import collectives
 from ascend_compile.ops import Call, Op
 from ascend_compile.runtime.lowering import FLOATS, Lowering
 from ascend_compile.targets.cpu.graph import launch
@@ -58,6 +59,13 @@ def _rows(x: Any) -> Any:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out: Tensor = ops.linear.fake(x, weight, bias)
     launch("linear", (_rows(x), None, out, weight, _rows(bias), None), ())
+    return out
+
+
+@_lowering(ops.linear_all_reduce, _in_place("weight"))
+def linear_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str, ranks: int) -> Tensor:
+    out = linear(x, weight, bias)
+    collectives.wait_tensor(collectives.all_reduce_(out, "sum", group))
     return out
 
 
@@ -143,13 +151,20 @@ def moe(
         extra = (_rows(biases), next(iter(row_scales), None), scales)
         # In float32, so that a result is rounded only where it becomes an operand of the next product.
         product = x.new_empty((*experts.shape, weights.shape[1]), dtype=torch.float32)
-        launch("expert_linear", (product, rows, weights, experts, *extra), ())
+        launch("expert_linear", (product, rows, weights, experts, *extra), [False])
         return product
 
     gate, up = _gate_and_up(through_experts(_rows(x)[:, None], gate_up, *extras[::2]), None, activation)
     hidden, out = x.new_empty(gate.shape, dtype=x.dtype if extras[3] is None else gate.dtype), x.new_empty(x.shape)
     launch("activation", (hidden, gate, up), (_ACTIVATION_CODES[activation],))
     launch("weighted_sum", (out, through_experts(hidden, down, *extras[1::2]), _rows(shares)), ())
+    return out
+
+
+@_lowering(ops.adapter_linear, _in_place("weights"))
+def adapter_linear(x: Tensor, weights: Tensor, adapters: Tensor) -> Tensor:
+    out: Tensor = ops.adapter_linear.fake(x, weights, adapters)
+    launch("expert_linear", (out[:, None], _rows(x)[:, None], weights, adapters[:, None], None, None, None), [True])
     return out
 
 
@@ -277,10 +292,10 @@ def paged_attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest
 
 @_lowering(ops.paged_latent_attention, _in_place("latent_cache", "rotary_cache"))
 def paged_latent_attention(
-    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_cache: Tensor, *rest: Any
+    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_cache: Tensor, *rest: Any, **extras: Any
 ) -> Tensor:
     rotary = (_rows(rotary_query)[None], rotary_cache)
-    return paged_attention(query, latents, latents, *rest[:3], None, *rest[3:], 0.0, rotary=rotary)
+    return paged_attention(query, latents, latents, *rest[:3], None, *rest[3:], 0.0, rotary=rotary, **extras)
 
 
 @_lowering(ops.mla_prolog, _in_place("query_down", "query_up", "kv_down", "latent_cache", "rotary_cache"))

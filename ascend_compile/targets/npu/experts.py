@@ -90,3 +90,11 @@ def gathered_experts(
     rows = x[:, None].expand(*experts.shape, -1).flatten(0, 1)
     hidden = _gated(through_experts(rows, gate_up), activation, pointwise.activation_then_mul)
     return _weighted_sum(through_experts(hidden, down), shares)
+
+
+@lowering(ops.adapter_linear, source="ATen. Every adapter multiplies every token, which low ranks make cheap")
+def every_adapter(x: Tensor, weights: Tensor, adapters: Tensor) -> Tensor:
+    count, width, _ = weights.shape
+    products = (x @ weights.flatten(0, 1).t()).view(x.shape[0], count, width)
+    others = adapters[:, None] != torch.arange(count, device=x.device)
+    return products.masked_fill(others[..., None], 0).sum(1)

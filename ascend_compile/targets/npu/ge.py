@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ascend_compile.targets.npu import attention, vendor
+from ascend_compile.targets.npu import attention, matmul, vendor
 
 aten = torch.ops.aten
+
+_BODIES: dict[Any, Any] = {attention.sdpa: attention.sdpa_body, matmul.summed_product: matmul.summed_product_body}
 
 
 class GeGraphs:
@@ -46,7 +48,7 @@ class GeGraphs:
                 graph.erase_node(node)
         for node in graph.nodes:
             node.meta.clear()
-            node.target = attention.sdpa_body if node.target is attention.sdpa else node.target
+            node.target = _BODIES.get(node.target, node.target)
         return GraphModule(self._module, graph)
 
 

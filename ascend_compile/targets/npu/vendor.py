@@ -313,3 +313,8 @@ def npu_quant_matmul(
     x1: Tensor, x2: Tensor, scale: Tensor, *, pertoken_scale: Tensor | None, bias: Tensor | None, output_dtype: int
 ) -> Tensor:
     return _like(x1, x2.shape[-1], dtype=_DTYPES[output_dtype])
+
+
+@_declare()
+def npu_mm_all_reduce_base(x1: Tensor, x2: Tensor, hcom: str, *, bias: Tensor | None) -> Tensor:
+    return _like(x1, x2.shape[-1])

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_dcp_group
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -15,6 +17,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
+from ascend_compile.integrations.vllm.cpu.context_parallel import attend_to_own_keys, merge
 from ascend_compile.targets.cpu import kernels
 
 
@@ -59,6 +62,8 @@ def split_cache(kv_cache: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
 class Impl(AttentionImpl):
     """Runs where attention is outside our graph: between piecewise graphs, and under other backends."""
 
+    supports_dcp = can_return_lse_for_decode = True
+
     def __init__(
         self,
         num_heads: int,
@@ -78,6 +83,9 @@ class Impl(AttentionImpl):
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, float(scale)
         self.kv_cache_dtype, self.attn_type, self.sinks = kv_cache_dtype, attn_type, sinks
         self.window, self.softcap = sliding_window or 0, float(logits_soft_cap or 0)
+        self.run_length = get_current_vllm_config().parallel_config.cp_kv_cache_interleave_size
+        if self.dcp_world_size > 1 and (self.window or sinks is not None or attn_type != AttentionType.DECODER):
+            raise NotImplementedError("Context parallelism on the CPU serves causal attention with no window or sinks")
         self.cached = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
     def scalars(self, metadata: Metadata) -> tuple[float, bool, int, float]:
@@ -103,6 +111,13 @@ class Impl(AttentionImpl):
         step = attn_metadata
         if step is None:
             return output.zero_()
+        if self.dcp_world_size > 1:
+            query, caches = get_dcp_group().all_gather(query.contiguous(), dim=1), split_cache(kv_cache, self.head_size)
+
+            def attend(*pages: Tensor, **extras: Tensor) -> Tensor:
+                return kernels.paged_attention(query, *caches, *pages, None, *self.scalars(step), **extras)
+
+            return output.copy_(merge(*attend_to_own_keys(attend, query, step, self.run_length)))
         keys = (
             (*split_cache(kv_cache, self.head_size), step.block_table)
             if self.cached
@@ -136,11 +151,7 @@ class Backend(AttentionBackend):
         return (KVCacheLayout.LBHNC,)
 
     @classmethod
-    def supports_attn_type(cls, attn_type: str) -> bool:
-        return attn_type != AttentionType.ENCODER_DECODER
-
-    @classmethod
     def _yes(cls, *_: Any) -> bool:
         return True
 
-    supports_sink = supports_sliding_window = supports_non_causal = supports_head_size_v = _yes
+    supports_attn_type = supports_sink = supports_sliding_window = supports_non_causal = supports_head_size_v = _yes

@@ -5,16 +5,22 @@ from collections.abc import Sequence
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backend import AttentionType
 
 from ascend_compile.integrations.vllm.cpu.attention import Impl, split_cache
 from ascend_compile.integrations.vllm.cpu.latent_attention import LatentImpl
 from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 
+_CONTEXT_PARALLEL = "it merges the ranks' parts of the context. It is still captured"
+
 
 class CpuLayer(AttentionLayer):
     def obstacle(self) -> str | None:
-        if type(self.module.impl) is not Impl:
+        if self.module.impl.dcp_world_size > 1:
+            return _CONTEXT_PARALLEL
+        crosses = self.module.attn_type == AttentionType.ENCODER_DECODER
+        if Impl is not (type(self.module.impl).__base__ if crosses else type(self.module.impl)):
             return f"{type(self.module).__name__} has an attention implementation of its own"
         return None
 
@@ -40,6 +46,10 @@ class CpuLatentLayer(CpuLayer):
         return self.module.kv_sharing_target_layer_name or self.name
 
     def obstacle(self) -> str | None:
+        if self.module.impl.dcp_world_size > 1:
+            return _CONTEXT_PARALLEL
+        if hasattr(self.module.kv_b_proj, "base_layer"):
+            return "its up-projection has LoRA"
         return None if self.cache_owner == self.name else "it shares another layer's latent cache"
 
     def cache(self, index: int) -> Tensor:
@@ -47,6 +57,8 @@ class CpuLatentLayer(CpuLayer):
 
 
 class CpuHost(Host):
+    own_ops = ("vllm::qwen_gdn_attention_core", "vllm::moe_forward", "vllm::moe_forward_shared")
+
     def __init__(self, config: VllmConfig) -> None:
         super().__init__(config)
         self._expanding = Variant("prefills", self.options, self.every_step.most_tokens, absorbs=False)

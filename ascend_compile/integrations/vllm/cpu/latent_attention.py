@@ -1,26 +1,26 @@
 """The platform's backend for multi-head latent attention: absorbed, or expanded for requests with many new tokens."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
 
 from ascend_compile import ops
 from ascend_compile.integrations.vllm.cpu.attention import Backend, Builder, Metadata
+from ascend_compile.integrations.vllm.cpu.context_parallel import attend_to_own_keys
 from ascend_compile.targets.cpu import kernels
 
 
-@dataclass
-class LatentMetadata(Metadata):
-    """vLLM's layer absorbs the first requests, which it calls decodes, and expands the rest."""
+class LatentMetadata(mla_attention.MLACommonMetadata):
+    """KV connectors know a latent cache by this base class. vLLM's layer absorbs the decodes and expands the rest."""
 
-    num_decodes: int
-    num_decode_tokens: int
-    num_prefills: int
-    decode = True
+    def __init__(self, step: Metadata) -> None:
+        self.__dict__ = dict(vars(step))
+        self.num_decodes, self.num_decode_tokens, self.num_prefills = len(step.seq_lens), step.num_actual_tokens, 0
+        self.decode, self.prefill = step, None
 
 
 class LatentBuilder(Builder):
@@ -28,7 +28,8 @@ class LatentBuilder(Builder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> LatentMetadata:
         step = self.build_for_cudagraph_capture(common_attn_metadata)
-        if common_attn_metadata.max_query_len <= self.vllm_config.uniform_decode_query_len:
+        decodes_only = common_attn_metadata.max_query_len <= self.vllm_config.uniform_decode_query_len
+        if decodes_only or self.vllm_config.parallel_config.decode_context_parallel_size > 1:
             return step
         layer = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]]
         sizes = layer.kv_lora_rank, layer.qk_nope_head_dim, layer.qk_rope_head_dim, layer.v_head_dim
@@ -43,14 +44,13 @@ class LatentBuilder(Builder):
         return step
 
     def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> LatentMetadata:
-        step = super().build(0, common_attn_metadata)
-        return LatentMetadata(
-            **vars(step), num_decodes=len(step.seq_lens), num_decode_tokens=step.num_actual_tokens, num_prefills=0
-        )
+        return LatentMetadata(super().build(0, common_attn_metadata))
 
 
 class LatentImpl(MLAAttentionImpl):
     """Runs where attention is outside our graph."""
+
+    supports_dcp = can_return_lse_for_decode = True
 
     def __init__(
         self,
@@ -63,7 +63,8 @@ class LatentImpl(MLAAttentionImpl):
         **_: Any,
     ) -> None:
         self.num_heads, self.head_size, self.scale, self.kv_lora_rank = num_heads, head_size, float(scale), kv_lora_rank
-        self.window, self.sinks, self.dcp_world_size, self.kv_b_proj = sliding_window or 0, None, 1, kv_b_proj
+        self.window, self.sinks, self.kv_b_proj = sliding_window or 0, None, kv_b_proj
+        self.run_length = get_current_vllm_config().parallel_config.cp_kv_cache_interleave_size
 
     def scalars(self, metadata: Metadata) -> tuple[float, bool, int, float]:
         return self.scale, metadata.causal, self.window, 0.0
@@ -78,13 +79,18 @@ class LatentImpl(MLAAttentionImpl):
             latents, rotary_keys = self.split_cache(kv_cache)
             kernels.kv_write(latent[:tokens, None], rotary_key[:tokens], latents, rotary_keys, slots[:tokens])
 
-    def forward_mqa(self, query: Any, kv_cache: Tensor, step: LatentMetadata, layer: Any) -> tuple[Tensor, None]:
+    def forward_mqa(self, query: Any, kv_cache: Tensor, step: LatentMetadata, layer: Any) -> tuple[Tensor, Any]:
         """The layer itself applies the up-projections."""
         queries = query if isinstance(query, tuple) else query.tensor_split([self.kv_lora_rank], dim=-1)
-        pages = (step.block_table, step.seq_lens[: step.num_decodes], step.query_start_loc)
-        return kernels.paged_latent_attention(
-            *queries, *self.split_cache(kv_cache), *pages, *self.scalars(step)[:3]
-        ), None
+
+        def attend(*pages: Tensor, **extras: Tensor) -> Tensor:
+            return kernels.paged_latent_attention(
+                *queries, *self.split_cache(kv_cache), *pages, *self.scalars(step)[:3], **extras
+            )
+
+        if self.dcp_world_size > 1:
+            return attend_to_own_keys(attend, queries[0], step, self.run_length)
+        return attend(step.block_table, step.seq_lens[: step.num_decodes], step.query_start_loc), None
 
     def forward_mha(
         self,
@@ -117,8 +123,10 @@ class LatentImpl(MLAAttentionImpl):
 
     def _up(self, latents: Tensor) -> Tensor:
         layer = self.kv_b_proj
-        plain = type(layer.quant_method) is UnquantizedLinearMethod and not hasattr(layer, "base_layer")
-        return kernels.linear(latents, layer.weight, None) if plain else layer(latents)[0]
+        if hasattr(layer, "base_layer"):
+            return layer(latents)[0]
+        # As in the absorbed form, the latents are not quantised.
+        return kernels.linear(latents, mla_attention.get_and_maybe_dequant_weights(layer, latents.dtype), None)
 
 
 class LatentBackend(Backend):

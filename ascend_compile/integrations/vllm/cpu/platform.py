@@ -27,12 +27,27 @@ def _require_w8a8(quantization: Any) -> None:
                 raise ValueError(f"{_ONLY_W8A8}, and this model's {part} are {kind or 'not quantised'}")
 
 
+def _require_served_layers(config: "VllmConfig") -> None:
+    if (model := config.model_config) is None:
+        return
+    if (model.is_hybrid or model.is_attention_free) and not hasattr(model.hf_text_config, "linear_num_key_heads"):
+        raise ValueError(f"ascend_compile's CPU platform has no recurrent layers of the kind that {model.model} has")
+    if hasattr(model.hf_text_config, "index_topk"):
+        raise ValueError(f"ascend_compile's CPU platform has no sparse attention, and {model.model} has it")
+    lora = config.lora_config
+    if lora and model.is_moe and (not lora.target_modules or "experts" in lora.target_modules):
+        raise ValueError(
+            "ascend_compile's CPU platform has no LoRA on experts. Name the other layers in lora_target_modules"
+        )
+
+
 class CpuPlatform(Platform):
     # As a platform from a plugin, it has vLLM's layers run their PyTorch forms: no compiled extension is needed.
     _enum = PlatformEnum.OOT
     device_name = device_type = "cpu"
     dispatch_key = "CPU"
     dist_backend = "gloo"
+    ray_device_key = "CPU"
     simple_compile_backend = "eager"
 
     @property
@@ -45,6 +60,10 @@ class CpuPlatform(Platform):
 
         from ascend_compile.integrations.vllm import config
 
+        model, cache = vllm_config.model_config, vllm_config.cache_config
+        if model is not None and model.is_hybrid and cache.enable_prefix_caching:
+            config.logger.info("Prefix caching is off: the CPU platform's recurrent layers keep no earlier states.")
+            cache.enable_prefix_caching, cache.mamba_block_size = False, model.max_model_len
         compilation = vllm_config.compilation_config
         # vLLM fills in our compiler where no backend is named. Its usual default stands.
         if compilation.backend == config.COMPILER:
@@ -62,12 +81,17 @@ class CpuPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        if vllm_config.lora_config is not None:
-            raise ValueError("ascend_compile's CPU platform has no LoRA. Merge the adapter into the weights")
-        if (model := vllm_config.model_config) is not None and (model.is_hybrid or model.is_attention_free):
-            raise ValueError(f"ascend_compile's CPU platform has no recurrent layers, and {model.model} has some")
+        _require_served_layers(vllm_config)
         _require_w8a8(vllm_config.quant_config)
         parallel = vllm_config.parallel_config
+        if parallel.prefill_context_parallel_size > 1:
+            raise ValueError("ascend_compile's CPU attention does not split new tokens for prefill context parallelism")
+        if parallel.decode_context_parallel_size > 1 and vllm_config.speculative_config:
+            raise ValueError("ascend_compile's CPU platform does not shard drafts for decode context parallelism")
+        if parallel.distributed_executor_backend == "ray":
+            from ascend_compile.integrations.vllm.patches import place_ray_workers_on_cpus
+
+            place_ray_workers_on_cpus()
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{_PACKAGE}.worker.CpuWorker"
         parallel.disable_custom_all_reduce = True
@@ -83,12 +107,14 @@ class CpuPlatform(Platform):
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
+        from ascend_compile.integrations.vllm.config import logger
         from ascend_compile.integrations.vllm.cpu.attention import Backend
         from ascend_compile.integrations.vllm.cpu.latent_attention import LatentBackend
 
         backend = LatentBackend if attn_selector_config.use_mla else Backend
         if selected_backend is not None and selected_backend.name != backend.get_name():
-            raise ValueError(f"The CPU platform has one attention backend, so it cannot use {selected_backend.name}")
+            # vLLM picks one itself for some models.
+            logger.warning_once("The CPU platform has one attention backend, and uses it for %s", selected_backend.name)
         if reasons := backend.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
             raise ValueError(f"ascend_compile's CPU attention cannot serve this model: {'; '.join(reasons)}")
         return f"{backend.__module__}.{backend.__name__}"
@@ -104,6 +130,10 @@ class CpuPlatform(Platform):
     def verify_quantization(cls, quant: str) -> None:
         if quant != "compressed-tensors":
             raise ValueError(f"{_ONLY_W8A8}, and this model uses {quant}")
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{_PACKAGE}.lora.Adapters"
 
     @classmethod
     def get_compile_backend(cls) -> str:

@@ -41,6 +41,8 @@ class _NativeLogits(UnquantizedEmbeddingMethod):
 class CpuWorker(Worker):
     def init_device(self) -> None:
         native()
+        if self.model_config.is_hybrid:
+            from ascend_compile.integrations.vllm.cpu import recurrent  # noqa: F401 - it registers its layer
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"

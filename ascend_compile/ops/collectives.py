@@ -1,0 +1,28 @@
+"""Fusions with communication between ranks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ascend_compile._torch import all_reduce
+from ascend_compile.ops.definition import op
+from ascend_compile.ops.matmul import linear
+
+
+def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    """There are none outside a process group."""
+    for args in linear.samples(dtype) if dist.is_initialized() else ():
+        yield *args, dist.group.WORLD.group_name, dist.get_world_size()  # type: ignore[union-attr]
+
+
+@op(fake=lambda x, weight, bias, *_: linear.fake(x, weight, bias), samples=_samples, x="... K", weight="N K")
+def linear_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str, ranks: int) -> Tensor:
+    """The sum of `linear` over the `ranks` of the process group with this name."""
+    return all_reduce(linear.reference(x, weight, bias), group)
+
+
+# Other ranks wait for it, even where this one ignores the result.
+torch.fx.node.has_side_effect(linear_all_reduce.functional)
