@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 VLLM := 0.35.0
+# Tests of one file share their engines, and vLLM's must come last in each process.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 VENDOR := $(CURDIR)/.venv-npu
 
 .PHONY: demo test test-npu test-quick test-full lint format docs benchmark
@@ -10,17 +12,17 @@ demo: .venv/.installed
 	$(BIN)/python examples/vllm_chat.py
 
 test: lint test-npu
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Importing torch_npu changes torch, so the vendor's wheels live apart and their tests get a process of their own.
 test-npu: $(VENDOR)/.installed
-	PYTHONPATH=$(VENDOR)/site LD_LIBRARY_PATH=$(VENDOR)/stubs TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(BIN)/pytest tests/npu $(ARGS)
+	PYTHONPATH=$(VENDOR)/site LD_LIBRARY_PATH=$(VENDOR)/stubs TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(PYTEST) tests/npu $(ARGS)
 
 test-quick: .venv/.installed
-	$(BIN)/pytest -m "not slow and not sweep"
+	$(PYTEST) -m "not slow and not sweep"
 
 test-full: test
-	$(BIN)/pytest -m sweep
+	$(PYTEST) -m sweep
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -38,7 +40,7 @@ docs: .venv/.installed
 	$(BIN)/python -m tests.generated_docs
 
 benchmark: .venv/.installed
-	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.passes
 
 # vLLM's wheel pins another torch and brings CUDA. Its source package, built for no device, does neither.

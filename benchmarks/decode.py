@@ -1,19 +1,21 @@
-"""A SmolLM2-135M decode step in bfloat16, with a nearly full static cache, against eager and tuned Inductor."""
+"""Steps of SmolLM2-135M and of a CLIP tower in bfloat16, against tuned Inductor, llama.cpp and the memory's speed."""
 
-import argparse
 import copy
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from benchmarks.timing import interleaved, publish
+from benchmarks.timing import interleaved
 from examples.gpt_fast import Decoder, Shape
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMPILERS: dict[str, dict[str, Any] | None] = {
+PEERS = ("eager", "inductor", "llama.cpp")
+_COMPILERS: dict[str, dict[str, Any] | None] = {
     "eager": None,
     "inductor": {"options": {"freezing": True, "max_autotune": True, "cpp_wrapper": True}},
     "ascend": {"backend": "ascend"},
@@ -23,92 +25,125 @@ Compile = Callable[[torch.nn.Module], Callable[..., Any]]
 Step = Callable[[], Tensor]
 
 
-def transformers_steps(batch: int, context: int) -> Callable[[Compile], Step]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+@dataclass
+class Workload:
+    prepare: Callable[[Compile], Step]
+    bytes_read: int = 0
+    """Of weights and caches, in one step."""
+    llama_cpp_inputs: tuple[Tensor, Tensor] | None = None
+    same_weights: bool = False
+    """As llama.cpp's, so that the results can be compared."""
+
+
+@functools.cache
+def smollm2() -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+
+
+def _inputs(batch: int, context: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """A prefix that leaves the cache nearly full, and each request's new tokens."""
+    return torch.randint(100, 10_000, (max(0, context - tokens - 5),)), torch.randint(100, 10_000, (batch, tokens))
+
+
+def _bytes_read(model: torch.nn.Module, batch: int, positions: int) -> int:
+    shape = Shape()
+    return (
+        sum(each.nbytes for each in model.parameters())
+        + 4 * batch * positions * shape.layers * shape.kv_heads * shape.head_size
+    )
+
+
+def transformers_steps(batch: int, context: int, tokens: int = 1) -> Workload:
+    model, (prefix, new) = smollm2(), _inputs(batch, context, tokens)
     filled = transformers.StaticCache(config=model.config, max_cache_len=context)
-    model(torch.randint(100, 10_000, (1, context - 6)), cache=filled, logits_to_keep=1)
-    token = torch.randint(100, 10_000, (batch, 1))
+    # In float32, whose products are the quicker ones in eager PyTorch on most CPUs.
+    copy.deepcopy(model).float()(prefix[None] if len(prefix) else new[:1], cache=filled, logits_to_keep=1)
 
     def prepare(compile_model: Compile) -> Step:
         cache = copy.deepcopy(filled)
         lengths = [layer.cumulative_length for layer in cache.layers]
-        known = [length.clone() for length in lengths]
+        known = [torch.tensor(len(prefix))] * len(lengths)
         for layer in cache.layers:
-            layer.keys, layer.values = layer.keys.repeat(batch, 1, 1, 1), layer.values.repeat(batch, 1, 1, 1)
+            layer.keys, layer.values = (each.bfloat16().repeat(batch, 1, 1, 1) for each in (layer.keys, layer.values))
             for tensor in (layer.keys, layer.values, layer.cumulative_length):
                 torch._dynamo.mark_static_address(tensor)
         forward = compile_model(copy.deepcopy(model))
 
         def step() -> Tensor:
             torch._foreach_copy_(lengths, known)  # each step decodes the same position
-            return forward(token, cache=cache).logits
+            return forward(new, cache=cache, logits_to_keep=1).logits[:, -1]
 
         return step
 
-    return prepare
+    return Workload(prepare, _bytes_read(model, batch, len(prefix)), (prefix, new), same_weights=True)
 
 
-def gpt_fast_steps(batch: int, context: int) -> Callable[[Compile], Step]:
-    model = Decoder(Shape(), batch, context).bfloat16()
-    for block in model.blocks:
-        for cache in block.buffers():
-            cache.normal_()
-    token, position = torch.randint(100, 10_000, (batch, 1)), torch.tensor([context - 6])
+def gpt_fast_steps(batch: int, context: int, tokens: int = 1, layers: int = Shape.layers) -> Workload:
+    model, (prefix, new) = Decoder(Shape(layers=layers), batch, context).bfloat16(), _inputs(batch, context, tokens)
+    for cache in model.blocks.buffers():
+        cache.normal_()
+    positions = len(prefix) + torch.arange(tokens)
 
     def prepare(compile_model: Compile) -> Step:
         forward = compile_model(copy.deepcopy(model))
-        return lambda: forward(token, position)
+        return lambda: forward(new, positions)
 
-    return prepare
+    return Workload(prepare, _bytes_read(model, batch, len(prefix)), (prefix, new))
+
+
+def clip_tower() -> Workload:
+    """The default configuration is ViT-B/32."""
+    tower = transformers.CLIPVisionModel(transformers.CLIPVisionConfig()).bfloat16().eval()
+    pixels = torch.randn(1, 3, 224, 224).bfloat16()
+
+    def prepare(compile_model: Compile) -> Step:
+        forward = compile_model(copy.deepcopy(tower))
+        return lambda: forward(pixels).pooler_output
+
+    return Workload(prepare)
 
 
 MODELS = {"transformers": transformers_steps, "gpt-fast": gpt_fast_steps}
 
 
-def measure(model: str, batch: int, context: int, peers: list[str], rounds: int) -> dict[str, Any]:
+def _streams(size: int) -> dict[str, Step]:
+    """Two ways to read so many bytes once. The quicker stands for the memory's bandwidth."""
+    matrix = torch.ones(size // 4096, 1024)
+    return {"stream sum": matrix.sum, "stream product": functools.partial(torch.mv, matrix, matrix[0])}
+
+
+def measure(workload: Workload, peers: Collection[str], rounds: int) -> dict[str, Any]:
     torch.compiler.reset()
-    prepare, steps, outputs = MODELS[model](batch, context), {}, {}
-    for name in (*peers, "ascend"):
-        print(f"{model}, batch {batch}: warming up {name}")
-        settings = COMPILERS[name]
-        steps[name] = prepare(lambda module: module if settings is None else torch.compile(module, **settings))  # noqa: B023
-        # Dynamo reads this setting too, and hands Inductor the weights to freeze only if it is on while tracing.
-        with torch._inductor.config.patch(freezing=name == "inductor"):
-            outputs[name] = [steps[name]() for _ in range(3)][-1].float()
-    for name in peers:
-        if (error := (outputs["ascend"] - outputs[name]).norm() / outputs[name].norm()) > 0.1:
-            raise RuntimeError(f"The logits of ascend and {name} differ by {error:.0%}")
-    times = interleaved(steps, rounds)
+    steps, outputs = {}, {}
+    for name, settings in _COMPILERS.items():
+        if name == "ascend" or name in peers:
+            steps[name] = workload.prepare(
+                lambda module: module if settings is None else torch.compile(module, **settings)
+            )
+            # Dynamo reads this setting too, and hands Inductor the weights to freeze only if it is on while tracing.
+            with torch._inductor.config.patch(freezing=name == "inductor"):
+                outputs[name] = [steps[name]() for _ in range(2)][-1].float()
+    if "llama.cpp" in peers and workload.llama_cpp_inputs:
+        from benchmarks import llama_cpp_peer
+
+        theirs = llama_cpp_peer.steps(smollm2(), *workload.llama_cpp_inputs)
+        outputs |= {name: step().clone() for name, step in theirs.items() if workload.same_weights}
+        steps |= theirs
+    for name, output in outputs.items():
+        if (error := (outputs["ascend"] - output).norm() / output.norm()) > 0.1:
+            raise RuntimeError(f"The results of ascend and {name} differ by {error:.0%}")
+    best: dict[str, float] = {}
+    for name, time in interleaved(
+        steps | (_streams(workload.bytes_read) if workload.bytes_read else {}), rounds
+    ).items():
+        best[name.split()[0]] = min(time, best.get(name.split()[0], time))
+    stream = best.pop("stream", None)
     return {
-        "model": model,
-        "batch": batch,
-        "context": context,
-        **{f"{name} ms": time for name, time in times.items()},
-        **{f"speed-up over {name}": times[name] / times["ascend"] for name in peers},
+        **{f"{name} ms": time for name, time in best.items()},
+        **{f"over {name}": time / best["ascend"] for name, time in best.items() if name != "ascend"},
+        **(
+            {"stream GB/s": workload.bytes_read / stream / 1e6, "share of stream": stream / best["ascend"]}
+            if stream
+            else {}
+        ),
     }
-
-
-@torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--batches", nargs="+", type=int, default=[1])
-    parser.add_argument("--peers", nargs="*", choices=["eager", "inductor"], default=["eager", "inductor"])
-    parser.add_argument("--context", type=int, default=256)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=25)
-    given = parser.parse_args()
-    torch.set_num_threads(given.threads)
-    torch.manual_seed(0)
-    publish(
-        "decode",
-        [
-            measure(model, batch, given.context, given.peers, given.rounds)
-            for model in given.models
-            for batch in given.batches
-        ],
-    )
-
-
-if __name__ == "__main__":
-    main()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ascend_compile
 from benchmarks.subgraphs import SUBGRAPHS
-from benchmarks.timing import RESULTS, interleaved, publish
+from benchmarks.timing import interleaved, plot, publish
 
 TOKENS = {"decode": 1, "prefill": 256}
 
@@ -49,23 +49,6 @@ def measure(rule: str, step: str, device: str, rounds: int) -> dict[str, Any]:
     }
 
 
-def plot(rows: list[dict[str, Any]]) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 1 + 0.5 * len(rows)), layout="constrained")
-    speed_ups = {name: [row[name] for row in rows] for name in rows[0] if name.startswith("over ")}
-    axes = figure.subplots()
-    for index, (name, values) in enumerate(speed_ups.items()):
-        places = [place + 0.27 * (index - 1) for place in range(len(rows))]
-        axes.barh(places, [value - 1 for value in values], 0.27, left=1, label=name)
-    axes.set_yticks(range(len(rows)), [f"{row['pass']}, {row['step']}" for row in rows])
-    axes.set(xscale="log", xlabel="Speed-up with the pass on")
-    axes.axvline(1, color="black", linewidth=1)
-    axes.invert_yaxis()
-    axes.legend()
-    figure.savefig(RESULTS / "passes.png")
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -83,7 +66,7 @@ def main() -> None:
             print(f"{rule}, {step}", flush=True)
             rows.append(measure(rule, step, device, given.rounds))
     publish("passes", rows)
-    plot(rows)
+    plot("passes", {f"{row['pass']}, {row['step']}": row for row in rows})
 
 
 if __name__ == "__main__":

@@ -43,3 +43,22 @@ def publish(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
     (RESULTS / f"{name}.md").write_text(f"{hardware()}\n\n{table}\n")
     (RESULTS / f"{name}.json").write_text(json.dumps({"hardware": hardware(), "rows": rows}, indent=1))
     print(f"\n{hardware()}\n\n{table}")
+
+
+def plot(name: str, rows: Mapping[str, Mapping[str, Any]]) -> None:
+    """A bar for each "over ..." column of each labelled row."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1 + 0.5 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    peers = dict.fromkeys(column for row in rows.values() for column in row if column.startswith("over "))
+    for index, peer in enumerate(peers):
+        places = [place + 0.27 * (index - 1) for place in range(len(rows))]
+        axes.barh(places, [row.get(peer, 1) - 1 for row in rows.values()], 0.27, left=1, label=peer)
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set(xscale="log", xlabel="Speed-up")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    if peers:
+        axes.legend()
+    figure.savefig(RESULTS / f"{name}.png")

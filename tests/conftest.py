@@ -22,7 +22,9 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 
-def pytest_sessionstart():
+def pytest_sessionstart(session):
+    if hasattr(session.config, "workerinput"):
+        return
     for stale in (CACHE / "ascend_compile" / "graphs", CACHE / "vllm"):
         shutil.rmtree(stale, ignore_errors=True)
 

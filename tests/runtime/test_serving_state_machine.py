@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 
 from ascend_compile import ops
@@ -116,6 +117,7 @@ def dense(query, keys, values, window):
     )
 
 
+@pytest.mark.slow
 def test_two_thousand_steps_leave_no_difference_and_no_stray_write():
     server = Server(seed=0)
     with counting() as counts:

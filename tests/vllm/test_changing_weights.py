@@ -8,7 +8,7 @@ import torch
 
 from tests.models import tiny
 from tests.support import counting
-from tests.vllm.engines import assert_replays_and_matches, engine, report, saved, serve, workload
+from tests.vllm.engines import assert_matches, assert_replays_and_matches, engine, report, saved, serve, workload
 
 
 def adapter(model, folder, number, targets):

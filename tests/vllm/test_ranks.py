@@ -9,7 +9,7 @@ import torch
 
 from tests.models import tiny
 from tests.support import counting
-from tests.vllm.engines import ASCEND, assert_matches, engine, errors, metric, saved, serve, workload
+from tests.vllm.engines import ASCEND, assert_matches, engine, errors, metric, report, saved, serve, workload
 from tests.vllm.w8a8 import assert_has_the_same_roundings, quantise
 
 pytestmark = pytest.mark.timeout(400)
@@ -88,7 +88,7 @@ def data_parallel_rank(rank, folder, port):
     ranks = {"RANK": rank, "RANK_LOCAL": rank, "SIZE": 2, "MASTER_IP": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({f"VLLM_DP_{name}": str(value) for name, value in ranks.items()}, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
-    with torch.no_grad(), engine(folder, enable_expert_parallel=True) as llm, counting() as counts:
+    with torch.no_grad(), engine(folder, enable_expert_parallel=True) as llm:
         # First one rank has five tokens and the other none; then they have different numbers.
         for prompts in ([[5, 6, 7, 8, 9]] * (1 - rank), [[9, 4]] * 2 if rank else [[3]]):
             outputs = llm.generate(
@@ -101,6 +101,7 @@ def data_parallel_rank(rank, folder, port):
                 or errors([(each.prompt_token_ids, each.outputs[0]) for each in outputs], tiny("qwen3_moe")).max()
                 < 2e-3
             )
+        counts = report(llm)["stats"]
     assert counts["replays"] >= 28 and counts["host_updates"] == 0
 
 
