@@ -15,8 +15,8 @@ from examples.gpt_fast import Decoder, Shape
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = ("eager", "inductor", "llama.cpp")
-_COMPILERS: dict[str, dict[str, Any] | None] = {
-    "eager": None,
+_COMPILERS: dict[str, dict[str, Any]] = {
+    "eager": {"disable": True},
     "inductor": {"options": {"freezing": True, "max_autotune": True, "cpp_wrapper": True}},
     "ascend": {"backend": "ascend"},
 }
@@ -117,9 +117,7 @@ def measure(workload: Workload, peers: Collection[str], rounds: int) -> dict[str
     steps, outputs = {}, {}
     for name, settings in _COMPILERS.items():
         if name == "ascend" or name in peers:
-            steps[name] = workload.prepare(
-                lambda module: module if settings is None else torch.compile(module, **settings)
-            )
+            steps[name] = workload.prepare(functools.partial(torch.compile, **settings))
             # Dynamo reads this setting too, and hands Inductor the weights to freeze only if it is on while tracing.
             with torch._inductor.config.patch(freezing=name == "inductor"):
                 outputs[name] = [steps[name]() for _ in range(2)][-1].float()

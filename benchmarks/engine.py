@@ -1,6 +1,7 @@
 """Time per token in the vLLM engine, with our backend and with Inductor, beside our bare step."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
@@ -28,7 +29,8 @@ def _serve(backend: str, threads: int, commands: Connection) -> None:
         "max_num_seqs": max(BATCHES),
         "enable_prefix_caching": False,
     }
-    core, running = LLM(MODEL, compilation_config={"backend": backend}, **settings).llm_engine, []
+    running: list[str] = []
+    core = LLM(MODEL, compilation_config={"backend": backend}, **settings).llm_engine
     torch.set_num_threads(threads)
     sampling = SamplingParams(temperature=0, max_tokens=800, ignore_eos=True)
     while (batch := commands.recv()) != 0:
@@ -64,6 +66,11 @@ def _engine(backend: str) -> Iterator[Callable[..., None]]:
         process.kill()
 
 
+def _repeat(step: Callable[[], Any]) -> None:
+    for _ in range(_STEPS_A_CALL):
+        step()
+
+
 def measure(rounds: int) -> Iterator[dict[str, Any]]:
     """The context grows from 200 as the rounds pass, by 8 tokens a round."""
     with _engine("ascend") as ascend, _engine("inductor") as inductor:
@@ -71,8 +78,8 @@ def measure(rounds: int) -> Iterator[dict[str, Any]]:
             torch.compiler.reset()
             bare = transformers_steps(batch, 256).prepare(lambda model: torch.compile(model, backend="ascend"))
             bare(), ascend(batch), inductor(batch)
-            contestants = {
-                "bare": lambda: [bare() for _ in range(_STEPS_A_CALL)],
+            contestants: dict[str, Any] = {
+                "bare": functools.partial(_repeat, bare),
                 "ascend": ascend,
                 "inductor": inductor,
             }

@@ -32,7 +32,7 @@ def _first_call(backend: str, cache: str, model: str, **sizes: int) -> dict[str,
 
     step = decode.MODELS[model](**{"batch": 1, "context": 256, **sizes}).prepare(
         lambda each: torch.compile(each, backend=timed)
-    )  # type: ignore[operator]
+    )
     gc.collect()
     resident, started = psutil.Process().memory_info().rss, time.perf_counter()
     step()

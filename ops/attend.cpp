@@ -1,6 +1,7 @@
 #include "attend.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "dot.h"
 
@@ -56,15 +57,21 @@ class Worker {
       if (rotary_depth_) pack_row(row_of(a_.rotary_query), rotary_depth_, row, rotary_packed);
       running(state, row).largest = -kInfinity;
     }
-    for (int64_t next = keys.begin; next < keys.end;) {
-      next = gather(item, {next, keys.end});
-      for (int64_t top = 0; count_ > 0 && top < rows; top += kTileRows) {
+    // While one tile is worked on, the next is on its way from memory.
+    int64_t next = gather(item, keys, *coming_);
+    for (int64_t key = 0; key < coming_->count; ++key)
+      prefetch(coming_->keys[key], depth_), prefetch(coming_->values[key], width_);
+    while (coming_->count > 0) {
+      std::swap(tile_, coming_);
+      next = gather(item, {next, keys.end}, *coming_);
+      for (int64_t top = 0; top < rows; top += kTileRows) {
+        const int64_t ahead = top == 0 ? coming_->count : 0;
         with_tile_rows(rows - top, [&](auto tile_rows) {
-          score<tile_rows>(packed + top * vectors);
+          score<tile_rows>(packed + top * vectors, ahead);
           if (rotary_depth_) add_rotary_scores<tile_rows>(rotary_packed + top * rotary_vectors);
           for (int row = 0; row < tile_rows; ++row)
             weigh(item, top + row, scores_[row], running(state, top + row));
-          add_values<tile_rows>(state + top * row_floats_);
+          add_values<tile_rows>(state + top * row_floats_, ahead);
         });
       }
     }
@@ -97,6 +104,21 @@ class Worker {
   }
 
  private:
+  struct Tile {
+    int64_t count = 0, positions[kKeysPerTile];
+    const T *keys[kKeysPerTile], *rotary_keys[kKeysPerTile] = {}, *values[kKeysPerTile];
+    bool masked = false;
+
+    int64_t keep(const uint8_t* seen, int64_t listed) {
+      int64_t kept = 0;
+      for (int64_t i = 0; i < listed; kept += seen[i++] != 0) {
+        positions[kept] = positions[i], keys[kept] = keys[i], rotary_keys[kept] = rotary_keys[i],
+        values[kept] = values[i];
+      }
+      return kept;
+    }
+  };
+
   int64_t row_count(const Item& item) const { return (item.queries.end - item.queries.begin) * group_; }
   int64_t query_of(const Item& item, int64_t row) const { return item.queries.begin + row / group_; }
   int64_t head_of(const Item& item, int64_t row) const { return item.kv_head * group_ + row % group_; }
@@ -113,62 +135,83 @@ class Worker {
     return a_.mask.at(item.sequence->batch, query_of(item, row), head_of(item, row));
   }
 
-  // Collects a tile of keys and returns where to go on. Keys that no row sees are never read: they may hold
-  // NaN.
-  int64_t gather(const Item& item, Range keys) {
-    const Sequence& sequence = *item.sequence;
-    const int64_t end = std::min(keys.end, keys.begin + kKeysPerTile);
-    bool seen[kKeysPerTile];
-    std::fill_n(seen, kKeysPerTile, !a_.mask);
-    if (a_.mask) {
-      const int64_t stride = a_.mask.strides[3], row_step = a_.mask.strides[2] == 0 ? group_ : 1;
-      for (int64_t row = 0; row < row_count(item); row += row_step) {
-        const char* mask = mask_row(item, row);
-        for (int64_t key = keys.begin; key < end; ++key) {
-          seen[key - keys.begin] |= bias_at(mask + key * stride) != -kInfinity;
-        }
+  static ASCEND_INLINE void prefetch(const T* row, int64_t width) {
+    for (size_t byte = 0; byte < width * sizeof(T); byte += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(row) + byte, 0, 2);
+  }
+
+  // Marks the keys that any row sees. Says whether the mask also changes any score.
+  bool read_mask(const Item& item, Range keys, uint8_t* __restrict seen) const {
+    const int64_t count = keys.end - keys.begin, stride = a_.mask.strides[3];
+    uint8_t plain = 1;
+    std::fill_n(seen, count, 0);
+    for (int64_t row = 0; row < row_count(item); row += a_.mask.strides[2] == 0 ? group_ : 1) {
+      const char* mask = mask_row(item, row) + keys.begin * stride;
+      if (has_byte_mask()) {
+        for (int64_t key = 0; key < count; ++key) seen[key] |= mask[key], plain &= mask[key];
+        continue;
+      }
+      for (int64_t key = 0; key < count; ++key) {
+        const float bias = bias_at(mask + key * stride);
+        seen[key] |= bias != -kInfinity, plain &= bias == 0;
       }
     }
-    count_ = 0;
+    return !plain;
+  }
+
+  bool has_byte_mask() const { return a_.mask.dtype == DType::kBool && a_.mask.strides[3] == 1; }
+
+  // Collects the next tile that has a key, and returns where to go on. Keys that no row sees are never read:
+  // they may hold NaN.
+  int64_t gather(const Item& item, Range keys, Tile& tile) const {
+    const Sequence& sequence = *item.sequence;
     const int64_t block_size = a_.keys.sizes[1], key_stride = a_.keys.strides[1],
                   value_stride = a_.values.strides[1];
-    for (int64_t key = keys.begin; key < end;) {
-      const int64_t block =
-          a_.block_table ? a_.block_table.integer(sequence.index, key / block_size) : sequence.batch;
-      const int64_t slot = a_.block_table ? key % block_size : sequence.first_key + key;
-      const char *k = a_.keys.at(block, slot, item.kv_head), *v = a_.values.at(block, slot, item.kv_head);
-      const char* rotary = rotary_depth_ ? a_.rotary_keys.at(block, slot, item.kv_head) : nullptr;
-      for (const int64_t stop = std::min(end, key + block_size - slot); key < stop; ++key) {
-        if (seen[key - keys.begin]) {
-          positions_[count_] = key;
-          rotary_keys_[count_] = reinterpret_cast<const T*>(rotary);
-          keys_[count_] = reinterpret_cast<const T*>(k);
-          values_[count_++] = reinterpret_cast<const T*>(v);
-          for (size_t byte = 0; byte < depth_ * sizeof(T); byte += 64) __builtin_prefetch(k + byte, 0, 2);
-          for (size_t byte = 0; byte < width_ * sizeof(T); byte += 64) __builtin_prefetch(v + byte, 0, 2);
-        }
-        k += key_stride, v += value_stride;
-        if (rotary) rotary += a_.rotary_keys.strides[1];
+    int64_t key = keys.begin, count = 0;
+    while (count == 0 && key < keys.end) {
+      const int64_t first = key, end = std::min(keys.end, first + kKeysPerTile);
+      uint8_t seen[kKeysPerTile];
+      tile.masked = a_.mask && read_mask(item, {first, end}, seen);
+      while (key < end) {
+        const int64_t block =
+            a_.block_table ? a_.block_table.integer(sequence.index, key / block_size) : sequence.batch;
+        const int64_t slot = a_.block_table ? key % block_size : sequence.first_key + key;
+        const int64_t run = std::min(end - key, block_size - slot);
+        const auto list = [&](const T** __restrict rows, const char* row, int64_t stride) {
+          for (int64_t i = 0; i < run; ++i)
+            rows[key - first + i] = reinterpret_cast<const T*>(row + i * stride);
+        };
+        list(tile.keys, a_.keys.at(block, slot, item.kv_head), key_stride);
+        list(tile.values, a_.values.at(block, slot, item.kv_head), value_stride);
+        if (rotary_depth_)
+          list(tile.rotary_keys, a_.rotary_keys.at(block, slot, item.kv_head), a_.rotary_keys.strides[1]);
+        key += run;
       }
+      count = end - first;
+      std::iota(tile.positions, tile.positions + count, first);
+      if (tile.masked) count = tile.keep(seen, count);
     }
-    for (const T** rows : {keys_, rotary_keys_}) {
-      if (count_ > 0) std::fill(rows + count_, rows + round_up(count_, kColumnGrain), rows[0]);
+    tile.count = count;
+    for (const T** rows : {tile.keys, tile.rotary_keys}) {
+      if (count > 0) std::fill(rows + count, rows + round_up(count, kColumnGrain), rows[0]);
     }
-    return end;
+    return key;
   }
 
   template <int kRows>
-  void score(const Vec* tile) {
-    for (int64_t key = 0; key < count_; key += tile_columns(kRows)) {
-      dot_tile<T, kRows, false>(tile, keys_ + key, depth_, scores_[0] + key, kScoreStride, 0);
+  __attribute__((noinline)) void score(const Vec* queries, int64_t ahead) {
+    for (int64_t key = 0; key < tile_->count; key += tile_columns(kRows)) {
+      for (int64_t i = key; i < std::min(ahead, key + tile_columns(kRows)); ++i)
+        prefetch(coming_->keys[i], depth_);
+      dot_tile<T, kRows, false>(queries, tile_->keys + key, depth_, scores_[0] + key, kScoreStride, 0);
     }
   }
 
   template <int kRows>
   void add_rotary_scores(const Vec* tile) {
     float products[kRows][4];
-    for (int64_t key = 0; key < count_; key += tile_columns(kRows)) {
-      dot_tile<T, kRows, false>(tile, rotary_keys_ + key, rotary_depth_, products[0], 4, 0);
+    for (int64_t key = 0; key < tile_->count; key += tile_columns(kRows)) {
+      dot_tile<T, kRows, false>(tile, tile_->rotary_keys + key, rotary_depth_, products[0], 4, 0);
       for (int row = 0; row < kRows; ++row) {
         for (int column = 0; column < tile_columns(kRows); ++column)
           scores_[row][key + column] += products[row][column];
@@ -186,27 +229,31 @@ class Worker {
 
   // Turns a row's dot products into softmax weights.
   void weigh(const Item& item, int64_t row, float* scores, Running& state) const {
-    const int64_t padded = round_up(count_, kLanes), query = query_of(item, row);
+    const int64_t padded = round_up(tile_->count, kLanes), query = query_of(item, row);
     for (int64_t i = 0; i < padded; i += kLanes) store(scores + i, load(scores + i) * a_.scale);
     if (a_.softcap > 0) {
-      for (int64_t i = 0; i < count_; ++i) scores[i] = a_.softcap * std::tanh(scores[i] / a_.softcap);
+      for (int64_t i = 0; i < tile_->count; ++i) scores[i] = a_.softcap * std::tanh(scores[i] / a_.softcap);
     }
-    if (a_.mask) {
+    if (tile_->masked) {
       const char* mask = mask_row(item, row);
-      const int64_t stride = a_.mask.strides[3];
-      for (int64_t i = 0; i < count_; ++i) scores[i] += bias_at(mask + positions_[i] * stride);
+      if (has_byte_mask() && tile_->positions[tile_->count - 1] - tile_->positions[0] < tile_->count) {
+        const char* __restrict seen = mask + tile_->positions[0];
+        for (int64_t i = 0, count = tile_->count; i < count; ++i) scores[i] += seen[i] ? 0 : -kInfinity;
+      } else {
+        for (int64_t i = 0; i < tile_->count; ++i)
+          scores[i] += bias_at(mask + tile_->positions[i] * a_.mask.strides[3]);
+      }
     }
     const Range visible = visible_keys(a_, *item.sequence, {query, query + 1});
-    for (int64_t i = 0; i < count_ && positions_[i] < visible.begin; ++i) scores[i] = -kInfinity;
-    for (int64_t i = count_ - 1; i >= 0 && positions_[i] >= visible.end; --i) scores[i] = -kInfinity;
-    std::fill(scores + count_, scores + padded, -kInfinity);
+    for (int64_t i = 0; i < tile_->count && tile_->positions[i] < visible.begin; ++i) scores[i] = -kInfinity;
+    for (int64_t i = tile_->count - 1; i >= 0 && tile_->positions[i] >= visible.end; --i)
+      scores[i] = -kInfinity;
+    std::fill(scores + tile_->count, scores + padded, -kInfinity);
 
     Vec largest = splat(-kInfinity), total{};
     for (int64_t i = 0; i < padded; i += kLanes)
       largest = load(scores + i) > largest ? load(scores + i) : largest;
-    float tile_largest = -kInfinity;
-    for (int lane = 0; lane < kLanes; ++lane) tile_largest = std::max(tile_largest, float(largest[lane]));
-    raise_largest(state, tile_largest);
+    raise_largest(state, largest_of(largest));
     const float shift = state.largest == -kInfinity ? 0 : state.largest;
     for (int64_t i = 0; i < padded; i += kLanes) {
       const Vec weights = exp(load(scores + i) - shift);
@@ -217,12 +264,13 @@ class Worker {
   }
 
   template <int kRows, int kVectors>
-  ASCEND_INLINE void add_channels(float* state, int64_t first) {
+  ASCEND_INLINE void add_channels(float* state, int64_t first, int64_t ahead) {
     Vec sums[kRows][kVectors] = {};
-    for (int64_t key = 0; key < count_; ++key) {
+    for (int64_t key = 0; key < tile_->count; ++key) {
+      if (key < ahead) prefetch(coming_->values[key] + first, kVectors * kLanes);
 #pragma GCC unroll 4
       for (int part = 0; part < kVectors; ++part) {
-        const Vec value = load(values_[key] + first + part * kLanes);
+        const Vec value = load(tile_->values[key] + first + part * kLanes);
 #pragma GCC unroll 4
         for (int row = 0; row < kRows; ++row) sums[row][part] += scores_[row][key] * value;
       }
@@ -238,16 +286,17 @@ class Worker {
   }
 
   template <int kRows>
-  void add_values(float* state) {
+  __attribute__((noinline)) void add_values(float* state, int64_t ahead) {
     constexpr int kVectors = kRows <= 2 || kRegisters == 32 ? 4 : 2;
     int64_t first = 0;
     for (; first + kVectors * kLanes <= width_; first += kVectors * kLanes)
-      add_channels<kRows, kVectors>(state, first);
-    for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(state, first);
+      add_channels<kRows, kVectors>(state, first, ahead);
+    for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(state, first, ahead);
     for (int row = 0; row < kRows; ++row) {
       for (int64_t channel = first; channel < width_; ++channel) {
         float total = 0;
-        for (int64_t key = 0; key < count_; ++key) total += scores_[row][key] * float(values_[key][channel]);
+        for (int64_t key = 0; key < tile_->count; ++key)
+          total += scores_[row][key] * float(tile_->values[key][channel]);
         running(state, row).sums()[channel] += total;
       }
     }
@@ -255,8 +304,7 @@ class Worker {
 
   const Attention& a_;
   const int64_t group_, depth_, rotary_depth_, width_, row_floats_;
-  int64_t count_ = 0, positions_[kKeysPerTile];
-  const T *keys_[kKeysPerTile], *rotary_keys_[kKeysPerTile], *values_[kKeysPerTile];
+  Tile tiles_[2], *tile_ = &tiles_[0], *coming_ = &tiles_[1];
   alignas(64) float scores_[kTileRows][kScoreStride] = {};
 };
 

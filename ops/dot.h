@@ -8,9 +8,11 @@
 namespace ascend {
 
 constexpr int kTileRows = 4;
+// With registers for their sums, two tiles share each value that is read and widened.
+constexpr int kWideRows = kRegisters == 32 ? 2 * kTileRows : kTileRows;
 
 // As many columns as leave the registers for one value of each and one of a row.
-constexpr int tile_columns(int rows) { return rows <= 2 || kRegisters == 32 ? 4 : 3; }
+constexpr int tile_columns(int rows) { return rows <= 2 || (kRegisters == 32 && rows <= 6) ? 4 : 3; }
 constexpr int kColumnGrain = 12;
 
 // A step is one full-width load. bfloat16 is read as pairs: either the CPU multiplies pairs itself,
@@ -92,21 +94,24 @@ ASCEND_INLINE void dot_tile(const Vec* tile, const T* const* columns, int64_t de
       padded[column] = tails[column].of(columns[column], depth);
   }
   Vec sums[kRows][4] = {};
+  const int64_t second_tile = kTileRows * (S::packed_vectors(depth) - 1);
   const auto step = [&](const T* const* sources, int64_t k) __attribute__((always_inline)) {
 #pragma GCC unroll 2
     for (int part = 0; part < S::kVectors; ++part, tile += kTileRows) {
       Vec values[kColumns];
 #pragma GCC unroll 4
       for (int column = 0; column < kColumns; ++column) values[column] = S::vector(sources[column] + k, part);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
+        Vec factor = tile[row < kTileRows ? row : second_tile + row];
+        if constexpr (kRows > 2) keep_in_register(factor);
 #pragma GCC unroll 4
         for (int column = 0; column < kColumns; ++column) {
-          sums[row][column] = S::accumulate(sums[row][column], tile[row], values[column]);
+          sums[row][column] = S::accumulate(sums[row][column], factor, values[column]);
         }
       }
       // Reading the pairs again costs less than the registers that would keep them.
-      if constexpr (S::kVectors == 2 && kRegisters == 16) asm volatile("" ::: "memory");
+      if constexpr (S::kVectors == 2 && (kRegisters == 16 || kRows > 4)) asm volatile("" ::: "memory");
     }
   };
   const T* sources[kColumns];
@@ -121,7 +126,7 @@ ASCEND_INLINE void dot_tile(const Vec* tile, const T* const* columns, int64_t de
     step(sources, k);
   }
   if (k < depth) step(padded, 0);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
     const Quad totals = sum_each(S::as_floats(sums[row][0]), S::as_floats(sums[row][1]),
                                  S::as_floats(sums[row][2]), S::as_floats(sums[row][3]));
@@ -130,12 +135,12 @@ ASCEND_INLINE void dot_tile(const Vec* tile, const T* const* columns, int64_t de
 }
 
 // Calls `body` with the row count of a tile as a compile-time constant.
-template <typename Body>
+template <int kMost = kTileRows, typename Body>
 ASCEND_INLINE void with_tile_rows(int64_t rows, Body&& body) {
-  if (rows == 1) return body(std::integral_constant<int, 1>());
-  if (rows == 2) return body(std::integral_constant<int, 2>());
-  if (rows == 3) return body(std::integral_constant<int, 3>());
-  body(std::integral_constant<int, kTileRows>());
+  if constexpr (kMost > 1) {
+    if (rows < kMost) return with_tile_rows<kMost - 1>(rows, body);
+  }
+  body(std::integral_constant<int, kMost>());
 }
 
 }  // namespace ascend

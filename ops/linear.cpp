@@ -7,7 +7,7 @@ namespace ascend {
 namespace {
 
 // Packed rows of x stay in the last-level cache, and a block of the weight in the core's own.
-constexpr int64_t kPackedBytes = 2 << 20, kBlockBytesPerPass = 6 << 10, kBlockBytes = 96 << 10;
+constexpr int64_t kPackedBytes = 2 << 20, kBlockBytesPerPass = (3 << 9) * kWideRows, kBlockBytes = 96 << 10;
 
 constexpr int64_t kStreamedRows = 2048, kStreamAheadBytes = 1024;
 
@@ -64,9 +64,9 @@ void multiply_part(const Linear& linear, const int64_t* chosen, Range rows, Rang
   static thread_local Scratch packed_memory, sums_memory, address_memory;
   const auto& [out, x, weight, bias, x_scales, weight_scales] = linear;
   const int64_t depth = x.width(), row_vectors = Step<T>::packed_vectors(depth);
-  const int64_t count = rows.end - rows.begin, passes = ceil_div(count, kTileRows);
+  const int64_t count = rows.end - rows.begin, passes = ceil_div(count, kWideRows);
 
-  Vec* packed = packed_memory.get<Vec>(passes * kTileRows * row_vectors);
+  Vec* packed = packed_memory.get<Vec>(passes * kWideRows * row_vectors);
   char** out_rows = address_memory.get<char*>(count);
   for (int64_t row = 0; row < count; ++row) {
     const int64_t index = chosen ? chosen[rows.begin + row] : rows.begin + row;
@@ -78,8 +78,8 @@ void multiply_part(const Linear& linear, const int64_t* chosen, Range rows, Rang
   const int64_t block_size =
       passes == 1 ? kStreamedRows : round_up(ceil_div(block_bytes, (depth + 1) * sizeof(T)), kColumnGrain);
   const int64_t stride = round_up(block_size + 4, kLanes);
-  float* sums = sums_memory.get<float>((kTileRows + 2) * stride);
-  float *biases = sums + kTileRows * stride, *scales = biases + stride;
+  float* sums = sums_memory.get<float>((kWideRows + 2) * stride);
+  float *biases = sums + kWideRows * stride, *scales = biases + stride;
 
   for (int64_t first = columns.begin; first < columns.end; first += block_size) {
     const int64_t width = std::min(block_size, columns.end - first);
@@ -87,8 +87,8 @@ void multiply_part(const Linear& linear, const int64_t* chosen, Range rows, Rang
     for (int64_t i = 0; weight_scales && i < width; ++i)
       scales[i] = read_float(weight_scales.dtype, weight_scales.at(first + i));
     for (int64_t pass = 0; pass < passes; ++pass) {
-      const int64_t top = pass * kTileRows, height = std::min<int64_t>(kTileRows, count - top);
-      with_tile_rows(height, [&](auto tile_rows) {
+      const int64_t top = pass * kWideRows, height = std::min<int64_t>(kWideRows, count - top);
+      with_tile_rows<kWideRows>(height, [&](auto tile_rows) {
         if (passes == 1)
           return multiply_streams<T, tile_rows>(packed, linear.weight, {first, first + width}, sums, stride);
         multiply_block<T, tile_rows>(packed + top * row_vectors, linear.weight, {first, first + width}, pass,

@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "kernel.h"
 
@@ -46,6 +47,13 @@ ASCEND_INLINE To read_as(const void* source) {
   To value;
   std::memcpy(&value, source, sizeof value);
   return value;
+}
+
+// The compiler would otherwise read the value from memory again at each use.
+ASCEND_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
+#if defined(__AVX512VL__)
+  asm("" : "+v"(value));
+#endif
 }
 
 ASCEND_INLINE Vec splat(float value) { return value - Vec{}; }
@@ -129,17 +137,40 @@ ASCEND_INLINE Quad fold(Vec values) {
   return sum;
 }
 
+// In each group of four lanes, lanes kFirst and kFirst + 1 of a and of b: in turn, or a's two and then b's.
+template <int kFirst, bool kInTurn, int... kLane>
+ASCEND_INLINE Vec pick(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  constexpr auto source = [](int lane) {
+    const int from_b = kInTurn ? lane % 2 : lane % 4 / 2, later = kInTurn ? lane % 4 / 2 : lane % 2;
+    return from_b * kLanes + lane / 4 * 4 + kFirst + later;
+  };
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, source(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{source(kLane)...});
+#endif
+}
+
 // The sums of four vectors, side by side.
-ASCEND_INLINE Quad sum_each(Vec first, Vec second, Vec third, Vec fourth) {
-  const Quad a = fold(first), b = fold(second), c = fold(third), d = fold(fourth);
-  const Quad ab = Quad{a[0], b[0], a[1], b[1]} + Quad{a[2], b[2], a[3], b[3]};
-  const Quad cd = Quad{c[0], d[0], c[1], d[1]} + Quad{c[2], d[2], c[3], d[3]};
-  return Quad{ab[0], ab[1], cd[0], cd[1]} + Quad{ab[2], ab[3], cd[2], cd[3]};
+ASCEND_INLINE Quad sum_each(Vec a, Vec b, Vec c, Vec d) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>();
+  const Vec ab = pick<0, true>(a, b, kAll) + pick<2, true>(a, b, kAll);
+  const Vec cd = pick<0, true>(c, d, kAll) + pick<2, true>(c, d, kAll);
+  return fold(pick<0, false>(ab, cd, kAll) + pick<2, false>(ab, cd, kAll));
 }
 
 ASCEND_INLINE float sum(Vec values) {
   const Quad quad = fold(values);
   return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+}
+
+ASCEND_INLINE float largest_of(Vec values) {
+  Quad best = read_as<Quad>(&values);
+  for (int lane = 4; lane < kLanes; lane += 4) {
+    const Quad other{values[lane], values[lane + 1], values[lane + 2], values[lane + 3]};
+    best = other > best ? other : best;
+  }
+  return std::max(std::max(best[0], best[1]), std::max(best[2], best[3]));
 }
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven Taylor terms are within an ulp.

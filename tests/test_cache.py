@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ascend_compile import cache, passes
+from ascend_compile import cache, ops, passes
+from ascend_compile.ops.paged import sample_step
 from tests.support import compiled, counting
 
 
@@ -121,3 +122,21 @@ def test_two_processes_write_at_once_and_a_third_hits(tmp_path):
         list(pool.map(other_process, range(2)))
     assert len(list((tmp_path / "graphs").iterdir())) == 1
     assert other_process(None) == "True"
+
+
+def test_another_window_draft_length_or_block_count_misses_and_equals_a_cold_run(tmp_path):
+    def attend(window=4, drafts=1, blocks=0):
+        torch.compiler.reset()
+        query, _, _, keys, values, _, *pages = sample_step(torch.float32, [(1 + drafts, 9)], head_size=8, block_size=4)
+        keys, values = (torch.cat((each, each[:blocks])) for each in (keys, values))
+
+        def model(*args):
+            return ops.paged_attention.functional(*args, None, 0.3, True, window, 0.0)
+
+        with counting() as counts:
+            torch.testing.assert_close(
+                compiled(model, cache_dir=tmp_path)(query, keys, values, *pages), model(query, keys, values, *pages)
+            )
+        return counts["cache_hits"]
+
+    assert [attend(**change) for change in ({}, {"window": 5}, {"drafts": 2}, {"blocks": 1}, {})] == [0, 0, 0, 0, 1]

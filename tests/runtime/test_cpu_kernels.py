@@ -8,6 +8,7 @@ import torch
 
 from ascend_compile import ops
 from ascend_compile.ops.paged import sample_step
+from ascend_compile.ops.quantized import random_int8
 from ascend_compile.runtime.verify import relative_error
 from ascend_compile.targets.cpu import build, graph
 from ascend_compile.targets.cpu.kernels import LOWERINGS
@@ -64,15 +65,24 @@ def random_calls(draw):
         whole = torch.full([length + 2 for length in shape], torch.nan, dtype=dtype)
         return whole[(slice(1, -1),) * len(shape)].normal_() if draw.random() < 0.6 else torch.randn(shape, dtype=dtype)
 
-    rows, width = (size(3), size(11, least=0)), size(150)
+    rows, width = (size(3), size(19, least=0)), size(150)
     x, columns = values(*rows, width), size(130)
     yield ops.linear, (x, values(columns, width), draw.choice([None, values(columns)]))
     yield ops.quick_gelu, (values(*rows, size(600)).transpose(draw.choice([0, 2]), 1),)
     yield ops.gated_activation, (values(*rows, 2 * width), None, draw.choice(list(ops.ACTIVATIONS)))
     yield ops.rms_norm, (x, draw.choice([None, values(width), torch.randn(width)]), 1e-5, draw.choice([0.0, 1.0]))
     yield ops.add_rms_norm, (x, values(*rows, width), values(width), 1e-5, 0.0)
+    yield ops.joint_linear, (x, values(columns, width), values(size(40), width), None, None, None, None, False)
+    matrices = values(rows[1] + 1, width, columns) if draw.random() < 0.5 else values(rows[1] + 1, columns, width).mT
+    yield ops.head_linear, (values(size(9), rows[1] + 1, width), matrices)
+    scheme = draw.choice([ops.PER_TOKEN, (torch.tensor([0.02]), -127, 0.0)])
+    yield ops.norm_quant, (x, draw.choice([None, values(*rows, width)]), values(width), 1e-5, 0.0, *scheme)
+    yield ops.activation_quant, (x, values(*rows, width), "silu", *scheme)
+    steps, weight = random_int8(*rows, width + 2)[..., 1:-1], random_int8(columns, width)
+    yield ops.int8_linear, (steps, torch.rand(*rows, 1) / 99, weight, torch.rand(columns) / 99, values(columns), dtype)
+    yield ops.adapter_linear, (values(rows[1], width), values(3, columns, width), torch.randint(-1, 3, rows[1:]))
     turned = 2 * size(width)
-    yield ops.rope, (values(*rows, 2 * width), values(rows[1], turned), values(rows[1], turned), draw.random() < 0.5)
+    yield ops.rope, (values(*rows, 2 * width), values(rows[1], turned), values(rows[1], turned), size(2, 0))
 
     batch, kv_heads, group, tokens, length, depth = size(2), size(3), size(5), size(40), size(300), size(80)
     query, keys = values(batch, kv_heads * group, tokens, depth), values(batch, kv_heads, length, depth)
