@@ -6,7 +6,7 @@ VLLM := 0.35.0
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 VENDOR := $(CURDIR)/.venv-npu
 
-.PHONY: demo test test-npu test-quick test-full lint format docs benchmark
+.PHONY: demo test test-npu test-quick test-full test-asan check-arm lint format docs benchmark
 
 demo: .venv/.installed
 	$(BIN)/python examples/vllm_chat.py
@@ -22,7 +22,19 @@ test-quick: .venv/.installed
 	$(PYTEST) -m "not slow and not sweep"
 
 test-full: test
-	$(PYTEST) -m sweep
+	$(BIN)/pytest -n 2 -m sweep
+
+# Python is not built with the sanitizer, so its runtime must load first. C++'s must too, for exceptions.
+test-asan: .venv/.installed
+	CXX="$(CXX) -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest tests/runtime/test_cpu_kernels.py tests/runtime/test_paged_attention.py $(ARGS)
+
+check-arm: .venv/.installed
+	for source in $(filter-out ops/replay.cpp,$(wildcard ops/*.cpp)); do \
+		aarch64-linux-gnu-g++ -std=c++20 -O2 -fopenmp -isystem $(wildcard .venv/lib/*/site-packages/torch/include) \
+			-c $$source -o /dev/null || exit; \
+	done
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -7,6 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from ascend_compile.errors import AscendCompileError
+
+if not torch.__version__.startswith("2.13."):
+    raise AscendCompileError(
+        f"ascend_compile needs torch 2.13, and this is {torch.__version__}. Run: pip install 'torch==2.13.*'"
+    )
+
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.source import AttrSource, ConstantSource, DefaultsSource, FloatTensorSource, GlobalSource
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType

@@ -13,6 +13,7 @@ from ascend_compile import ops
 from ascend_compile._torch import compile_apart, tree_map_only
 from ascend_compile.backend import ascend
 from ascend_compile.counters import stats
+from ascend_compile.ops.definition import TOLERANCE
 from ascend_compile.ops.paged import sample_step
 from ascend_compile.runtime.lowering import Lowering
 from ascend_compile.runtime.target import Target
@@ -81,7 +82,7 @@ def _on(device: str, args: Any) -> Any:
 def _check_lowering(target: Target, lowering: Lowering, calls: list[Any], device: str) -> tuple[bool, str]:
     op = lowering.op
     shares = [
-        relative_error(op, target.standalone(lowering), _on(device, args))[1] / op.tolerance(ops.Call(op, args).dtype)
+        relative_error(op, target.standalone(lowering), _on(device, args))[1] / ops.Call(op, args).tolerance
         for args in calls
     ]
     return max(shares) <= 1, f"{len(calls)} samples, worst error {max(shares):.0%} of the tolerance"
@@ -111,7 +112,7 @@ def _check_replay(target: Target, device: str) -> tuple[bool, str]:
         )
     counts = {name: value - before[name] for name, value in stats().items()}
     replayed = counts["replays"] > 0 or target.options.graph_mode == "ge"
-    share = worst / ops.paged_attention.tolerance(torch.float16)
+    share = worst / TOLERANCE[torch.float16]
     detail = (
         f"{counts['replays']} replays, {counts['host_updates']} host updates, worst error {share:.0%} of the tolerance"
     )

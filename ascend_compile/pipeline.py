@@ -3,6 +3,7 @@
 import copy
 import functools
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ from ascend_compile.runtime.verify import verified
 
 logger = logging.getLogger(__name__)
 
+_QUIET_SECONDS = 10
 _TRAINING = "records gradients, so it runs in eager PyTorch. For inference, call it under torch.no_grad()"
 
 
@@ -53,7 +55,7 @@ class Compilation:
         self.target, self.options, self._prepare = target, target.options, prepare
         self._capture = capture and self.options.graph_mode == "aclgraph"
         self.report = Report(target=target.name, graphs=1)
-        self.from_cache = False
+        self.from_cache, self._last_heard_of = False, time.monotonic()
         self.draws = False
         """Whether the report keeps a layer as each pass leaves it."""
         self.lowered: Lowered | None = None
@@ -124,7 +126,13 @@ class Compilation:
         frozen = {node for node in placeholders if self.options.freeze_weights and is_weight(node)} - written
         context = Context(graph, fake_mode, Sizes(graph, guarded=target.guarded), self.refusal, ignores_layout, frozen)
         report.launches_before, report.bytes_before = sum(map(launches_kernel, graph.nodes)), bytes_moved(graph.nodes)
-        watch = LayerWatcher(graph, report.steps) if self.draws else lambda _: None
+        draw = LayerWatcher(graph, report.steps) if self.draws else lambda _: None
+
+        def watch(change: str) -> None:
+            draw(change)
+            self._show_progress(f"{change} is done, and {len(graph.nodes)} nodes are left")
+
+        self._show_progress("tracing is done")
 
         varying = context.sizes.varying()
         context.sizes.inline(graph)
@@ -161,6 +169,11 @@ class Compilation:
             roles = survey.input_roles(graph, fixed, len(hoisted))
         self.lowered = Lowered(module, prologue, roles, written_inputs, report)
         return self.lowered
+
+    def _show_progress(self, state: str) -> None:
+        if time.monotonic() - self._last_heard_of > _QUIET_SECONDS:
+            self._last_heard_of = time.monotonic()
+            logger.warning('Backend "ascend" is still compiling: %s.', state)
 
     def _runner(self, lowered: Lowered, device_index: int | None) -> Callable[..., Any]:
         if self.options.strict and self.report.fallbacks:

@@ -2,6 +2,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/InferenceMode.h>
+#include <pthread.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "kernel.h"
@@ -41,8 +42,11 @@ int64_t bytes_of(const Operands& operands) {
   return bytes;
 }
 
+// OpenMP's threads do not survive a fork, and the child would wait for them for ever.
+bool forked = false;
+
 // Waking a second thread takes longer than a small kernel does.
-int threads_for(int64_t bytes) { return bytes < (48 << 10) ? 1 : at::get_num_threads(); }
+int threads_for(int64_t bytes) { return forked || bytes < (48 << 10) ? 1 : at::get_num_threads(); }
 
 void launch(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
   const Task task = prepare(kernel, operands, std::move(scalars));
@@ -133,6 +137,7 @@ class Tape {
 
 PYBIND11_MODULE(ascend_kernels, module) {
   using ascend::Tape;
+  pthread_atfork(nullptr, nullptr, [] { ascend::forked = true; });
   py::register_local_exception_translator([](std::exception_ptr error) {
     // torch's own errors keep their Python types; pybind11 translates the rest.
     try {

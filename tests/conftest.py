@@ -13,6 +13,8 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     TRITON_INTERPRET="1",
+    # Several test processes share the cores.
+    OMP_WAIT_POLICY="PASSIVE",
     RAY_USAGE_STATS_ENABLED="0",
     # Keeps Ray on loopback, on Linux too. Ray reads it when it is first imported.
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",

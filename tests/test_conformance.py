@@ -1,6 +1,7 @@
-"""PyTorch's own operator samples give eager's results through the backend, replay included."""
+"""PyTorch's own operator and module samples give eager's results through the backend, replay included."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -9,44 +10,69 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.support import compiled, counting
 
-UNINITIALISED = ("empty", "new_empty", "resize_")
-CUDA_ONLY = ("jiterator",)
+EXCLUDED = {
+    "empty": "its values are whatever the memory held",
+    "new_empty": "its values are whatever the memory held",
+    "resize_": "its new values are whatever the memory held",
+    "jiterator": "it needs CUDA",
+}
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.int64: 1e-4}
 
 
-def samples(share, dtype):
+def drawn(items, count):
+    items = list(items)
+    return random.Random(0).sample(items, min(count, len(items)))
+
+
+def operators(share, dtype):
+    """Each sample as a name, a function and its arguments."""
     from torch.testing._internal.common_methods_invocations import op_db
 
-    for info in random.Random(0).sample(op_db, int(share * len(op_db))):
-        if dtype in info.supported_dtypes("cpu") and not info.name.startswith(UNINITIALISED + CUDA_ONLY):
-            found = list(info.sample_inputs("cpu", dtype))
-            yield from ((info, sample) for sample in random.Random(0).sample(found, min(2, len(found))))
+    for info in drawn(op_db, int(share * len(op_db))):
+        if dtype in info.supported_dtypes("cpu") and not info.name.startswith(tuple(EXCLUDED)):
+            for sample in drawn(info.sample_inputs("cpu", dtype), 2):
+                yield info.formatted_name, info.op, (sample.input, *sample.args), sample.kwargs
 
 
-def outcome(info, sample):
+def modules(share, dtype):
+    from torch.testing._internal.common_modules import module_db
+
+    for info in drawn(module_db, int(share * len(module_db))):
+        if dtype in info.dtypes:
+            for sample in drawn(info.module_inputs_func(info, "cpu", dtype, requires_grad=False, training=False), 2):
+                made, given = sample.constructor_input, sample.forward_input
+                module = info.module_cls(*made.args, **made.kwargs).to(dtype).eval()
+                yield info.name, module, given.args, given.kwargs
+
+
+def outcome(function, args, kwargs, tolerance):
     """Either "replayed" or "right"; "untraced" if the fault is PyTorch's own; otherwise what went wrong."""
 
     def model(*args, **kwargs):
-        return info.op(*args, **kwargs)
+        return function(*args, **kwargs)
 
-    def results(function):
+    def results(candidate):
         torch.compiler.reset()
-        args, kwargs = copy.deepcopy(((sample.input, *sample.args), sample.kwargs))
+        given, named = copy.deepcopy((args, kwargs))
         calls = []
         for seed in range(3):
             torch.manual_seed(seed)
-            calls.append(tree_map_only(torch.Tensor, torch.clone, function(*args, **kwargs)))
+            calls.append(tree_map_only(torch.Tensor, torch.clone, candidate(*given, **named)))
         return calls
 
-    def differs(function):
+    def differs(candidate):
         try:
-            torch.testing.assert_close(results(function), expected, equal_nan=True, rtol=1e-4, atol=1e-4)
+            torch.testing.assert_close(results(candidate), expected, equal_nan=True, rtol=tolerance, atol=tolerance)
         except Exception as error:
             return f"{type(error).__name__}: {str(error)[:300]}"
         return None
 
-    if any(isinstance(each, torch.Tensor) and each.layout != torch.strided for each in tree_leaves(sample.input)):
+    if any(isinstance(each, torch.Tensor) and each.layout != torch.strided for each in tree_leaves(args[:1])):
         return "untraced"
-    expected = results(model)
+    try:
+        expected = results(model)
+    except (NotImplementedError, RuntimeError):
+        return "untraced"  # eager has no kernel for this dtype either
     with counting() as counts:
         fault = differs(compiled(model, fullgraph=False))
     if fault:
@@ -54,17 +80,26 @@ def outcome(info, sample):
     return "replayed" if counts["replays"] else "right"
 
 
+sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("share", "dtype"),
+    ("samples", "share", "dtype"),
     [
-        (0.06, torch.float32),
-        (0.03, torch.int64),
-        *(pytest.param(1, dtype, marks=pytest.mark.sweep) for dtype in (torch.float32, torch.int64)),
+        (operators, 0.06, torch.float32),
+        (operators, 0.03, torch.bfloat16),
+        (operators, 0.03, torch.int64),
+        (modules, 0.08, torch.float32),
+        *(sweep(operators, 1, dtype) for dtype in TOLERANCE),
+        *(sweep(modules, 1, dtype) for dtype in (torch.float32, torch.bfloat16)),
     ],
+    ids=lambda each: getattr(each, "__name__", str(each)),
 )
-def test_operators_equal_eager(share, dtype):
-    outcomes = [(info.formatted_name, outcome(info, sample)) for info, sample in samples(share, dtype)]
+def test_samples_equal_eager(samples, share, dtype):
+    outcomes = [(name, outcome(*call, TOLERANCE[dtype])) for name, *call in samples(share, dtype)]
     assert [each for each in outcomes if each[1] not in ("replayed", "right", "untraced")] == []
-    assert sum(result == "replayed" for _, result in outcomes) > 0.75 * len(outcomes)
+    names, replayed = {name for name, _ in outcomes}, {name for name, result in outcomes if result == "replayed"}
+    print(f"{len(replayed)} of {len(names)} replayed; not {sorted(names - replayed)}")
+    assert len(replayed) >= (0.9 if share == 1 else 0.75) * len(names)

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -121,3 +122,17 @@ def test_the_page_draws_one_layer_for_each_pass_and_names_stay_text():
     assert re.search(r"\.2, rms_norm: \d+ launches before, 2 after", page)
     # Each norm moves x twice and its weight; each product those, a bias and a matrix.
     assert report.to_dict()["bytes_moved"]["after"] == 3 * 4 * ((16 + 16 + 8) + (16 + 16 + 8 + 64))
+
+
+@pytest.mark.slow
+def test_another_torch_gets_one_clear_message():
+    program = "import torch, ascend_compile; torch.__version__ = '2.14.0'; ascend_compile.explain(abs)"
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "needs torch 2.13, and this is 2.14.0" in finished.stderr.splitlines()[-1]
+
+
+def test_a_long_compile_shows_its_progress(monkeypatch):
+    monkeypatch.setattr("ascend_compile.pipeline._QUIET_SECONDS", 0)
+    monkeypatch.setattr("ascend_compile.pipeline.logger", logger := mock.Mock())
+    ascend_compile.explain(torch.nn.RMSNorm(4))(torch.randn(2, 4))
+    assert any("rms_norm is done" in call.args[1] for call in logger.warning.call_args_list)

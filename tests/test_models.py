@@ -82,7 +82,7 @@ def test_a_clip_vision_tower_fuses_its_quick_gelu():
     torch.testing.assert_close(result.output, tower(pixels).last_hidden_state, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_qwen2_vl_fuses_its_tower_and_its_language_model():
     model, inputs = tiny_qwen2_vl()
     report = ascend_compile.explain(model)(**inputs).to_dict()

@@ -12,7 +12,8 @@ from torch import Tensor
 from ascend_compile._torch import OpOverload
 
 _LIBRARY = torch.library.Library("ascend", "DEF")
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+_QUANTISED_TOLERANCE = 5e-2
 
 Samples = Callable[[torch.dtype], Iterator[tuple[Any, ...]]]
 
@@ -62,10 +63,6 @@ class Op:
             return (*results_of(function(*copied)), *(copied[index] for index in self.written))
 
         return functional
-
-    def tolerance(self, dtype: torch.dtype) -> float:
-        """The error that a lowering may have, relative to the reference's largest value."""
-        return _TOLERANCE[dtype]
 
     def __repr__(self) -> str:
         return f"ascend.{self.name}"
@@ -135,6 +132,13 @@ class Call:
         """That of the floats it takes, or of those it makes from integers."""
         dtype: torch.dtype = self["dtype"] if "dtype" in self.op.parameters else self.args[0].dtype
         return dtype
+
+    @property
+    def tolerance(self) -> float:
+        """The error that a lowering may have, relative to the reference's largest value."""
+        # An op that takes floats and int8 weights quantises inside, where a rounding can move a value by a whole step.
+        dtypes = [each.dtype for each in self.args if isinstance(each, Tensor)]
+        return _QUANTISED_TOLERANCE if torch.int8 in dtypes[1:] and dtypes[0] != torch.int8 else TOLERANCE[self.dtype]
 
     def sizes(self) -> dict[str, Any]:
         """The value of each named dimension and integer argument. `rows` stands for a leading `...`."""

@@ -43,7 +43,7 @@ def verified(op: Op, run: Callable[..., Any], label: str) -> Callable[..., Any]:
 
     def verify(*args: Any) -> Any:
         returned, error = relative_error(op, run, args)
-        if error > (allowed := op.tolerance(Call(op, args).dtype)):
+        if error > (allowed := Call(op, args).tolerance):
             raise VerificationError(
                 f"{label} differs from the reference of {op!r}: its error is {error:.3g} of the largest value, "
                 f"and {allowed:.3g} is allowed"

@@ -74,7 +74,7 @@ def test_every_lowering_gives_the_reference_s_results():
             for lowering, args in routes if not {(op, each.name) for each, _ in routes} <= seen else ():
                 with AgainstMetaKernels():
                     error = relative_error(op, lowering.run, tree_map_only(torch.Tensor, torch.clone, args))[1]
-                assert error <= op.tolerance(ops.Call(op, args).dtype) / 2, (npu.name, lowering.name, args[0].dtype)
+                assert error <= ops.Call(op, args).tolerance / 2, (npu.name, lowering.name, args[0].dtype)
             seen |= {(op, each.name) for each, _ in routes}
     assert seen >= {(each.op, each.name) for each in LOWERINGS if each.op in ALL_OPS}
     assert CHECKED_BY_META == set(vendor.REAL_NAMES) - {vendor.npu_apply_rotary_pos_emb, vendor.npu_mm_all_reduce_base}  # noqa: SIM300

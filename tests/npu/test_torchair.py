@@ -137,7 +137,7 @@ def test_a_tensor_parallel_decode_step_converts_with_its_collectives(to_ge, monk
         graph = to_ge(Compiled(model.to("meta"), chip, "ge", through_ge=True), *inputs, chip=chip).graph
     finally:
         torch.distributed.destroy_process_group()
-    assert [op.type for op in graph.op].count(collective) == 2
+    assert [op.type for op in graph.op if "AllReduce" in op.type] == [collective] * 2
 
 
 def test_a_gpt_fast_prefill_converts(to_ge):

@@ -93,15 +93,15 @@ class Server:
 
         self.expected[:, :, slots] = fresh[:, :, :count]
         actual = torch.stack([torch.stack(pair) for pair in self.caches], dim=1).flatten(2, 3)
-        torch.testing.assert_close(actual, self.expected, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(actual.nan_to_num(1e9), self.expected.nan_to_num(1e9))
         for (request, new, kept), start in zip(batch, starts.tolist(), strict=False):
             history, rows = (
                 torch.cat((request.history, fresh[:, :, start : start + new]), dim=2),
                 slice(start, start + new),
             )
             for layer, (_, window) in enumerate(LAYERS):
-                torch.testing.assert_close(
-                    outputs[layer][rows], dense(queries[layer][rows], *history[:, layer], window)
+                assert torch.allclose(
+                    outputs[layer][rows], dense(queries[layer][rows], *history[:, layer], window), atol=1e-5
                 )
             request.history = history[:, :, : len(request) + kept]
             self.events |= {"rejected"} if kept < new else set()

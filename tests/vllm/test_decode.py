@@ -39,7 +39,7 @@ def test_smollm2_gives_transformers_log_probabilities():
     [
         ("deepseek_v3", {"mla_absorb": 2, "mla_prolog": 2, "moe": 1}),
         pytest.param("deepseek_v2", {"mla_absorb": 2, "mla_prolog": 2, "moe": 1}, marks=pytest.mark.sweep),
-        ("qwen3_moe", {"attention_kv_write": 2, "moe": 2}),
+        pytest.param("qwen3_moe", {"attention_kv_write": 2, "moe": 2}, marks=pytest.mark.sweep),
     ],
 )
 def test_latent_attention_and_experts_decode_from_full_graphs(family, fusions, tmp_path):
@@ -117,9 +117,10 @@ def python_calls_of_a_decode_step(llm):
     return calls
 
 
-def test_a_decode_step_makes_the_same_python_calls_at_2_layers_as_at_12(tmp_path):
+@pytest.mark.parametrize("depths", [(1, 2), pytest.param((2, 12), marks=pytest.mark.sweep)])
+def test_a_decode_step_makes_the_same_python_calls_however_many_layers(tmp_path, depths):
     calls = []
-    for layers in (2, 12):
+    for layers in depths:
         with engine(
             saved(tiny("mistral", num_hidden_layers=layers, sliding_window=None), tmp_path / str(layers)),
             disable_log_stats=True,
@@ -157,7 +158,9 @@ def test_bfloat16_multi_head_attention_is_as_accurate_as_eager(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"enforce_eager": True}, {"compilation_config": {"backend": "inductor"}}], ids=["eager", "inductor"]
+    "settings",
+    [{"enforce_eager": True}, pytest.param({"compilation_config": {"backend": "inductor"}}, marks=pytest.mark.sweep)],
+    ids=["eager", "inductor"],
 )
 def test_the_baselines_run_without_our_compiler(tmp_path, settings):
     model = tiny("qwen3", num_hidden_layers=1)

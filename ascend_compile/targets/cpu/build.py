@@ -69,7 +69,7 @@ def load(kernel_flags: Sequence[str]) -> ModuleType:
 
 
 def _digest(sources: Sequence[Path], flags: Sequence[str]) -> str:
-    context = [*flags, torch.__version__, platform.machine(), sysconfig.get_config_var("SOABI")]
+    context = [*flags, os.environ.get("CXX"), torch.__version__, platform.machine(), sysconfig.get_config_var("SOABI")]
     contents = b"".join(path.read_bytes() for path in (*sources, Path(__file__)))
     return hashlib.sha256(repr(context).encode() + contents).hexdigest()[:16]
 
