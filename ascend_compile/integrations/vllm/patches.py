@@ -146,6 +146,7 @@ def prepare_cpu_worker() -> None:
     _mend_triton_interpreter()
     _serve_experts()
     _dequantise_exactly()
+    _merge_latent_contexts()
     after_loading_a_model()
 
     from vllm.v1.sample.ops import topk_topp_sampler
@@ -220,6 +221,21 @@ def _dequantise_exactly() -> None:
 
     # vLLM gets latent attention's up-projection by running it on an identity matrix, which a static scale rounds.
     mla_attention.get_and_maybe_dequant_weights = dequantised
+
+
+def _merge_latent_contexts() -> None:
+    from vllm.model_executor.layers.attention.mla_attention import MLADCPManager
+
+    from ascend_compile.integrations.vllm.cpu.context_parallel import merge
+
+    initialise = MLADCPManager.__init__
+
+    def initialise_with_our_merge(manager: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(manager, *args, **kwargs)
+        manager.combine = lambda attended, log_sums, **_: merge(attended, log_sums).to(attended.dtype)
+
+    # Its own merge is a Triton kernel that the interpreter cannot launch.
+    MLADCPManager.__init__ = initialise_with_our_merge
 
 
 def _mend_triton_interpreter() -> None:
