@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import decode, engine, npu_plans, startup
+from benchmarks import decode, engine, npu_plans, pretrained, startup
 from benchmarks.timing import plot, publish
 
-_PARTS = ("steps", "engine", "startup", "npu")
+_PARTS = ("steps", "engine", "startup", "pretrained", "npu")
 
 
 def _steps(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -42,6 +42,7 @@ def main() -> None:
         "steps": _steps(given),
         "engine": engine.measure(given.rounds),
         "startup": startup.measure(),
+        "pretrained": pretrained.measure(given.rounds),
         "npu": npu_plans.measure(),
     }
     for part in given.parts:

@@ -7,6 +7,7 @@ namespace {
 // In the order of GATES in ascend_compile/ops/activation.py.
 enum Activation { kSilu, kGelu, kGeluTanh, kQuickGelu, kClampedSwiglu, kActivationCount };
 constexpr float kClamp = 7;
+constexpr int64_t kChunk = 256;
 
 ASCEND_INLINE Vec times_sigmoid(Vec x, Vec logit) { return x / (1.f + exp(-logit)); }
 
@@ -32,6 +33,18 @@ ASCEND_INLINE Vec factor(int activation, Vec up) {
   return 1.f + (up > kClamp ? splat(kClamp) : up < -kClamp ? splat(-kClamp) : up);
 }
 
+// At most kChunk channels of a row, as floats that fill whole vectors.
+void activate_part(int activation, const Tensor& x, const Tensor& up, int64_t row, int64_t first,
+                   int64_t count, float* values) {
+  alignas(64) float factors[kChunk];
+  widen(x.dtype, x.row(row) + first * size_of(x.dtype), count, values);
+  if (up) widen(up.dtype, up.row(row) + first * size_of(up.dtype), count, factors);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec gate = activate(activation, load(values + i));
+    store(values + i, up ? gate * factor(activation, load(factors + i)) : gate);
+  }
+}
+
 }  // namespace
 
 ASCEND_KERNEL(activation) {
@@ -44,25 +57,28 @@ ASCEND_KERNEL(activation) {
 
   return [=](Team& team) {
     static thread_local Scratch scratch;
-    // A row's scale needs all of the row.
-    const int64_t chunk = output.quantizes() ? round_up(x.width() + 1, kLanes) : 256;
-    float *values = scratch.get<float>(2 * chunk), *factors = values + chunk;
-    const int64_t chunks = ceil_div(x.width(), chunk);
-    const Range share = team.share(x.rows() * chunks);
-    for (int64_t item = share.begin; item < share.end; ++item) {
-      const int64_t row = item / chunks, first = item % chunks * chunk;
-      const int64_t count = std::min(chunk, x.width() - first);
-      widen(x.dtype, x.row(row) + first * size_of(x.dtype), count, values);
-      for (int64_t i = 0; i < count; i += kLanes) store(values + i, activate(activation, load(values + i)));
-      if (up) {
-        widen(up.dtype, up.row(row) + first * size_of(up.dtype), count, factors);
-        for (int64_t i = 0; i < count; i += kLanes)
-          store(values + i, load(values + i) * factor(activation, load(factors + i)));
+    const int64_t width = x.width(), chunks = ceil_div(width, kChunk);
+    const auto each_chunk = [&](Range items, auto&& body) {
+      for (int64_t item = items.begin; item < items.end; ++item) {
+        const int64_t first = item % chunks * kChunk;
+        body(item / chunks, first, std::min(kChunk, width - first));
       }
-      if (output.quantizes())
-        output.write(row, values, x.dtype);
-      else
+    };
+    if (!output.quantizes()) {
+      alignas(64) float values[kChunk];
+      return each_chunk(team.share(x.rows() * chunks), [&](int64_t row, int64_t first, int64_t count) {
+        activate_part(activation, x, up, row, first, count, values);
         narrow(values, count, out.dtype, out.row(row) + first * size_of(out.dtype));
+      });
+    }
+    // A row's scale needs all of the row.
+    float* values = scratch.get<float>(chunks * kChunk);
+    const Range rows = team.share(x.rows());
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      each_chunk({0, chunks}, [&](int64_t, int64_t first, int64_t count) {
+        activate_part(activation, x, up, row, first, count, values + first);
+      });
+      output.write(row, values, x.dtype);
     }
   };
 }

@@ -39,7 +39,8 @@ class Worker {
   int64_t queries_per_item() const { return ceil_div(kRowsPerItem, group_); }
   int64_t state_floats(int64_t queries) const { return queries * group_ * row_floats_; }
 
-  void accumulate(const Item& item, Range keys, float* state) {
+  // `following` is the item that this worker takes next, if any.
+  void accumulate(const Item& item, const Item* following, float* state) {
     static thread_local Scratch scratch;
     const Sequence& sequence = *item.sequence;
     const int64_t rows = row_count(item);
@@ -58,22 +59,26 @@ class Worker {
       running(state, row).largest = -kInfinity;
     }
     // While one tile is worked on, the next is on its way from memory.
-    int64_t next = gather(item, keys, *coming_);
-    for (int64_t key = 0; key < coming_->count; ++key)
-      prefetch(coming_->keys[key], depth_), prefetch(coming_->values[key], width_);
-    while (coming_->count > 0) {
+    if (gathered_ != &item) {
+      gather(item, item.keys.begin);
+      prefetch_more(kKeysPerTile);
+    }
+    while (gathered_ == &item && coming_->count > 0) {
       std::swap(tile_, coming_);
-      next = gather(item, {next, keys.end}, *coming_);
+      gather(item, next_key_);
+      if (coming_->count == 0 && following) gather(*following, following->keys.begin);
       for (int64_t top = 0; top < rows; top += kTileRows) {
-        const int64_t ahead = top == 0 ? coming_->count : 0;
         with_tile_rows(rows - top, [&](auto tile_rows) {
-          score<tile_rows>(packed + top * vectors, ahead);
+          score<tile_rows>(packed + top * vectors);
           if (rotary_depth_) add_rotary_scores<tile_rows>(rotary_packed + top * rotary_vectors);
-          for (int row = 0; row < tile_rows; ++row)
+          for (int row = 0; row < tile_rows; ++row) {
+            prefetch_more(4);
             weigh(item, top + row, scores_[row], running(state, top + row));
-          add_values<tile_rows>(state + top * row_floats_, ahead);
+          }
+          add_values<tile_rows>(state + top * row_floats_);
         });
       }
+      prefetch_more(kKeysPerTile);
     }
   }
 
@@ -137,7 +142,15 @@ class Worker {
 
   static ASCEND_INLINE void prefetch(const T* row, int64_t width) {
     for (size_t byte = 0; byte < width * sizeof(T); byte += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(row) + byte, 0, 2);
+      __builtin_prefetch(reinterpret_cast<const char*>(row) + byte, 0, kFirstLevel);
+  }
+
+  // Memory is quickest when it is asked for keys and values together, and at an even pace.
+  ASCEND_INLINE void prefetch_more(int64_t count) {
+    const int64_t end = std::min(coming_->count, prefetched_ + count);
+    for (int64_t key = prefetched_; key < end; ++key)
+      prefetch(coming_->keys[key], depth_), prefetch(coming_->values[key], width_);
+    prefetched_ = end;
   }
 
   // Marks the keys that any row sees. Says whether the mask also changes any score.
@@ -161,15 +174,16 @@ class Worker {
 
   bool has_byte_mask() const { return a_.mask.dtype == DType::kBool && a_.mask.strides[3] == 1; }
 
-  // Collects the next tile that has a key, and returns where to go on. Keys that no row sees are never read:
-  // they may hold NaN.
-  int64_t gather(const Item& item, Range keys, Tile& tile) const {
+  // Collects the first tile from `key` on that has a key. Keys that no row sees are never read: they may hold
+  // NaN.
+  void gather(const Item& item, int64_t key) {
+    Tile& tile = *coming_;
     const Sequence& sequence = *item.sequence;
     const int64_t block_size = a_.keys.sizes[1], key_stride = a_.keys.strides[1],
                   value_stride = a_.values.strides[1];
-    int64_t key = keys.begin, count = 0;
-    while (count == 0 && key < keys.end) {
-      const int64_t first = key, end = std::min(keys.end, first + kKeysPerTile);
+    int64_t count = 0;
+    while (count == 0 && key < item.keys.end) {
+      const int64_t first = key, end = std::min(item.keys.end, first + kKeysPerTile);
       uint8_t seen[kKeysPerTile];
       tile.masked = a_.mask && read_mask(item, {first, end}, seen);
       while (key < end) {
@@ -195,15 +209,14 @@ class Worker {
     for (const T** rows : {tile.keys, tile.rotary_keys}) {
       if (count > 0) std::fill(rows + count, rows + round_up(count, kColumnGrain), rows[0]);
     }
-    return key;
+    gathered_ = &item, next_key_ = key, prefetched_ = 0;
   }
 
   template <int kRows>
-  __attribute__((noinline)) void score(const Vec* queries, int64_t ahead) {
+  __attribute__((noinline)) void score(const Vec* queries) {
     for (int64_t key = 0; key < tile_->count; key += tile_columns(kRows)) {
-      for (int64_t i = key; i < std::min(ahead, key + tile_columns(kRows)); ++i)
-        prefetch(coming_->keys[i], depth_);
-      dot_tile<T, kRows, false>(queries, tile_->keys + key, depth_, scores_[0] + key, kScoreStride, 0);
+      prefetch_more(2);
+      dot_tile<T, kRows, kNowhere>(queries, tile_->keys + key, depth_, scores_[0] + key, kScoreStride, 0);
     }
   }
 
@@ -211,7 +224,7 @@ class Worker {
   void add_rotary_scores(const Vec* tile) {
     float products[kRows][4];
     for (int64_t key = 0; key < tile_->count; key += tile_columns(kRows)) {
-      dot_tile<T, kRows, false>(tile, tile_->rotary_keys + key, rotary_depth_, products[0], 4, 0);
+      dot_tile<T, kRows, kNowhere>(tile, tile_->rotary_keys + key, rotary_depth_, products[0], 4, 0);
       for (int row = 0; row < kRows; ++row) {
         for (int column = 0; column < tile_columns(kRows); ++column)
           scores_[row][key + column] += products[row][column];
@@ -264,10 +277,10 @@ class Worker {
   }
 
   template <int kRows, int kVectors>
-  ASCEND_INLINE void add_channels(float* state, int64_t first, int64_t ahead) {
+  ASCEND_INLINE void add_channels(float* state, int64_t first) {
     Vec sums[kRows][kVectors] = {};
     for (int64_t key = 0; key < tile_->count; ++key) {
-      if (key < ahead) prefetch(coming_->values[key] + first, kVectors * kLanes);
+      if (key % 2 == 0) prefetch_more(1);
 #pragma GCC unroll 4
       for (int part = 0; part < kVectors; ++part) {
         const Vec value = load(tile_->values[key] + first + part * kLanes);
@@ -286,12 +299,12 @@ class Worker {
   }
 
   template <int kRows>
-  __attribute__((noinline)) void add_values(float* state, int64_t ahead) {
+  __attribute__((noinline)) void add_values(float* state) {
     constexpr int kVectors = kRows <= 2 || kRegisters == 32 ? 4 : 2;
     int64_t first = 0;
     for (; first + kVectors * kLanes <= width_; first += kVectors * kLanes)
-      add_channels<kRows, kVectors>(state, first, ahead);
-    for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(state, first, ahead);
+      add_channels<kRows, kVectors>(state, first);
+    for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(state, first);
     for (int row = 0; row < kRows; ++row) {
       for (int64_t channel = first; channel < width_; ++channel) {
         float total = 0;
@@ -305,6 +318,8 @@ class Worker {
   const Attention& a_;
   const int64_t group_, depth_, rotary_depth_, width_, row_floats_;
   Tile tiles_[2], *tile_ = &tiles_[0], *coming_ = &tiles_[1];
+  const Item* gathered_ = nullptr;  // whose keys the coming tile has
+  int64_t next_key_ = 0, prefetched_ = 0;
   alignas(64) float scores_[kTileRows][kScoreStride] = {};
 };
 
@@ -330,21 +345,20 @@ void attend_as(const Attention& attention, const std::vector<Sequence>& sequence
   // Too few items to keep the threads level: they split each item's keys instead.
   const bool uneven = count % team.size != 0 && count < 4 * team.size;
   const int64_t parts = uneven ? std::clamp<int64_t>(most_keys / kFewestKeysPerPart, 1, team.size) : 1;
-  if (parts == 1) {
-    float* state = scratch.get<float>(stride);
-    for (int64_t index = team.rank; index < count; index += team.size) {
-      worker.accumulate(items[index], items[index].keys, state);
-      worker.finish(items[index], state, 1, 0);
-    }
-    return;
-  }
-  float* states = team.shared_floats(count * parts * stride);
+  static thread_local std::vector<Item> own;
+  own.clear();
   for (int64_t index = team.rank; index < count * parts; index += team.size) {
-    const Item& item = items[index / parts];
-    const Range part = split(item.keys.end - item.keys.begin, index % parts, parts);
-    worker.accumulate(item, {item.keys.begin + part.begin, item.keys.begin + part.end},
-                      states + index * stride);
+    Range& keys = own.emplace_back(items[index / parts]).keys;
+    const Range part = split(keys.end - keys.begin, index % parts, parts);
+    keys = {keys.begin + part.begin, keys.begin + part.end};
   }
+  float* states = parts == 1 ? scratch.get<float>(stride) : team.shared_floats(count * parts * stride);
+  for (size_t turn = 0; turn < own.size(); ++turn) {
+    float* state = parts == 1 ? states : states + (team.rank + turn * team.size) * stride;
+    worker.accumulate(own[turn], turn + 1 < own.size() ? &own[turn + 1] : nullptr, state);
+    if (parts == 1) worker.finish(own[turn], state, 1, 0);
+  }
+  if (parts == 1) return;
   team.barrier();
   for (int64_t index = team.rank; index < count; index += team.size) {
     worker.finish(items[index], states + index * parts * stride, parts, stride);

@@ -27,9 +27,10 @@ __attribute__((noinline)) void multiply_block(const Vec* tile, const Tensor& wei
     }
     if (pass-- == 0) {
       pass = passes - 1;
-      dot_tile<T, kRows, true>(tile, columns, depth, sums, sums_stride, (block.end - block.begin) * stride);
+      dot_tile<T, kRows, kSecondLevel>(tile, columns, depth, sums, sums_stride,
+                                       (block.end - block.begin) * stride);
     } else {
-      dot_tile<T, kRows, false>(tile, columns, depth, sums, sums_stride, 0);
+      dot_tile<T, kRows, kNowhere>(tile, columns, depth, sums, sums_stride, 0);
     }
   }
 }
@@ -51,7 +52,7 @@ __attribute__((noinline)) void multiply_streams(const Vec* tile, const Tensor& w
       columns[column] = reinterpret_cast<const T*>(base + indices[column] * stride);
     }
     float products[kRows][4];
-    dot_tile<T, kRows, true>(tile, columns, depth, products[0], 4, kStreamAheadBytes);
+    dot_tile<T, kRows, kFirstLevel>(tile, columns, depth, products[0], 4, kStreamAheadBytes);
     for (int row = 0; row < kRows; ++row) {
       for (int column = 0; column < kColumns; ++column)
         sums[row * sums_stride + indices[column]] = products[row][column];

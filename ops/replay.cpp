@@ -1,4 +1,5 @@
 // The Python module: launches one kernel, or replays a recorded list of kernels and ATen calls in one call.
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/InferenceMode.h>
@@ -87,9 +88,25 @@ struct OperatorCall {
 class Tape {
  public:
   void add_kernel(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
-    if (segments_.empty() || !segments_.back().calls.empty()) segments_.emplace_back();
-    segments_.back().tasks.push_back(prepare(kernel, operands, std::move(scalars)));
-    segments_.back().bytes += bytes_of(operands);
+    add_task(prepare(kernel, operands, std::move(scalars)), bytes_of(operands));
+  }
+
+  // Each replay will return copies of these, which fill their storages. A thread copies the part that it is
+  // likely to have written, which is still in its core's cache.
+  void add_outputs(std::vector<at::Tensor> outputs) {
+    outputs_ = std::move(outputs);
+    int64_t bytes = 0;
+    for (const at::Tensor& output : outputs_) bytes += output.nbytes();
+    add_task(
+        [this](Team& team) {
+          for (size_t index = 0; index < outputs_.size(); ++index) {
+            const Range share = team.share(outputs_[index].nbytes(), 64);
+            std::copy_n(static_cast<const char*>(outputs_[index].const_data_ptr()) + share.begin,
+                        share.end - share.begin,
+                        static_cast<char*>(copies_[index].mutable_data_ptr()) + share.begin);
+          }
+        },
+        bytes);
   }
 
   void add_operator(const std::string& name, const std::string& overload, const py::args& args,
@@ -107,13 +124,17 @@ class Tape {
     });
   }
 
-  void replay() const {
+  std::vector<at::Tensor> replay() {
+    copies_.clear();
+    for (const at::Tensor& like : outputs_)
+      copies_.emplace_back(at::detail::empty_strided_cpu(like.sizes(), like.strides(), like.scalar_type()));
     const c10::InferenceMode no_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     for (const Segment& segment : segments_) {
       if (!segment.tasks.empty()) run(segment.tasks.data(), segment.tasks.size(), threads_for(segment.bytes));
       for (const auto& call : segment.calls) call();
     }
+    return std::move(copies_);
   }
 
  private:
@@ -124,12 +145,19 @@ class Tape {
     std::vector<std::function<void()>> calls;
   };
 
+  void add_task(Task task, int64_t bytes) {
+    if (segments_.empty() || !segments_.back().calls.empty()) segments_.emplace_back();
+    segments_.back().tasks.push_back(std::move(task));
+    segments_.back().bytes += bytes;
+  }
+
   void add_call(std::function<void()> call) {
     if (segments_.empty()) segments_.emplace_back();
     segments_.back().calls.push_back(std::move(call));
   }
 
   std::vector<Segment> segments_;
+  std::vector<at::Tensor> outputs_, copies_;
 };
 
 }  // namespace
@@ -157,6 +185,7 @@ PYBIND11_MODULE(ascend_kernels, module) {
               const py::dict& kwargs, ascend::Operands destinations) {
              tape.add_operator(name, overload, py::args(args), py::kwargs(kwargs), std::move(destinations));
            })
+      .def("add_outputs", &Tape::add_outputs)
       .def("add_callback", &Tape::add_callback)
       .def("replay", &Tape::replay, py::call_guard<py::gil_scoped_release>());
 }

@@ -184,9 +184,13 @@ ASCEND_INLINE Vec exp(Vec x) {
   const Vec r = bounded - n * kLn2High - n * kLn2Low;
   Vec series = splat(1.f / 5040);
   for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + term;
+#if defined(__AVX512DQ__)
+  const Vec result = _mm512_scalef_ps(series, n);
+#else
   // 2^n in two factors, since n reaches 128.
   const Ints power = (Ints)((Bits)shifted - (Bits)splat(kRounder)), half = power >> 1;
   const Vec result = series * (Vec)((Bits)(half + 127) << 23) * (Vec)((Bits)(power - half + 127) << 23);
+#endif
   return x < kLowest ? Vec{} : result;
 }
 

@@ -27,6 +27,7 @@ _TIDYING = "canonicalising"
 _RECOGNISE = (
     *vendor_forms.RULES,
     linear.linear,
+    linear.patch_embedding,
     quick_gelu.quick_gelu,
     rms_norm.rms_norm,
     rope.rope_of_whole_heads,

@@ -1,14 +1,18 @@
 """Recognise a product with a transposed weight, and join the projections of one input."""
 
+import math
+from itertools import chain
+
 import torch
 from torch.fx import Node
 
 from ascend_compile import ops
 from ascend_compile.passes.formulas import joined_halves
 from ascend_compile.rewrite.emit import Emit, Refused, require
-from ascend_compile.rewrite.nodes import aliases, base_of, calls, is_view, operand, tensor
+from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, is_view, operand, tensor
 from ascend_compile.rewrite.pattern import Argument, Call
 from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.sizes import provably_equal
 
 aten = torch.ops.aten
 
@@ -21,6 +25,28 @@ def linear(emit: Emit, x: Node, weight: Node, bias: Node | None) -> Node:
     require(tensor(x).dtype == tensor(weight).dtype == emit.dtype, "the dtypes differ")
     require(bias is None or emit.sizes.equal(tensor(bias).shape, tensor(weight).shape[:1]), "the bias broadcasts")
     return emit(ops.linear, x, weight, bias)
+
+
+@rule(Call(aten.convolution.default, x, Argument("weight"), bias).named("convolution"), name="linear", counted=False)
+def patch_embedding(emit: Emit, x: Node, weight: Node, bias: Node | None, convolution: Node) -> Node:
+    """A convolution whose windows tile the image, as a vision tower's first is, projects each patch."""
+    require(convolution is emit.root, "its result is cast")
+    stride, padding, dilation, transposed, _, groups = arguments(convolution)[3:]
+    (batch, channels, *image), (_, _, *patch) = tensor(x).shape, tensor(weight).shape
+    counts = tensor(convolution).shape[2:]
+    require(not transposed and groups == 1 and not any(padding) and set(dilation) == {1}, "it is not a plain one")
+    require(provably_equal(stride, patch) and min(stride) > 1, "its windows are not patches")
+    require(emit.sizes.equal(image, [n * size for n, size in zip(counts, patch, strict=True)]), "a border is left over")
+    require(tensor(weight).is_contiguous(), "the weight is not contiguous")
+    rank = 2 + 2 * len(patch)
+    tiled = emit.reshape(x, [batch, channels, *chain.from_iterable(zip(counts, patch, strict=True))])
+    by_patch = emit.permute(tiled, [0, *range(2, rank, 2), *range(1, rank, 2)])
+    depth = channels * math.prod(patch)
+    rows = emit.reshape(
+        emit(aten.clone.default, by_patch, memory_format=torch.contiguous_format), [batch, *counts, depth]
+    )
+    product = emit(ops.linear, rows, emit.reshape(weight, [tensor(weight).shape[0], depth]), bias)
+    return emit.permute(product, [0, len(patch) + 1, *range(1, len(patch) + 1)])
 
 
 def _joinable(projection: Node) -> bool:

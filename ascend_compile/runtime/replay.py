@@ -59,8 +59,8 @@ class _Captured:
     graph: Graph
     buffers: dict[int, Tensor]
     outputs: list[Any]
-    plain_outputs: bool
-    """Each is the whole of a storage of its own, so a clone, which is quicker, copies it."""
+    replay_and_copy: Callable[[], Sequence[Tensor]] | None
+    """The quick way, for outputs that are all plain."""
 
 
 class Replayer:
@@ -135,7 +135,8 @@ class Replayer:
             self._on_failure(capture.failure)
         else:
             outputs = [view or output for view, output in zip(views, capture.outputs, strict=True)]
-            self._graphs[signature] = _Captured(capture.graph, buffers, outputs, _are_plain(outputs))
+            quickly = capture.graph.copying(outputs) if _are_plain(outputs) else None
+            self._graphs[signature] = _Captured(capture.graph, buffers, outputs, quickly)
             if len(self._graphs) > MOST_GRAPHS:
                 self._graphs.popitem(last=False)
         return [view.of(args) if view else result for view, result in zip(views, capture.results, strict=True)]
@@ -143,9 +144,9 @@ class Replayer:
     def _replay(self, captured: _Captured, args: Sequence[Any]) -> Sequence[Any]:
         for index, buffer in captured.buffers.items():
             buffer.copy_(_span(args[index]))
+        if captured.replay_and_copy:
+            return captured.replay_and_copy()
         captured.graph.replay()
-        if captured.plain_outputs:
-            return list(map(Tensor.clone, captured.outputs))
         copies: dict[int, torch.UntypedStorage] = {}
         return [_own_copy(output, args, copies) for output in captured.outputs]
 

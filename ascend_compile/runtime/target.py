@@ -18,9 +18,12 @@ from ascend_compile.runtime.lowering import Lowering
 
 
 class Graph(Protocol):
-    """The part of `torch.accelerator.Graph` that outlives a capture."""
+    """What outlives a capture."""
 
     def replay(self) -> None: ...
+
+    def copying(self, outputs: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        """A function that replays, and returns copies of outputs that each fill a storage of their own."""
 
 
 @dataclass

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -18,3 +19,26 @@ def test_projections_that_the_caller_gets_stay_apart():
     args = torch.randn(3, 16), torch.randn(24, 16), torch.randn(24, 16)
     result = run(lambda x, first, second: (F.linear(x, first), F.linear(x, second)), *args)
     assert result.ops == {"linear": 2} and all(each.is_contiguous() for each in result.output)
+
+
+@pytest.mark.parametrize(
+    ("image", "patch", "settings", "is_linear"),
+    [
+        ((8, 12), (4, 2), {}, True),
+        ((2, 4, 6), (2, 2, 3), {}, True),
+        ((12,), (3,), {}, True),
+        ((9, 12), (4, 2), {}, False),
+        ((8, 12), (4, 2), {"stride": 2}, False),
+        ((8, 12), (4, 2), {"padding": 1}, False),
+        ((8, 12), (4, 2), {"groups": 3}, False),
+        ((8, 12), (4, 2), {"dilation": 2}, False),
+    ],
+)
+def test_a_convolution_over_patches_is_a_product(image, patch, settings, is_linear):
+    model, x = (
+        getattr(torch.nn, f"Conv{len(image)}d")(3, 6, patch, **{"stride": patch, **settings}),
+        torch.randn(2, 3, *image),
+    )
+    result = run(model, x)
+    assert ("linear" in result.ops) == is_linear != ("aten.convolution.default" in result.ops)
+    torch.testing.assert_close(result.output, model(x), check_stride=True)

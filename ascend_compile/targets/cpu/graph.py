@@ -169,11 +169,16 @@ class CpuGraph:
             each: borrow_cpu_storage(moved.get(each, each.address), each.size) for each in recorder.buffers.values()
         }
 
-    def replay(self) -> None:
+    def replay(self) -> Any:
         if self._tape is None:
             raise CaptureError("This graph has not been captured")
-        self._tape.replay()
+        copies = self._tape.replay()
         count("replays")
+        return copies
+
+    def copying(self, outputs: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        self._tape.add_outputs(outputs)
+        return self.replay
 
     def reset(self) -> None:
         self._tape, self._memory = None, []

@@ -43,6 +43,13 @@ class _AclGraph:
         self._graph.replay()
         count("replays")
 
+    def copying(self, outputs: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        def replay_and_copy() -> Sequence[Tensor]:
+            self.replay()
+            return [each.clone() for each in outputs]
+
+        return replay_and_copy
+
 
 class _StreamOrderedLock:
     """The host runs ahead of the device, so the pool's next user must also wait for the last one's stream."""
