@@ -3,14 +3,17 @@
 #include <cmath>
 #include <numeric>
 
-#include "dot.h"
+#include "panel.h"
 
 namespace ascend {
 namespace {
 
-constexpr int64_t kKeysPerTile = 96, kScoreStride = kKeysPerTile + 16, kRowsPerItem = 32;
-constexpr int64_t kFewestKeysPerPart = 64;
-static_assert(kKeysPerTile % kColumnGrain == 0 && kKeysPerTile % kLanes == 0);
+constexpr int64_t kKeysPerTile = 96, kScoreStride = kKeysPerTile + 16, kRowsPerItem = 64;
+constexpr int64_t kFewestKeysPerPart = 64, kFewestPanelRows = 2 * kLanes;
+static_assert(kKeysPerTile % kColumnGrain == 0 && kColumnGrain % kPanelColumns == 0 &&
+              kKeysPerTile % kLanes == 0);
+
+using Scores = float[kScoreStride];
 
 // A unit of work: some queries of one sequence, with all the query heads of one KV head.
 struct Item {
@@ -33,49 +36,42 @@ class Worker {
         group_(a_.query.sizes[2] / a_.keys.sizes[2]),
         depth_(a_.query.width()),
         rotary_depth_(a_.rotary_query ? a_.rotary_query.width() : 0),
+        vectors_(Step<T>::packed_vectors(depth_)),
+        rotary_vectors_(Step<T>::packed_vectors(rotary_depth_)),
         width_(a_.values.width()),
         row_floats_(sizeof(Running) / sizeof(float) + round_up(width_, 16)) {}
 
-  int64_t queries_per_item() const { return ceil_div(kRowsPerItem, group_); }
+  int64_t queries_per_item() const { return std::max<int64_t>(1, kRowsPerItem / group_); }
   int64_t state_floats(int64_t queries) const { return queries * group_ * row_floats_; }
 
   // `following` is the item that this worker takes next, if any.
   void accumulate(const Item& item, const Item* following, float* state) {
-    static thread_local Scratch scratch;
-    const Sequence& sequence = *item.sequence;
     const int64_t rows = row_count(item);
-    const int64_t vectors = Step<T>::packed_vectors(depth_),
-                  rotary_vectors = Step<T>::packed_vectors(rotary_depth_);
-    Vec* packed = scratch.get<Vec>(round_up(rows, kTileRows) * (vectors + rotary_vectors));
-    Vec* rotary_packed = packed + round_up(rows, kTileRows) * vectors;
+    const bool in_panels = rows >= kFewestPanelRows && depth_ > 0 && !rotary_depth_;
+    Vec* packed = in_panels ? pack_panels(item) : pack_tiles(item);
     std::fill_n(state, rows * row_floats_, 0.f);
-    for (int64_t row = 0; row < rows; ++row) {
-      const auto row_of = [&](const Tensor& query) {
-        return reinterpret_cast<const T*>(
-            query.at(sequence.batch, sequence.first_query + query_of(item, row), head_of(item, row)));
-      };
-      pack_row(row_of(a_.query), depth_, row, packed);
-      if (rotary_depth_) pack_row(row_of(a_.rotary_query), rotary_depth_, row, rotary_packed);
-      running(state, row).largest = -kInfinity;
-    }
+    for (int64_t row = 0; row < rows; ++row) running(state, row).largest = -kInfinity;
     // While one tile is worked on, the next is on its way from memory.
-    if (gathered_ != &item) {
-      gather(item, item.keys.begin);
-      prefetch_more(kKeysPerTile);
-    }
+    if (gathered_ != &item) gather(item, item.keys.begin), prefetch_more(kKeysPerTile);
     while (gathered_ == &item && coming_->count > 0) {
       std::swap(tile_, coming_);
       gather(item, next_key_);
       if (coming_->count == 0 && following) gather(*following, following->keys.begin);
+      const Vec* products = in_panels ? multiply_panels(packed, ceil_div(rows, kLanes)) : nullptr;
       for (int64_t top = 0; top < rows; top += kTileRows) {
+        if (products && top % kLanes == 0)
+          unpack_panel(products + top / kLanes * kKeysPerTile, tile_->count, scores_[0], kScoreStride);
+        Scores* scores = scores_ + (products ? top % kLanes : 0);
         with_tile_rows(rows - top, [&](auto tile_rows) {
-          score<tile_rows>(packed + top * vectors);
-          if (rotary_depth_) add_rotary_scores<tile_rows>(rotary_packed + top * rotary_vectors);
+          if (!products) score<tile_rows>(packed + top * vectors_);
+          if (rotary_depth_)
+            add_rotary_scores<tile_rows>(packed + round_up(rows, kTileRows) * vectors_ +
+                                         top * rotary_vectors_);
           for (int row = 0; row < tile_rows; ++row) {
             prefetch_more(4);
-            weigh(item, top + row, scores_[row], running(state, top + row));
+            weigh(item, top + row, scores[row], running(state, top + row));
           }
-          add_values<tile_rows>(state + top * row_floats_);
+          add_values<tile_rows>(scores, state + top * row_floats_);
         });
       }
       prefetch_more(kKeysPerTile);
@@ -129,6 +125,41 @@ class Worker {
   int64_t head_of(const Item& item, int64_t row) const { return item.kv_head * group_ + row % group_; }
   Running& running(float* state, int64_t row) const {
     return *reinterpret_cast<Running*>(state + row * row_floats_);
+  }
+
+  const T* row_of(const Tensor& query, const Item& item, int64_t row) const {
+    const int64_t token = item.sequence->first_query + query_of(item, row);
+    return reinterpret_cast<const T*>(query.at(item.sequence->batch, token, head_of(item, row)));
+  }
+
+  // The queries' tiles, and then those of their rotary channels.
+  Vec* pack_tiles(const Item& item) const {
+    const int64_t rows = row_count(item), padded = round_up(rows, kTileRows);
+    Vec* packed = packed_memory_.get<Vec>(padded * (vectors_ + rotary_vectors_));
+    for (int64_t row = 0; row < rows; ++row) {
+      pack_row(row_of(a_.query, item, row), depth_, row, packed);
+      if (rotary_depth_)
+        pack_row(row_of(a_.rotary_query, item, row), rotary_depth_, row, packed + padded * vectors_);
+    }
+    return packed;
+  }
+
+  Vec* pack_panels(const Item& item) const {
+    return ascend::pack_panels<T>(row_count(item), depth_, packed_memory_,
+                                  [&](int64_t row) { return row_of(a_.query, item, row); });
+  }
+
+  // For each panel, one vector of scores for each key.
+  const Vec* multiply_panels(const Vec* panels, int64_t count) {
+    Vec* products = products_memory_.get<Vec>(count * kKeysPerTile);
+    PanelColumns<T> keys;
+    for (int64_t key = 0; key < tile_->count; key += kPanelColumns) {
+      for (int64_t at = 0; at < depth_; at += keys.kValues) {
+        keys.read(tile_->keys + key, depth_, at);
+        keys.multiply(panels, count, products + key, kKeysPerTile, nullptr);
+      }
+    }
+    return products;
   }
 
   float bias_at(const char* mask) const {
@@ -277,7 +308,7 @@ class Worker {
   }
 
   template <int kRows, int kVectors>
-  ASCEND_INLINE void add_channels(float* state, int64_t first) {
+  ASCEND_INLINE void add_channels(const Scores* weights, float* state, int64_t first) {
     Vec sums[kRows][kVectors] = {};
     for (int64_t key = 0; key < tile_->count; ++key) {
       if (key % 2 == 0) prefetch_more(1);
@@ -285,7 +316,7 @@ class Worker {
       for (int part = 0; part < kVectors; ++part) {
         const Vec value = load(tile_->values[key] + first + part * kLanes);
 #pragma GCC unroll 4
-        for (int row = 0; row < kRows; ++row) sums[row][part] += scores_[row][key] * value;
+        for (int row = 0; row < kRows; ++row) sums[row][part] += weights[row][key] * value;
       }
     }
 #pragma GCC unroll 4
@@ -299,28 +330,29 @@ class Worker {
   }
 
   template <int kRows>
-  __attribute__((noinline)) void add_values(float* state) {
+  __attribute__((noinline)) void add_values(const Scores* weights, float* state) {
     constexpr int kVectors = kRows <= 2 || kRegisters == 32 ? 4 : 2;
     int64_t first = 0;
     for (; first + kVectors * kLanes <= width_; first += kVectors * kLanes)
-      add_channels<kRows, kVectors>(state, first);
-    for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(state, first);
+      add_channels<kRows, kVectors>(weights, state, first);
+    for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(weights, state, first);
     for (int row = 0; row < kRows; ++row) {
       for (int64_t channel = first; channel < width_; ++channel) {
         float total = 0;
         for (int64_t key = 0; key < tile_->count; ++key)
-          total += scores_[row][key] * float(tile_->values[key][channel]);
+          total += weights[row][key] * float(tile_->values[key][channel]);
         running(state, row).sums()[channel] += total;
       }
     }
   }
 
   const Attention& a_;
-  const int64_t group_, depth_, rotary_depth_, width_, row_floats_;
+  const int64_t group_, depth_, rotary_depth_, vectors_, rotary_vectors_, width_, row_floats_;
   Tile tiles_[2], *tile_ = &tiles_[0], *coming_ = &tiles_[1];
   const Item* gathered_ = nullptr;  // whose keys the coming tile has
   int64_t next_key_ = 0, prefetched_ = 0;
-  alignas(64) float scores_[kTileRows][kScoreStride] = {};
+  alignas(64) Scores scores_[kLanes] = {};
+  static inline thread_local Scratch packed_memory_, products_memory_;
 };
 
 template <typename T>

@@ -68,16 +68,21 @@ struct Tail {
   }
 };
 
+// Step's vectors of the values from `first` on.
+template <typename T>
+ASCEND_INLINE void read_step(const T* row, int64_t depth, int64_t first, Vec* target, int64_t stride) {
+  Tail<T> tail;
+  const T* values = first + Step<T>::kValues <= depth ? row + first : tail.of(row, depth);
+  for (int part = 0; part < Step<T>::kVectors; ++part) target[part * stride] = Step<T>::vector(values, part);
+}
+
 // Packs a row as row `index` of `packed`, where the kTileRows rows of a tile are interleaved.
 template <typename T>
 void pack_row(const T* row, int64_t depth, int64_t index, Vec* packed) {
   using S = Step<T>;
   Vec* target = packed + index / kTileRows * kTileRows * S::packed_vectors(depth) + index % kTileRows;
-  Tail<T> tail;
-  for (int64_t k = 0; k < depth; k += S::kValues) {
-    const T* values = k + S::kValues <= depth ? row + k : tail.of(row, depth);
-    for (int part = 0; part < S::kVectors; ++part, target += kTileRows) *target = S::vector(values, part);
-  }
+  for (int64_t k = 0; k < depth; k += S::kValues, target += S::kVectors * kTileRows)
+    read_step(row, depth, k, target, kTileRows);
 }
 
 // Into which cache, as __builtin_prefetch numbers them.

@@ -1,7 +1,7 @@
 // out = x @ weight.T + bias, with the weight read where it lies.
 #include "linear.h"
 
-#include "dot.h"
+#include "panel.h"
 
 namespace ascend {
 namespace {
@@ -10,6 +10,9 @@ namespace {
 constexpr int64_t kPackedBytes = 2 << 20, kBlockBytesPerPass = (3 << 9) * kWideRows, kBlockBytes = 96 << 10;
 
 constexpr int64_t kStreamedRows = 2048, kStreamAheadBytes = 1024;
+// With fewer rows, tiles are as quick as panels, and pad less.
+constexpr int64_t kFewestPanelRows = 4 * kLanes, kPanelBlock = 96, kMostRows = 256;
+static_assert(kPanelBlock % kPanelColumns == 0 && kPanelBlock % kLanes == 0);
 
 // One tile of rows against a block of the weight. The `passes` over a block take turns at prefetching the
 // next.
@@ -60,53 +63,121 @@ __attribute__((noinline)) void multiply_streams(const Vec* tile, const Tensor& w
   }
 }
 
-template <typename T>
-void multiply_part(const Linear& linear, const int64_t* chosen, Range rows, Range columns) {
-  static thread_local Scratch packed_memory, sums_memory, address_memory;
-  const auto& [out, x, weight, bias, x_scales, weight_scales] = linear;
-  const int64_t depth = x.width(), row_vectors = Step<T>::packed_vectors(depth);
-  const int64_t count = rows.end - rows.begin, passes = ceil_div(count, kWideRows);
-
-  Vec* packed = packed_memory.get<Vec>(passes * kWideRows * row_vectors);
-  char** out_rows = address_memory.get<char*>(count);
-  for (int64_t row = 0; row < count; ++row) {
-    const int64_t index = chosen ? chosen[rows.begin + row] : rows.begin + row;
-    pack_row(reinterpret_cast<const T*>(x.row(index)), depth, row, packed);
-    out_rows[row] = out.row(index);
+// Some rows of a product: where their operands lie, and what turns their sums into results.
+class Rows {
+ public:
+  Rows(const Linear& linear, const int64_t* chosen, Range rows)
+      : count(rows.end - rows.begin), linear_(linear) {
+    static thread_local Scratch scratch;
+    rows_ = scratch.get<Row>(count);
+    for (int64_t row = 0; row < count; ++row) {
+      const int64_t index = chosen ? chosen[rows.begin + row] : rows.begin + row;
+      const float scale = linear.x_scales ? read_float(linear.x_scales.dtype, linear.x_scales.row(index)) : 1;
+      rows_[row] = {linear.x.row(index), linear.out.row(index), scale};
+    }
   }
+
+  template <typename T>
+  const T* x(int64_t row) const {
+    return reinterpret_cast<const T*>(rows_[row].x);
+  }
+
+  void start_block(int64_t first, int64_t width) {
+    static thread_local Scratch scratch;
+    const Tensor &bias = linear_.bias, &scales = linear_.weight_scales;
+    first_ = first, width_ = width;
+    biases_ = scratch.get<float>(2 * round_up(width, kLanes)), scales_ = biases_ + round_up(width, kLanes);
+    if (bias) widen(bias.dtype, bias.at(first), width, biases_);
+    for (int64_t i = 0; scales && i < width; ++i) scales_[i] = read_float(scales.dtype, scales.at(first + i));
+  }
+
+  void finish(int64_t row, float* sums) const {
+    for (int64_t i = 0; linear_.x_scales && i < width_; i += kLanes)
+      store(sums + i, load(sums + i) * rows_[row].scale * load(scales_ + i));
+    for (int64_t i = 0; linear_.bias && i < width_; i += kLanes)
+      store(sums + i, load(sums + i) + load(biases_ + i));
+    narrow(sums, width_, linear_.out.dtype, rows_[row].out + first_ * size_of(linear_.out.dtype));
+  }
+
+  const int64_t count;
+
+ private:
+  struct Row {
+    const char* x;
+    char* out;
+    float scale;
+  };
+
+  const Linear& linear_;
+  Row* rows_;
+  int64_t first_ = 0, width_ = 0;
+  float *biases_ = nullptr, *scales_ = nullptr;
+};
+
+thread_local Scratch packed_memory, sums_memory;
+
+template <typename T>
+void multiply_panels(Rows& part, const Tensor& weight, Range columns) {
+  const int64_t depth = weight.width(), count = ceil_div(part.count, kLanes);
+  const Vec* panels =
+      pack_panels<T>(part.count, depth, packed_memory, [&](int64_t row) { return part.x<T>(row); });
+  Vec* sums = sums_memory.get<Vec>(count * kPanelBlock);
+  const auto list = [&](int64_t first, int64_t offset, const T** rows) {
+    for (int column = 0; column < kPanelColumns; ++column)
+      rows[column] =
+          reinterpret_cast<const T*>(weight.at(std::min(first + column, columns.end - 1))) + offset;
+  };
+  PanelColumns<T> factors;
+  for (int64_t block = columns.begin; block < columns.end; block += kPanelBlock) {
+    const int64_t end = std::min(block + kPanelBlock, columns.end);
+    for (int64_t at = 0; at < depth; at += factors.kValues) {
+      for (int64_t first = block; first < end; first += kPanelColumns) {
+        const T *rows[kPanelColumns], *coming[kPanelColumns];
+        list(first, 0, rows);
+        if (first + kPanelColumns < end) {
+          list(first + kPanelColumns, at, coming);
+        } else {
+          at + factors.kValues < depth ? list(block, at + factors.kValues, coming) : list(end, 0, coming);
+        }
+        factors.read(rows, depth, at);
+        factors.multiply(panels, count, sums + first - block, kPanelBlock, coming);
+      }
+    }
+    part.start_block(block, end - block);
+    for (int64_t top = 0; top < part.count; top += kLanes) {
+      alignas(64) float totals[kLanes][kPanelBlock];
+      unpack_panel(sums + top / kLanes * kPanelBlock, end - block, totals[0], kPanelBlock);
+      for (int64_t row = top; row < std::min(top + kLanes, part.count); ++row)
+        part.finish(row, totals[row - top]);
+    }
+  }
+}
+
+template <typename T>
+void multiply_tiles(Rows& part, const Tensor& weight, Range columns) {
+  const int64_t depth = weight.width(), row_vectors = Step<T>::packed_vectors(depth);
+  const int64_t count = part.count, passes = ceil_div(count, kWideRows);
+  Vec* packed = packed_memory.get<Vec>(passes * kWideRows * row_vectors);
+  for (int64_t row = 0; row < count; ++row) pack_row(part.x<T>(row), depth, row, packed);
 
   const int64_t block_bytes = std::min(kBlockBytes, kBlockBytesPerPass * passes);
   const int64_t block_size =
       passes == 1 ? kStreamedRows : round_up(ceil_div(block_bytes, (depth + 1) * sizeof(T)), kColumnGrain);
   const int64_t stride = round_up(block_size + 4, kLanes);
-  float* sums = sums_memory.get<float>((kWideRows + 2) * stride);
-  float *biases = sums + kWideRows * stride, *scales = biases + stride;
+  float* sums = sums_memory.get<float>(kWideRows * stride);
 
   for (int64_t first = columns.begin; first < columns.end; first += block_size) {
     const int64_t width = std::min(block_size, columns.end - first);
-    if (bias) widen(bias.dtype, bias.at(first), width, biases);
-    for (int64_t i = 0; weight_scales && i < width; ++i)
-      scales[i] = read_float(weight_scales.dtype, weight_scales.at(first + i));
+    part.start_block(first, width);
     for (int64_t pass = 0; pass < passes; ++pass) {
       const int64_t top = pass * kWideRows, height = std::min<int64_t>(kWideRows, count - top);
       with_tile_rows<kWideRows>(height, [&](auto tile_rows) {
         if (passes == 1)
-          return multiply_streams<T, tile_rows>(packed, linear.weight, {first, first + width}, sums, stride);
-        multiply_block<T, tile_rows>(packed + top * row_vectors, linear.weight, {first, first + width}, pass,
-                                     passes, sums, stride);
+          return multiply_streams<T, tile_rows>(packed, weight, {first, first + width}, sums, stride);
+        multiply_block<T, tile_rows>(packed + top * row_vectors, weight, {first, first + width}, pass, passes,
+                                     sums, stride);
       });
-      for (int64_t row = 0; row < height; ++row) {
-        float* totals = sums + row * stride;
-        if (x_scales) {
-          const int64_t index = rows.begin + top + row;
-          const float scale = read_float(x_scales.dtype, x_scales.row(chosen ? chosen[index] : index));
-          for (int64_t i = 0; i < width; i += kLanes)
-            store(totals + i, load(totals + i) * scale * load(scales + i));
-        }
-        for (int64_t i = 0; bias && i < width; i += kLanes)
-          store(totals + i, load(totals + i) + load(biases + i));
-        narrow(totals, width, out.dtype, out_rows[top + row] + first * size_of(out.dtype));
-      }
+      for (int64_t row = 0; row < height; ++row) part.finish(top + row, sums + row * stride);
     }
   }
 }
@@ -121,10 +192,14 @@ void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& 
   if (team.rank >= column_parts * row_parts) return;
   const Range columns = split(width, team.rank % column_parts, column_parts, kColumnGrain);
   const Range rows = split(count, team.rank / column_parts, row_parts, kTileRows);
-  const int64_t batch = round_up(ceil_div(kPackedBytes, 4 * linear.x.width() + 64), kTileRows);
+  const int64_t batch =
+      std::min(kMostRows, round_up(ceil_div(kPackedBytes, 4 * linear.x.width() + 64), 4 * kLanes));
   const auto multiply_as = [&](auto type) {
     for (int64_t top = rows.begin; top < rows.end; top += batch) {
-      multiply_part<decltype(type)>(linear, chosen, {top, std::min(top + batch, rows.end)}, columns);
+      Rows part(linear, chosen, {top, std::min(top + batch, rows.end)});
+      const bool in_panels = part.count >= kFewestPanelRows && linear.x.width() > 0;
+      (in_panels ? multiply_panels<decltype(type)> : multiply_tiles<decltype(type)>)(part, linear.weight,
+                                                                                     columns);
     }
   };
   linear.x.dtype == DType::kInt8 ? multiply_as(int8_t()) : with_float_type(linear.x.dtype, multiply_as);

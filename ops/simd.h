@@ -137,6 +137,37 @@ ASCEND_INLINE Quad fold(Vec values) {
   return sum;
 }
 
+constexpr auto kEveryLane = std::make_integer_sequence<int, kLanes>();
+
+template <int... kSource>
+ASCEND_INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kSource...);
+#else
+  return __builtin_shuffle(a, b, Ints{kSource...});
+#endif
+}
+
+// Lanes of a and of b in turn, from kFirst on.
+template <int kFirst, int... kLane>
+ASCEND_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+  return shuffle<(kLane % 2 * kLanes + kFirst + kLane / 2)...>(a, b);
+}
+
+// Of kLanes vectors.
+template <int kLeft = kLanes>
+ASCEND_INLINE void transpose(const Vec* source, Vec* target) {
+  Vec mixed[kLanes];
+#pragma GCC unroll 8
+  for (int row = 0; row < kLanes / 2; ++row) {
+    mixed[2 * row] = interleave<0>(source[row], source[row + kLanes / 2], kEveryLane);
+    mixed[2 * row + 1] = interleave<kLanes / 2>(source[row], source[row + kLanes / 2], kEveryLane);
+  }
+  if constexpr (kLeft > 2) return transpose<kLeft / 2>(mixed, target);
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; ++row) target[row] = mixed[row];
+}
+
 // In each group of four lanes, lanes kFirst and kFirst + 1 of a and of b: in turn, or a's two and then b's.
 template <int kFirst, bool kInTurn, int... kLane>
 ASCEND_INLINE Vec pick(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
@@ -144,19 +175,14 @@ ASCEND_INLINE Vec pick(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
     const int from_b = kInTurn ? lane % 2 : lane % 4 / 2, later = kInTurn ? lane % 4 / 2 : lane % 2;
     return from_b * kLanes + lane / 4 * 4 + kFirst + later;
   };
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, source(kLane)...);
-#else
-  return __builtin_shuffle(a, b, Ints{source(kLane)...});
-#endif
+  return shuffle<source(kLane)...>(a, b);
 }
 
 // The sums of four vectors, side by side.
 ASCEND_INLINE Quad sum_each(Vec a, Vec b, Vec c, Vec d) {
-  constexpr auto kAll = std::make_integer_sequence<int, kLanes>();
-  const Vec ab = pick<0, true>(a, b, kAll) + pick<2, true>(a, b, kAll);
-  const Vec cd = pick<0, true>(c, d, kAll) + pick<2, true>(c, d, kAll);
-  return fold(pick<0, false>(ab, cd, kAll) + pick<2, false>(ab, cd, kAll));
+  const Vec ab = pick<0, true>(a, b, kEveryLane) + pick<2, true>(a, b, kEveryLane);
+  const Vec cd = pick<0, true>(c, d, kEveryLane) + pick<2, true>(c, d, kEveryLane);
+  return fold(pick<0, false>(ab, cd, kEveryLane) + pick<2, false>(ab, cd, kEveryLane));
 }
 
 ASCEND_INLINE float sum(Vec values) {

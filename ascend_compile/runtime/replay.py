@@ -134,7 +134,7 @@ class Replayer:
             self._failed = True
             self._on_failure(capture.failure)
         else:
-            outputs = [view or output for view, output in zip(views, capture.outputs, strict=True)]
+            outputs: list[Any] = [view or output for view, output in zip(views, capture.outputs, strict=True)]
             quickly = capture.graph.copying(outputs) if _are_plain(outputs) else None
             self._graphs[signature] = _Captured(capture.graph, buffers, outputs, quickly)
             if len(self._graphs) > MOST_GRAPHS:

@@ -68,6 +68,11 @@ def random_calls(draw):
     rows, width = (size(3), size(19, least=0)), size(150)
     x, columns = values(*rows, width), size(130)
     yield ops.linear, (x, values(columns, width), draw.choice([None, values(columns)]))
+    # Many rows take another kernel, which cuts long rows into parts.
+    many, long = size(300, 60), size(700)
+    yield ops.linear, (values(many, long), values(2 * columns, long), values(2 * columns))
+    scales = torch.rand(many, 1) / 99, torch.rand(columns) / 99
+    yield ops.int8_linear, (random_int8(many, long), scales[0], random_int8(columns, long), scales[1], None, dtype)
     yield ops.quick_gelu, (values(*rows, size(600)).transpose(draw.choice([0, 2]), 1),)
     yield ops.gated_activation, (values(*rows, 2 * width), None, draw.choice(list(ops.ACTIVATIONS)))
     yield ops.rms_norm, (x, draw.choice([None, values(width), torch.randn(width)]), 1e-5, draw.choice([0.0, 1.0]))
@@ -84,7 +89,14 @@ def random_calls(draw):
     turned = 2 * size(width)
     yield ops.rope, (values(*rows, 2 * width), values(rows[1], turned), values(rows[1], turned), size(2, 0))
 
-    batch, kv_heads, group, tokens, length, depth = size(2), size(3), size(5), size(40), size(300), size(80)
+    batch, kv_heads, group, tokens, length, depth = (
+        size(2),
+        size(3),
+        size(5),
+        size(40),
+        size(300),
+        size(draw.choice([80, 80, 300])),
+    )
     query, keys = values(batch, kv_heads * group, tokens, depth), values(batch, kv_heads, length, depth)
     mask = draw.choice([None, torch.rand(batch, 1, tokens, length) < 0.3, values(1, kv_heads * group, 1, length)])
     causal = mask is None and draw.random() < 0.5

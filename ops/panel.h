@@ -1,0 +1,108 @@
+// Products of many rows with a few columns, as sums of outer products. Each lane holds a row of its own, so
+// nothing is summed across lanes, and each value that is loaded is used many times.
+#pragma once
+
+#include "dot.h"
+
+namespace ascend {
+
+constexpr int kPanelColumns = kRegisters == 32 ? 12 : 6;
+
+// A cell is one lane of what Step makes of a row. Both sides of a product have their cells in the same order.
+template <typename T>
+int64_t cell_count(int64_t depth) {
+  return Step<T>::packed_vectors(depth) * kLanes;
+}
+
+// A panel has kLanes rows, as one vector for each cell. The last is filled up with the last row.
+template <typename T, typename RowAt>
+Vec* pack_panels(int64_t count, int64_t depth, Scratch& memory, RowAt&& row_at) {
+  Vec *const panels = memory.get<Vec>(ceil_div(count, kLanes) * cell_count<T>(depth)), *target = panels;
+  for (int64_t top = 0; top < count; top += kLanes) {
+    const T* rows[kLanes];
+    for (int row = 0; row < kLanes; ++row) rows[row] = row_at(std::min(top + row, count - 1));
+    for (int64_t first = 0; first < depth; first += Step<T>::kValues) {
+      Vec squares[Step<T>::kVectors * kLanes];
+      for (int row = 0; row < kLanes; ++row) read_step(rows[row], depth, first, squares + row, kLanes);
+      for (int part = 0; part < Step<T>::kVectors; ++part, target += kLanes)
+        transpose(squares + part * kLanes, target);
+    }
+  }
+  return panels;
+}
+
+// The cells of kPanelColumns columns, for some of their values.
+template <typename T>
+class PanelColumns {
+ public:
+  static constexpr int64_t kVectors = 256 / kLanes, kValues = kVectors / Step<T>::kVectors * Step<T>::kValues;
+
+  // Takes at most kValues of each column, from `first` on.
+  void read(const T* const* columns, int64_t depth, int64_t first) {
+    const int64_t end = std::min(depth, first + kValues);
+    all_cells_ = cell_count<T>(depth), first_cell_ = cell_count<T>(first),
+    vectors_ = Step<T>::packed_vectors(end - first);
+    for (int column = 0; column < kPanelColumns; ++column) {
+      Vec* target = cells_[column];
+      for (int64_t at = first; at < end; at += Step<T>::kValues, target += Step<T>::kVectors)
+        read_step(columns[column], depth, at, target, 1);
+    }
+  }
+
+  // sums[panel * sums_stride + column] gets each panel's product with each column, or gains it if the
+  // columns' earlier values came before. Meanwhile prefetches kValues from each of `coming`.
+  void multiply(const Vec* panels, int64_t count, Vec* sums, int64_t sums_stride,
+                const T* const* coming) const {
+    for (int64_t panel = 0; panel < count; panel += 2, coming = nullptr) {
+      (this->*(panel + 1 < count ? &PanelColumns::multiply_some<2> : &PanelColumns::multiply_some<1>))(
+          panels + panel * all_cells_ + first_cell_, sums + panel * sums_stride, sums_stride, coming);
+    }
+  }
+
+ private:
+  template <int kPanels>
+  void multiply_some(const Vec* panels, Vec* sums, int64_t sums_stride, const T* const* coming) const {
+    Vec totals[kPanels][kPanelColumns] = {};
+    const char* cell = reinterpret_cast<const char*>(cells_);
+    for (int64_t vector = 0; vector < vectors_; ++vector) {
+      if (coming && vector % (64 * kVectors / (kValues * sizeof(T))) == 0) {
+        for (int column = 0; column < kPanelColumns; ++column)
+          __builtin_prefetch(coming[column] + vector * kValues / kVectors, 0, kSecondLevel);
+      }
+#pragma GCC unroll 2
+      for (int lane = 0; lane < kLanes; ++lane, ++panels, cell += 4) {
+        Vec rows[kPanels];
+        for (int panel = 0; panel < kPanels; ++panel) rows[panel] = panels[panel * all_cells_];
+#pragma GCC unroll 12
+        for (int column = 0; column < kPanelColumns; ++column) {
+          const Vec factor = (Vec)(read_as<uint32_t>(cell + column * sizeof cells_[0]) + Bits{});
+#pragma GCC unroll 2
+          for (int panel = 0; panel < kPanels; ++panel)
+            totals[panel][column] = Step<T>::accumulate(totals[panel][column], rows[panel], factor);
+        }
+      }
+    }
+#pragma GCC unroll 2
+    for (int panel = 0; panel < kPanels; ++panel) {
+#pragma GCC unroll 12
+      for (int column = 0; column < kPanelColumns; ++column) {
+        Vec& sum = sums[panel * sums_stride + column];
+        sum = Step<T>::as_floats(totals[panel][column]) + (first_cell_ ? sum : Vec{});
+      }
+    }
+  }
+
+  Vec cells_[kPanelColumns][kVectors + 1];  // one more, so that the columns lie in different cache sets
+  int64_t all_cells_ = 0, first_cell_ = 0, vectors_ = 0;
+};
+
+// Turns a panel's sums, one vector for each column, into kLanes rows of floats.
+inline void unpack_panel(const Vec* sums, int64_t columns, float* rows, int64_t stride) {
+  for (int64_t first = 0; first < columns; first += kLanes) {
+    Vec square[kLanes];
+    transpose(sums + first, square);
+    for (int row = 0; row < kLanes; ++row) store(rows + row * stride + first, square[row]);
+  }
+}
+
+}  // namespace ascend
