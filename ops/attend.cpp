@@ -58,6 +58,7 @@ class Worker {
       gather(item, next_key_);
       if (coming_->count == 0 && following) gather(*following, following->keys.begin);
       const Vec* products = in_panels ? multiply_panels(packed, ceil_div(rows, kLanes)) : nullptr;
+      const float* const* widened = in_panels ? widen_values() : nullptr;
       for (int64_t top = 0; top < rows; top += kTileRows) {
         if (products && top % kLanes == 0)
           unpack_panel(products + top / kLanes * kKeysPerTile, tile_->count, scores_[0], kScoreStride);
@@ -71,7 +72,9 @@ class Worker {
             prefetch_more(4);
             weigh(item, top + row, scores[row], running(state, top + row));
           }
-          add_values<tile_rows>(scores, state + top * row_floats_);
+          float* sums = state + top * row_floats_;
+          widened ? add_values<tile_rows>(scores, widened, sums)
+                  : add_values<tile_rows>(scores, tile_->values, sums);
         });
       }
       prefetch_more(kKeysPerTile);
@@ -160,6 +163,17 @@ class Worker {
       }
     }
     return products;
+  }
+
+  // Many rows read them, so a copy in which they lie together pays.
+  const float* const* widen_values() {
+    const int64_t stride = round_up(width_, kLanes);
+    float* target = values_memory_.get<float>(kKeysPerTile * stride);
+    for (int64_t key = 0; key < tile_->count; ++key, target += stride) {
+      widen(a_.values.dtype, reinterpret_cast<const char*>(tile_->values[key]), width_, target);
+      widened_[key] = target;
+    }
+    return widened_;
   }
 
   float bias_at(const char* mask) const {
@@ -307,14 +321,15 @@ class Worker {
     state.total += sum(total);
   }
 
-  template <int kRows, int kVectors>
-  ASCEND_INLINE void add_channels(const Scores* weights, float* state, int64_t first) {
+  template <int kRows, int kVectors, typename Value>
+  ASCEND_INLINE void add_channels(const Scores* weights, const Value* const* values, float* state,
+                                  int64_t first) {
     Vec sums[kRows][kVectors] = {};
     for (int64_t key = 0; key < tile_->count; ++key) {
-      if (key % 2 == 0) prefetch_more(1);
+      if (key % 2 == 0 && prefetched_ < coming_->count) prefetch_more(1);
 #pragma GCC unroll 4
       for (int part = 0; part < kVectors; ++part) {
-        const Vec value = load(tile_->values[key] + first + part * kLanes);
+        const Vec value = load(values[key] + first + part * kLanes);
 #pragma GCC unroll 4
         for (int row = 0; row < kRows; ++row) sums[row][part] += weights[row][key] * value;
       }
@@ -329,18 +344,18 @@ class Worker {
     }
   }
 
-  template <int kRows>
-  __attribute__((noinline)) void add_values(const Scores* weights, float* state) {
+  template <int kRows, typename Value>
+  __attribute__((noinline)) void add_values(const Scores* weights, const Value* const* values, float* state) {
     constexpr int kVectors = kRows <= 2 || kRegisters == 32 ? 4 : 2;
     int64_t first = 0;
     for (; first + kVectors * kLanes <= width_; first += kVectors * kLanes)
-      add_channels<kRows, kVectors>(weights, state, first);
-    for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(weights, state, first);
+      add_channels<kRows, kVectors>(weights, values, state, first);
+    for (; first + kLanes <= width_; first += kLanes) add_channels<kRows, 1>(weights, values, state, first);
     for (int row = 0; row < kRows; ++row) {
       for (int64_t channel = first; channel < width_; ++channel) {
         float total = 0;
         for (int64_t key = 0; key < tile_->count; ++key)
-          total += weights[row][key] * float(tile_->values[key][channel]);
+          total += weights[row][key] * float(values[key][channel]);
         running(state, row).sums()[channel] += total;
       }
     }
@@ -352,7 +367,8 @@ class Worker {
   const Item* gathered_ = nullptr;  // whose keys the coming tile has
   int64_t next_key_ = 0, prefetched_ = 0;
   alignas(64) Scores scores_[kLanes] = {};
-  static inline thread_local Scratch packed_memory_, products_memory_;
+  static inline thread_local Scratch packed_memory_, products_memory_, values_memory_;
+  const float* widened_[kKeysPerTile];
 };
 
 template <typename T>

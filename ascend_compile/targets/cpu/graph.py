@@ -193,6 +193,9 @@ def _add_step(tape: Any, step: Step, tensor_at: Callable[[Place], Tensor]) -> No
     if not isinstance(op, OpOverload):
         tape.add_callback(functools.partial(_call_again, op, args, kwargs, results))
         return
+    if op is aten.relu.default:
+        # Its own out= form makes a temporary.
+        op, args = aten.clamp_min.default, (*args, 0)
     if op in _COPIES:
         op, args, kwargs, results = aten.copy_.default, (results[0], args[0]), {}, ()
     elif len(results) == 1 and (direct := _out_variant(op)):
