@@ -177,6 +177,19 @@ def graph_break_reason(module: GraphModule) -> str | None:
     return ending.reason.strip().splitlines()[0] if ending and ending.graph_break else None
 
 
+def changes_no_setting(node: Node) -> bool:
+    """Of Dynamo's graph, where a call that enters autocast or a transform neither takes nor gives a value."""
+    values = [each.meta.get("example_value") for each in (node, *node.all_input_nodes)]
+    has_value = any(
+        isinstance(each, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) for each in tree_leaves(values)
+    )
+    return (
+        has_value
+        or node.op != "call_function"
+        or node.target in (torch._C._log_api_usage_once, torch._C._set_grad_enabled)
+    )
+
+
 def float_origin(placeholder: Node) -> str | None:
     """For a float that is an input only because of `dynamic=True`: "argument", or "constant" for any other."""
     argument = placeholder.meta.get("grapharg")

@@ -1,25 +1,13 @@
 """Keep one layer of a graph as each pass leaves it, for the report's page."""
 
-import re
-
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from ascend_compile._torch import tree_leaves
 from ascend_compile.page import Launch, Step
-from ascend_compile.rewrite.nodes import fake, launches_kernel
+from ascend_compile.rewrite.nodes import fake, launches_kernel, layer_of
 
 _MOST_LAUNCHES = 300
-
-
-def _layer_of(node: Node) -> str | None:
-    """The outermost numbered module that the node comes from, such as `model.layers.3`."""
-    paths = (
-        re.sub(r"^L\['(\w+)'\]|\[slice.*?\]|\._modules", r"\1", path)
-        for path, _ in (node.meta.get("nn_module_stack") or {}).values()
-    )
-    numbered = (re.match(r".*?\.\d+(?=\.|$)", re.sub(r"\['?(\w+)'?\]", r".\1", path)) for path in paths)
-    return next((found[0] for found in numbered if found), None)
 
 
 class LayerWatcher:
@@ -27,7 +15,7 @@ class LayerWatcher:
 
     def __init__(self, graph: Graph, steps: list[Step]) -> None:
         self._graph, self._steps = graph, steps
-        layers = [layer for node in graph.nodes if launches_kernel(node) and (layer := _layer_of(node))]
+        layers = [layer for node in graph.nodes if launches_kernel(node) and (layer := layer_of(node))]
         self._layer = max(reversed(dict.fromkeys(layers)), key=lambda layer: layers.count(layer) > 3, default=None)
         self._last = self._launches()
 
@@ -43,7 +31,7 @@ class LayerWatcher:
             sources[node] = set().union(*(sources[each] for each in node.all_input_nodes))
             if not launches_kernel(node):
                 continue
-            if self._layer in (None, _layer_of(node)):
+            if self._layer in (None, layer_of(node)):
                 name = getattr(node.target, "__name__", str(node.target)).split(".")[0]
                 shapes = [list(each.shape) for each in tree_leaves(fake(node)) if isinstance(each, Tensor)]
                 launches.append(Launch(node.name, f"{name} {shapes[0] if shapes else ''}", sorted(sources[node])))

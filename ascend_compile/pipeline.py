@@ -32,6 +32,7 @@ from ascend_compile.passes.counters import batch_counters
 from ascend_compile.passes.in_place import write_in_place
 from ascend_compile.passes.layout import ignores_layout
 from ascend_compile.passes.retarget import retarget
+from ascend_compile.repeats import fold_repeats, unfold
 from ascend_compile.report import Report
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import base_of, fake, is_aten, launches_kernel, source_line, written_operands
@@ -76,9 +77,9 @@ class Compilation:
         def make_runner(lowered: Lowered, convention: Convention) -> Callable[..., Any]:
             if convention.direct and cache:
                 cache.store(lowered, guarded=self.target.guarded)
-            run = self._runner(lowered, device_index)
+            run = _called_directly(self._runner(lowered, device_index), lowered.written_inputs)
             if convention.direct:
-                direct.append(_called_directly(run, lowered.written_inputs))
+                direct.append(run)
             return run
 
         wrapped = self._run_passes(module, inputs, make_runner)
@@ -113,7 +114,13 @@ class Compilation:
     ) -> Callable[..., Any]:
         self.report.graph_inputs = list(map(input_name, module.graph.find_nodes(op="placeholder")))
         retarget(module, self.refusal, self.options.disable_passes, self.report)
-        wrapped = functionalise(module, inputs, lambda functional, how: finish(self._lower(functional, how), how))
+        traces = fold_repeats(module)
+
+        def lower(functional: GraphModule, convention: Convention) -> Callable[..., Any]:
+            unfold(functional, traces)
+            return finish(self._lower(functional, convention), convention)
+
+        wrapped = functionalise(module, inputs, lower)
         count("compiles")
         return wrapped
 

@@ -8,10 +8,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from ascend_compile._torch import HigherOrderOperator, OpOverload, auto_functionalized_v2_dense, tree_leaves
 from ascend_compile.ops import OPS
-from ascend_compile.passes.retarget import example
 from ascend_compile.report import Report
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import fake, is_aten, packet
+from ascend_compile.rewrite.nodes import example, fake, is_aten, packet
 from ascend_compile.runtime.replay import Inputs
 from ascend_compile.runtime.target import Target
 

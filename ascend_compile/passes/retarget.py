@@ -14,14 +14,10 @@ from ascend_compile import ops
 from ascend_compile._torch import float_origin, intercepts_ops
 from ascend_compile.report import Refusal, Report
 from ascend_compile.rewrite.emit import Refused, require
-from ascend_compile.rewrite.nodes import calls, source_line
+from ascend_compile.rewrite.nodes import calls, example, source_line
 from ascend_compile.rewrite.sizes import inverse, memory_order, provably_equal, same_layout
 
 Refusals = Callable[[Any, tuple[Any, ...]], str | None]
-
-
-def example(argument: Any) -> Any:
-    return map_arg(argument, lambda node: node.meta.get("example_value"))
 
 
 def retarget(module: GraphModule, refusal: Refusals, disabled: tuple[str, ...], report: Report) -> None:

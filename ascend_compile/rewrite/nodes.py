@@ -31,6 +31,11 @@ def fake(argument: Any) -> Any:
     return map_arg(argument, lambda node: node.meta.get("val"))
 
 
+def example(argument: Any) -> Any:
+    """As `fake`, in Dynamo's graph."""
+    return map_arg(argument, lambda node: node.meta.get("example_value"))
+
+
 def tensor(node: Node) -> Tensor:
     value: Tensor = node.meta["val"]
     return value
@@ -144,3 +149,14 @@ def source_line(node: Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not Path(frame[0]).is_relative_to(Path(torch.__file__).parent)] or frames
     return f"{own[-1][0]}:{own[-1][1]}" if own else "unknown"
+
+
+def layer_of(node: Node) -> str | None:
+    """The outermost numbered module that the node comes from, such as `model.layers.3`."""
+    paths = (
+        re.sub(r"^L\['(\w+)'\]|\[slice.*?\]|\._modules", r"\1", path)
+        for path, _ in (node.meta.get("nn_module_stack") or {}).values()
+    )
+    # A model that is called through a wrapper is named args.0.
+    numbered = (re.match(r".*?(?<!^args)\.\d+(?=\.|$)", re.sub(r"\['?(\w+)'?\]", r".\1", path)) for path in paths)
+    return next((found[0] for found in numbered if found), None)

@@ -17,9 +17,9 @@ from ascend_compile.backend import require_device, select_target
 from ascend_compile.integrations.vllm.config import BACKEND
 from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.lift import Lifter, has_attention
-from ascend_compile.passes.retarget import example
 from ascend_compile.pipeline import Compilation
 from ascend_compile.report import Report
+from ascend_compile.rewrite.nodes import example
 
 logger = init_logger(f"vllm.{__name__}")
 

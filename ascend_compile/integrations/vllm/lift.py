@@ -23,8 +23,8 @@ from ascend_compile.integrations.vllm.config import layerwise_connector
 from ascend_compile.integrations.vllm.graph_inputs import GraphEditor
 from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.layers import AttentionLayer
-from ascend_compile.passes.retarget import example
 from ascend_compile.pipeline import Compilation
+from ascend_compile.rewrite.nodes import example
 
 _ATTEND, _ATTEND_TO_LATENTS = "unified_attention_with_output", "unified_mla_attention_with_output"
 _LATENT_BLOCK = "mla_forward"
