@@ -6,7 +6,9 @@ from pathlib import Path
 import torch
 
 import ascend_compile
-from ascend_compile.targets.npu import registry
+from ascend_compile.options import CHIPS
+from ascend_compile.runtime.lowering import describe
+from ascend_compile.targets.npu.registry import ALL_MODES, HALVES, LOWERINGS
 from benchmarks.subgraphs import SUBGRAPHS
 
 ROOT = Path(__file__).parent.parent
@@ -22,9 +24,24 @@ def launches(rule, **options):
     return f"{report['launches']['after']} | {', '.join(f'`{name}`' for name in named)}"
 
 
+def lowerings():
+    lines = ["| Op | Route | Chips | Graph modes | Limits | Source |", "| --- | --- | --- | --- | --- | --- |"]
+    for each in sorted(LOWERINGS, key=lambda each: each.op.name):
+        limits = [
+            *([f"the package `{each.package}`"] if each.package else []),
+            *(["float16 or bfloat16"] if each.dtypes == HALVES else []),
+            *(str(need.__doc__) for need in each.needs),
+            *(f"`{describe(limit)}`" for limit in each.limits),
+        ]
+        chips = "all" if each.chips == CHIPS else ", ".join(each.chips)
+        modes = "all" if each.modes == ALL_MODES else ", ".join(each.modes)
+        lines.append(f"| `{each.op.name}` | `{each.name}` | {chips} | {modes} | {'; '.join(limits)} | {each.source} |")
+    return "\n".join(lines)
+
+
 def generate(name):
     if name == "lowerings":
-        return registry.markdown_table()
+        return lowerings()
     before, after = launches(name, disable_passes=[name]), launches(name)
     return f"| Graph | Launches | Ops |\n| --- | --- | --- |\n| Before | {before} |\n| After | {after} |"
 

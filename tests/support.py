@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 from collections import Counter
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ascend_compile
 from ascend_compile import ops
+from ascend_compile.targets.cpu.graph import CpuGraph
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ALL_OPS = [op for op in dict.fromkeys(ops.OPS.values()) if op is not ops.linear_all_reduce]
@@ -114,3 +116,8 @@ def assert_as_accurate_as_eager(actual, model, *args):
 def poison(pool):
     """Fill a pool's scratch memory with bytes that are NaN in every float dtype."""
     pool.scratch().fill_(0xFF)
+
+
+def live_graphs():
+    gc.collect()
+    return sum(type(each) is CpuGraph for each in gc.get_objects())

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from ascend_compile.runtime.replay import MOST_GRAPHS
-from ascend_compile.targets.cpu import graph
-from tests.support import compiled, counting
+from tests.support import compiled, counting, live_graphs
 
 
 @pytest.fixture
@@ -20,10 +19,6 @@ def model():
 def resident_megabytes():
     gc.collect()
     return psutil.Process().memory_info().rss / 1e6
-
-
-def live_graphs():
-    return sum(type(each) is graph.CpuGraph for each in gc.get_objects())
 
 
 @pytest.mark.sweep

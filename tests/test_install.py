@@ -1,10 +1,10 @@
 """What a user installs runs outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -12,23 +12,66 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.slow
-def test_a_wheel_carries_the_kernels_and_runs_the_example(tmp_path):
-    def run(*command, **settings):
-        finished = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True, **settings)
-        assert finished.returncode == 0, finished.stderr
-        return finished.stdout
+pytestmark = pytest.mark.slow
 
-    source = tmp_path / "source"
-    shutil.copytree(
-        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
-    )
-    run("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", source)
-    (wheel,) = tmp_path.glob("*.whl")
-    names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
+
+def run(folder, *command):
+    environment = {**os.environ, "PYTHONPATH": str(folder / "site")}
+    finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, env=environment)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout
+
+
+def pip(folder, command, *args):
+    return run(folder, sys.executable, "-m", "pip", command, "--no-deps", "--no-build-isolation", *args)
+
+
+def from_a_wheel(folder, source):
+    pip(folder, "wheel", source)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def from_git(folder, source):
+    identity = ("-c", "user.name=tests", "-c", "user.email=tests@example.invalid")
+    for command in (["init"], ["add", "."], ["commit", "-m", "The tree under test"]):
+        run(source, "git", *identity, *command)
+    return f"git+file://{source}"
+
+
+def install(folder, requirement):
+    """Into `site`. The result runs a program there, and checks that it took that copy."""
+    source = folder / "source"
+    left_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=left_out)
+    pip(folder, "install", "--target", "site", requirement(folder, source))
+    shutil.copytree(source / "examples", folder, dirs_exist_ok=True)
+    shutil.rmtree(source)
+
+    def python(program):
+        output = run(folder, sys.executable, "-c", f"{program}\nimport ascend_compile; print(ascend_compile.__file__)")
+        assert str(folder / "site" / "ascend_compile" / "__init__.py") in output
+        return output
+
+    return python
+
+
+@pytest.mark.parametrize("requirement", [from_a_wheel, pytest.param(from_git, marks=pytest.mark.sweep)])
+def test_an_install_carries_the_kernels_and_runs_the_example(tmp_path, requirement):
+    python = install(tmp_path, requirement)
+    names = {path.name for path in (tmp_path / "site").rglob("*")}
     assert names >= {"py.typed", "LICENSE", *(path.name for path in (ROOT / "ops").iterdir())}
-    run("-m", "pip", "install", "--no-deps", "--target", "site", wheel)
-    shutil.copy(ROOT / "examples/gpt_fast.py", tmp_path)
-    program = "import ascend_compile, gpt_fast; print(ascend_compile.__file__); gpt_fast.main()"
-    output = run("-c", program, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")})
-    assert output.startswith(str(tmp_path / "site")) and "2 x attention_kv_write" in output
+    assert "2 x attention_kv_write" in python("import gpt_fast; gpt_fast.main()")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("requirement", [from_a_wheel, from_git])
+def test_an_install_runs_the_vllm_example(tmp_path, requirement):
+    output = install(tmp_path, requirement)("import vllm_chat; vllm_chat.main()")
+    assert "attention_kv_write x30" in output and "host updates: 0" in output
+
+
+@pytest.mark.sweep
+def test_an_install_runs_the_readme_s_vllm_snippet(tmp_path):
+    (snippet,) = re.findall(r"```python\n(from vllm.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "for cpu, every step: fused" in install(tmp_path, from_a_wheel)(snippet)

@@ -13,7 +13,7 @@ import ascend_compile
 from ascend_compile.errors import FallbackError
 from ascend_compile.runtime.replay import MOST_GRAPHS
 from ascend_compile.targets.cpu.graph import DEVICE
-from tests.support import compiled, counting, poison
+from tests.support import compiled, counting, live_graphs, poison
 
 CALLS = []
 
@@ -239,13 +239,7 @@ def test_inference_mode_and_autocast(mode):
 
 
 def test_captured_graphs_are_bounded_in_number_and_share_memory():
-    from ascend_compile.targets.cpu.graph import CpuGraph
-
-    def graphs():
-        gc.collect()
-        return sum(type(each) is CpuGraph for each in gc.get_objects())
-
-    model, before = Mlp(), graphs()
+    model, before = Mlp(), live_graphs()
     function = compiled(model, dynamic=True)
     largest = torch.randn(200, 32)
     function(largest), function(largest)
@@ -255,7 +249,7 @@ def test_captured_graphs_are_bounded_in_number_and_share_memory():
         for _ in range(9):
             poison(DEVICE.pool)
             torch.testing.assert_close(function(x), model(x))
-    assert graphs() - before == MOST_GRAPHS
+    assert live_graphs() - before == MOST_GRAPHS
     assert DEVICE.pool.used_bytes == used
 
 

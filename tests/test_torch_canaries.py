@@ -93,6 +93,20 @@ def test_what_dynamo_and_aot_autograd_tell_us():
     assert not seen["convention"].direct and seen["convention"].aliasing_outputs == {0}
 
 
+def test_dynamo_s_graph_shows_where_a_setting_changes():
+    def model(x):
+        with torch.autocast("cpu"):
+            return x.sin()
+
+    def backend(module, _):
+        seen.extend(map(_torch.changes_no_setting, module.graph.nodes))
+        return module
+
+    seen = []
+    torch.compile(model, backend=backend)(torch.ones(2))
+    assert seen == [True, False, True, False, True]
+
+
 def test_an_erased_node_says_so():
     graph = torch.fx.Graph()
     node = graph.placeholder("x")

@@ -2,14 +2,12 @@
 
 import math
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile._torch import OpOverload
 from ascend_compile.passes.formulas import result_of
 from ascend_compile.passes.rope import for_both_of_a_pair
 from ascend_compile.rewrite.emit import Emit, require
@@ -21,18 +19,8 @@ from ascend_compile.rewrite.sizes import is_one
 aten = torch.ops.aten
 
 
-@dataclass(frozen=True, eq=False)
-class _Named:
-    """Equals the operator of this name, which exists only once its package is imported."""
-
-    name: str
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, OpOverload) and other.name() == self.name
-
-
 def _first_result(name: str, *args: Any) -> Pattern:
-    return Call(operator.getitem, Call(_Named(name), *args).named("call"), 0)
+    return Call(operator.getitem, Call(name, *args).named("call"), 0)
 
 
 def _require_vector(emit: Emit, x: Node, weight: Node) -> None:
@@ -42,34 +30,35 @@ def _require_vector(emit: Emit, x: Node, weight: Node) -> None:
 x, residual, weight, eps = map(Argument, ("x", "residual", "weight", "eps"))
 
 
-@rule(Call(_Named("vllm::unquantized_gemm"), x, weight, Argument("bias")), name="linear", counted=False)
+@rule(Call("vllm.unquantized_gemm.default", x, weight, Argument("bias")), name="linear", counted=False)
 def gemm(emit: Emit, x: Node, weight: Node, bias: Node | None) -> Node:
     require(tensor(weight).dim() == 2, "the weight is not a matrix")
     return emit(ops.linear, x, weight, bias)
 
 
-@rule(Call(_Named("npu::npu_fast_gelu"), x), name="quick_gelu")
+@rule(Call("npu.npu_fast_gelu.default", x), name="quick_gelu")
 def fast_gelu(emit: Emit, x: Node) -> Node:
     return emit(ops.quick_gelu, x)
 
 
-@rule(Call(_Named("npu::npu_swiglu"), x, -1), name="gated_activation")
+@rule(Call("npu.npu_swiglu.default", x, -1), name="gated_activation")
 def swiglu(emit: Emit, x: Node) -> Node:
     return emit(ops.gated_activation, x, None, "silu")
 
 
 @rule(
-    _first_result("npu::npu_rms_norm", x, weight, eps) | _first_result("npu::npu_gemma_rms_norm", x, weight, eps),
+    _first_result("npu.npu_rms_norm.default", x, weight, eps)
+    | _first_result("npu.npu_gemma_rms_norm.default", x, weight, eps),
     name="rms_norm",
 )
 def rms_norm(emit: Emit, call: Node, x: Node, weight: Node, eps: float) -> Node:
     _require_vector(emit, x, weight)
-    return emit(ops.rms_norm, x, weight, eps, float(call.target == _Named("npu::npu_gemma_rms_norm")))
+    return emit(ops.rms_norm, x, weight, eps, float("gemma" in str(call.target)))
 
 
 @rule(
-    _first_result("npu::npu_add_rms_norm", x, residual, weight, eps)
-    | _first_result("_C_ascend::npu_add_rms_norm_bias", x, residual, weight, None, eps),
+    _first_result("npu.npu_add_rms_norm.default", x, residual, weight, eps)
+    | _first_result("_C_ascend.npu_add_rms_norm_bias.default", x, residual, weight, None, eps),
     name="add_rms_norm",
 )
 def add_rms_norm(emit: Emit, call: Node, x: Node, residual: Node, weight: Node, eps: float) -> Node:
@@ -80,7 +69,7 @@ def add_rms_norm(emit: Emit, call: Node, x: Node, residual: Node, weight: Node, 
     return normed
 
 
-@rule(_first_result("vllm::npu_rotary_embedding"), name="rope")
+@rule(_first_result("vllm.npu_rotary_embedding.default"), name="rope")
 def rotary_embedding(emit: Emit, call: Node) -> Node:
     positions, query, key, angles, head_size, turned, halves, *others = arguments(call)
     require(not any(others) and tensor(positions).dim() == 1, "it has offsets, several position axes or another dtype")
@@ -104,7 +93,7 @@ def rotary_embedding(emit: Emit, call: Node) -> Node:
     return rotated(query)
 
 
-@rule(_first_result("npu::npu_dynamic_quant", x, None, None, Argument("kind"), "pertoken"), name="quantize")
+@rule(_first_result("npu.npu_dynamic_quant.default", x, None, None, Argument("kind"), "pertoken"), name="quantize")
 def dynamic_quant(emit: Emit, call: Node, x: Node) -> Node:
     require(emit.dtype == torch.int8, "the result is not int8")
     steps, scales = emit.unpack(emit(ops.quantize, x, *ops.PER_TOKEN))
@@ -113,7 +102,7 @@ def dynamic_quant(emit: Emit, call: Node, x: Node) -> Node:
     return steps
 
 
-@rule(Call(_Named("vllm::torch_sdpa_wrapper")).named("call"), name="attention", counted=False)
+@rule(Call("vllm.torch_sdpa_wrapper.default").named("call"), name="attention", counted=False)
 def tower_attention(emit: Emit, call: Node) -> Node:
     """vLLM's vision towers attend within each image, whose bounds its own op reads on the host."""
     *heads, scale, starts, _ = arguments(call)

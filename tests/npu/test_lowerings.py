@@ -13,7 +13,7 @@ from ascend_compile._torch import schema
 from ascend_compile.ops.paged import sample_step
 from ascend_compile.options import CHIPS
 from ascend_compile.runtime.verify import relative_error
-from ascend_compile.targets.npu import derived, paged, vendor
+from ascend_compile.targets.npu import derived, host_lengths, paged_write, vendor
 from ascend_compile.targets.npu.registry import ALL_MODES, LOWERINGS
 from tests.models import tiny
 from tests.npu.support import Compiled, target
@@ -42,9 +42,9 @@ class AgainstMetaKernels(TorchDispatchMode):
     """Each vendor call also goes to the vendor's Meta kernel and to our declaration, which must agree with it."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is paged.by_host_lengths:
+        if op is host_lengths.by_host_lengths:
             with self:
-                return paged._attend_by_host_lengths(*args)
+                return host_lengths._attend_by_host_lengths(*args)
         result = op(*args, **(kwargs or {}))
         if op in vendor.REAL_NAMES:
             meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda each: each.to("meta"), (args, kwargs or {}))
@@ -137,7 +137,7 @@ def test_a_static_cache_is_served(chip, dtype):
 def test_an_idle_step_writes_nothing_where_padding_cannot_be_skipped():
     key, value, keys, values, slots = next(ops.kv_write.samples(torch.float16))
     before = keys.clone(), values.clone()
-    paged.scatter_nd_update(key, value, keys, values, torch.full_like(slots, -1))
+    paged_write.scatter_nd_update(key, value, keys, values, torch.full_like(slots, -1))
     torch.testing.assert_close((keys, values), before, rtol=0, atol=0)
 
 

@@ -128,6 +128,23 @@ def test_on_a_platform_that_we_do_not_serve_only_our_name_is_an_error(configure,
         Cuda.apply_config_platform_defaults(config)
 
 
+def test_beside_an_old_vllm_only_our_name_is_an_error(configure, monkeypatch):
+    import vllm.platforms
+
+    class Old:
+        check_and_update_config = classmethod(lambda _, config: checked.append(config))
+
+    config, checked = configure(backend="inductor"), []
+    monkeypatch.setattr(vllm.platforms, "_current_platform", Old())
+    monkeypatch.setattr("ascend_compile.integrations.vllm.versions.version", lambda _: "0.9.2")
+    plugin.register()
+    Old.check_and_update_config(config)
+    assert checked == [config]
+    config.compilation_config.backend = "ascend"
+    with pytest.raises(AscendCompileError, match=r"too old.*tested with vllm 0\.35\.0, and this is 0\.9\.2"):
+        Old.check_and_update_config(config)
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [

@@ -5,6 +5,9 @@ import os
 
 logger = logging.getLogger(__name__)
 
+BACKEND = "ascend"
+COMPILER, PASS_MANAGER = f"{__name__}.compiler.Compiler", f"{__name__}.compiler.NoPasses"
+
 
 def cpu_platform() -> str | None:
     """Our CPU platform, where vLLM has no other: a platform from a plugin would beat vLLM's own."""
@@ -31,6 +34,9 @@ def register() -> None:
     from ascend_compile.integrations.vllm import patches
 
     platform = type(current_platform)
+    if not hasattr(platform, "apply_config_platform_defaults"):
+        patches.refuse_in_an_old_vllm(platform)
+        return
     if platform.__module__.startswith(__name__):
         patches.allow_shutdown_on_cpu()
         return

@@ -14,7 +14,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ascend_compile.backend import require_device, select_target
-from ascend_compile.integrations.vllm.config import BACKEND
+from ascend_compile.integrations.vllm import BACKEND
 from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.lift import Lifter, has_attention
 from ascend_compile.pipeline import Compilation

@@ -1,21 +1,17 @@
 """Check what vLLM's configuration asks of us, and fill in our defaults."""
 
 import dataclasses
-import difflib
 import os
-from importlib.metadata import version
 
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.logger import init_logger
 
+from ascend_compile.integrations.vllm import BACKEND
+from ascend_compile.integrations.vllm.versions import mismatch
 from ascend_compile.options import Options, require_choice
 
 logger = init_logger(f"vllm.{__name__}")
-
-BACKEND = "ascend"
-COMPILER = "ascend_compile.integrations.vllm.compiler.Compiler"
-TESTED_VERSIONS = {"vllm": ("0.35.0",), "vllm-ascend": ("0.35.0rc1",)}
 
 
 def wants_ascend(config: VllmConfig | None) -> bool:
@@ -30,14 +26,10 @@ def options_of(config: VllmConfig) -> Options:
     return dataclasses.replace(options, freeze_weights=given.get("freeze_weights", True))
 
 
-def check_backend_name(config: VllmConfig, *, any_unknown: bool) -> None:
-    """vLLM takes any name, and then runs its platform's compiler. On another's platform, only ours is our business."""
+def check_backend_name(config: VllmConfig) -> None:
+    """vLLM takes any name, and then runs its platform's compiler."""
     compilation = config.compilation_config
     name = compilation.backend
-    if name == BACKEND or not (
-        any_unknown or difflib.get_close_matches(name.casefold().strip(), [BACKEND], cutoff=0.7)
-    ):
-        return
     through_dynamo = compilation.mode in (CompilationMode.STOCK_TORCH_COMPILE, CompilationMode.DYNAMO_TRACE_ONCE)
     if not (through_dynamo and ("." in name or name in torch.compiler.list_backends(exclude_tags=()))):
         require_choice("compilation backend", name, (BACKEND, "inductor", "eager"))
@@ -80,9 +72,8 @@ def layerwise_connector(config: VllmConfig) -> str | None:
 
 
 def warn_if_untested(package: str) -> None:
-    installed, tested = version(package), TESTED_VERSIONS[package]
-    if installed.split("+")[0] not in tested:
-        logger.warning("ascend_compile is tested with %s %s, and this is %s.", package, " and ".join(tested), installed)
+    if advice := mismatch(package):
+        logger.warning(advice)
 
 
 def keep_compiling(config: VllmConfig, mode: CompilationMode) -> None:

@@ -1,6 +1,7 @@
 """Every name of vLLM, torch or Triton that we replace, each with its reason."""
 
 import contextlib
+import difflib
 import functools
 import types
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from ascend_compile.errors import AscendCompileError
+from ascend_compile.integrations.vllm import BACKEND, COMPILER, PASS_MANAGER
+from ascend_compile.integrations.vllm.versions import mismatch
 
 
 def _wrap_classmethod(platform: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -17,13 +20,30 @@ def _wrap_classmethod(platform: Any, name: str, wrapper: Callable[..., Any]) -> 
     setattr(platform, name, classmethod(lambda _, *args: wrapper(original, *args)))
 
 
+def refuse_in_an_old_vllm(platform: Any) -> None:
+    """It lacks the hooks that we need. A program that asks for another backend must not notice us."""
+
+    def update_config(update_as_platform: Callable[[Any], None], vllm_config: Any) -> None:
+        if vllm_config.compilation_config.backend == BACKEND:
+            raise AscendCompileError(f'This vLLM is too old for backend "ascend". {mismatch("vllm")}')
+        update_as_platform(vllm_config)
+
+    _wrap_classmethod(platform, "check_and_update_config", update_config)
+
+
 def watch_backend_name(platform: Any, *, served: bool) -> None:
     """vLLM ignores the backend's name and asks the platform, which would silently run another compiler."""
 
     def apply_defaults(apply_platform_defaults: Callable[[Any], None], vllm_config: Any) -> None:
+        # On another's platform, only our name and its misspellings are our business.
+        if not difflib.get_close_matches(
+            vllm_config.compilation_config.backend.casefold().strip(), [BACKEND], cutoff=0.7
+        ):
+            apply_platform_defaults(vllm_config)
+            return
         from ascend_compile.integrations.vllm import config
 
-        config.check_backend_name(vllm_config, any_unknown=False)
+        config.check_backend_name(vllm_config)
         if config.wants_ascend(vllm_config) and not served:
             raise AscendCompileError(
                 f'Backend "ascend" does not serve vLLM\'s platform {platform.__name__}, which would run another '
@@ -56,9 +76,8 @@ def take_over_compiling(platform: Any) -> None:
         if config.wants_ascend(vllm_config):
             config.keep_compiling(vllm_config, mode)
 
-    module = "ascend_compile.integrations.vllm.compiler"
-    _wrap_classmethod(platform, "get_compile_backend", functools.partial(answer, f"{module}.Compiler"))
-    _wrap_classmethod(platform, "get_pass_manager_cls", functools.partial(answer, f"{module}.NoPasses"))
+    _wrap_classmethod(platform, "get_compile_backend", functools.partial(answer, COMPILER))
+    _wrap_classmethod(platform, "get_pass_manager_cls", functools.partial(answer, PASS_MANAGER))
     # It turns compiling off wherever it captures no ACL graph, which GE and eager graph modes do not.
     _wrap_classmethod(platform, "check_and_update_config", update_config)
 
@@ -91,10 +110,13 @@ def after_loading_a_model() -> None:
     load_model = BaseModelLoader.load_model
 
     def load_then_adopt(loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        from ascend_compile.integrations.vllm import config, towers
+        from ascend_compile.integrations.vllm import config
 
         model = load_model(loader, vllm_config, *args, **kwargs)
         if config.wants_ascend(vllm_config):
+            # Only now, since it insists on our version of torch.
+            from ascend_compile.integrations.vllm import towers
+
             towers.compile_towers(model, vllm_config)
             model.load_weights = _noting_a_reload(model.load_weights)
         return model

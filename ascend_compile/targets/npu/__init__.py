@@ -21,16 +21,22 @@ from ascend_compile.rewrite.nodes import arguments, fake
 from ascend_compile.runtime.lowering import Lowering
 from ascend_compile.runtime.target import Device, Target
 from ascend_compile.targets.npu import (  # noqa: F401 - they list the lowerings
+    activation,
     attention,
+    dense_write,
     derived,
     experts,
     flash,
+    host_lengths,
     latent,
     matmul,
+    mla_prolog,
+    norm,
     paged,
-    pointwise,
+    paged_write,
     quantized,
     query_and_key,
+    rotary,
     vendor,
 )
 from ascend_compile.targets.npu.device import NpuDevice, card_name, chip_of
@@ -105,7 +111,7 @@ class NpuTarget(Target):
 
     def needs_host(self, node: Node) -> bool:
         """Lengths that an operator takes as Python integers are frozen into a captured graph."""
-        if node.target is paged.by_host_lengths or OPS.get(node.target) in (
+        if node.target is host_lengths.by_host_lengths or OPS.get(node.target) in (
             ops.paged_attention,
             ops.paged_attention_kv_write,
         ):

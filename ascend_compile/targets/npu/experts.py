@@ -8,17 +8,18 @@ from torch import Tensor
 from ascend_compile import ops
 from ascend_compile.ops.activation import clamped_swiglu
 from ascend_compile.runtime.lowering import size_symbols
-from ascend_compile.targets.npu import pointwise, vendor
+from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.activation import activation_then_mul, swiglu
 from ascend_compile.targets.npu.derived import from_weights
 from ascend_compile.targets.npu.registry import HALVES, LARGE_CHIPS, lowering, need
 
 T, K, E, D, N = size_symbols("T K E D N")
 
 
-def _gated(projected: Tensor, activation: str, swiglu: Any = pointwise.swiglu) -> Tensor:
+def _gated(projected: Tensor, activation: str, silu_gate: Any = swiglu) -> Tensor:
     if activation == ops.CLAMPED_SWIGLU:
         return clamped_swiglu(projected.float()).to(projected.dtype)
-    return (swiglu if activation == "silu" else pointwise.activation_then_mul)(projected, None, activation)
+    return (silu_gate if activation == "silu" else activation_then_mul)(projected, None, activation)
 
 
 @from_weights
@@ -88,7 +89,7 @@ def gathered_experts(
         return torch.bmm(rows[:, None], weights.index_select(0, experts.flatten()).transpose(1, 2))[:, 0]
 
     rows = x[:, None].expand(*experts.shape, -1).flatten(0, 1)
-    hidden = _gated(through_experts(rows, gate_up), activation, pointwise.activation_then_mul)
+    hidden = _gated(through_experts(rows, gate_up), activation, activation_then_mul)
     return _weighted_sum(through_experts(hidden, down), shares)
 
 

@@ -1,4 +1,4 @@
-"""Lowerings of the paged cache's write, and of attention over it. All but the last route read no length on the host."""
+"""Lowerings of attention over a paged cache, best first."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,9 +11,26 @@ from torch import Tensor
 from ascend_compile import ops
 from ascend_compile.runtime.lowering import Lowering, size_symbols
 from ascend_compile.targets.npu import flash, vendor
-from ascend_compile.targets.npu.attention import CONTIGUOUS_CACHES, FIA_DOCS, compressed_causal_mask
+from ascend_compile.targets.npu.attention import FIA_DOCS, compressed_causal_mask
+from ascend_compile.targets.npu.by_token import (
+    attend_to_gathered,
+    gather_for_each_token,
+    hidden_keys,
+    table_by_token,
+    tokens_as_rows,
+    visible_length,
+)
+from ascend_compile.targets.npu.host_lengths import by_host_lengths
 from ascend_compile.targets.npu.inline import once_a_step
-from ascend_compile.targets.npu.registry import HALVES, LARGE_CHIPS, lowering, multiple_of, need, one_of
+from ascend_compile.targets.npu.registry import (
+    CONTIGUOUS_CACHES,
+    HALVES,
+    LARGE_CHIPS,
+    lowering,
+    multiple_of,
+    need,
+    one_of,
+)
 
 T, N, H, D, Dv, R, blocks, block, pages, softcap = size_symbols("T N H D Dv R blocks block pages softcap")
 
@@ -44,39 +61,6 @@ _ONE_QUERY_LIMITS = [
     pages * block <= 262144,
     T <= 65536,
 ]
-
-
-@lowering(
-    ops.kv_write,
-    chips=LARGE_CHIPS,
-    needs=[CONTIGUOUS_CACHES],
-    source="op-plugin docs, npu_scatter_pa_kv_cache. They forbid slot -1, but the kernel skips it",
-)
-def scatter_pa_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
-    # The default mode is for caches in the NZ format.
-    vendor.npu_scatter_pa_kv_cache(
-        key.contiguous(), value.contiguous(), key_cache, value_cache, slots.contiguous(), cache_mode="Norm"
-    )
-
-
-@once_a_step
-def _without_padding(slots: Tensor, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token: which token's values it writes, the [block, slot] it writes them to, and whether that is real.
-
-    A padding token repeats a real token's write.
-    """
-    sources = torch.where(slots >= 0, torch.arange(slots.shape[0], device=slots.device), slots.argmax())
-    chosen = slots.index_select(0, sources)
-    places = chosen.clamp(min=0)
-    return sources, torch.stack((places // block_size, places % block_size), dim=-1), (chosen >= 0)[:, None, None]
-
-
-@lowering(ops.kv_write, source="op-plugin docs, npu_scatter_nd_update_, which takes no index out of range")
-def scatter_nd_update(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
-    sources, places, real = _without_padding(slots, key_cache.shape[1])
-    for fresh, cache in ((key, key_cache), (value, value_cache)):
-        # In an idle step no token is real, and each writes back what the first slot holds.
-        vendor.npu_scatter_nd_update_(cache, places, torch.where(real, fresh.index_select(0, sources), cache[0, 0]))
 
 
 @once_a_step
@@ -134,40 +118,6 @@ def cann_flash_attn(*args: Any) -> Tensor:
     return _flash(flash.CANN_OPS, *args)
 
 
-@once_a_step
-def tokens_as_rows(lengths: Tensor, query_starts: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each token: its request, its position and its request's length. Padding sees one key of the last request.
-
-    Each token is then a batch entry with one query, which serves decode, drafts and mixed batches alike.
-    """
-    requests, token = lengths.shape[0], torch.arange(tokens, device=lengths.device)
-    ends = query_starts[1 : requests + 1].long()
-    request = (token[:, None] >= query_starts[None, :requests]).sum(-1).clamp(min=1) - 1
-    length = lengths.long().index_select(0, request).clamp(min=1)
-    position = torch.minimum(length + token - ends.index_select(0, request), length - 1).clamp(min=0)
-    return request, position, length
-
-
-@once_a_step
-def table_by_token(table: Tensor, request: Tensor) -> Tensor:
-    return table.int().index_select(0, request)
-
-
-@once_a_step
-def hidden_keys(position: Tensor, length: Tensor, count: int, causal: bool, window: int) -> Tensor:
-    """[token, 1, 1, key], true where the key is not seen."""
-    keys = torch.arange(count, device=position.device)[None]
-    hidden = keys > (position if causal else length - 1)[:, None]
-    if window:
-        hidden = hidden | ((keys - position[:, None]).abs() >= window)
-    return hidden[:, None, None]
-
-
-@once_a_step
-def visible_length(position: Tensor) -> Tensor:
-    return position + 1
-
-
 def _one_query_a_row(
     operator: Callable[..., Any], query: Tensor, caches: Sequence[Tensor], scale: float, **rest: Any
 ) -> Tensor:
@@ -206,68 +156,6 @@ def tensor_length_attention(query: Tensor, key_cache: Tensor, value_cache: Tenso
         block_table=table_by_token(table, request),
         atten_mask=mask,
     )
-
-
-def _host_lengths_result(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    block_table: Tensor | None,
-    host_lengths: Tensor,
-    host_query_starts: Tensor,
-    mask: Tensor | None,
-    sinks: Tensor | None,
-    scale: float,
-    causal: bool,
-    window: int,
-) -> Tensor:
-    return query.new_empty(query.shape)
-
-
-def _attend_by_host_lengths(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor | None, *rest: Any
-) -> Tensor:
-    host_lengths, host_query_starts, mask, sinks, scale, causal, window = rest
-    starts = host_query_starts.tolist()
-    requests = [
-        index for index, length in enumerate(host_lengths.tolist()) if length and starts[index + 1] > starts[index]
-    ]
-    if not requests:
-        return torch.zeros_like(query)
-    # Tokens of a padding request before the last real one would be taken for the next request's.
-    if sum(starts[index + 1] - starts[index] for index in requests) != (tokens := starts[requests[-1] + 1]):
-        raise ValueError("Attention by host lengths needs every padding token to follow the real ones")
-    ends = [starts[index + 1] for index in requests]
-    paging: dict[str, Any]
-    if table is None:
-        keys, paging = (key_cache[0, :tokens], value_cache[0, :tokens]), {"actual_seq_kvlen": ends}
-    else:
-        keys = key_cache.flatten(2), value_cache.flatten(2)
-        rows = table[: len(requests)] if requests[-1] == len(requests) - 1 else table[requests]
-        paging = {
-            "actual_seq_kvlen": host_lengths[requests].tolist(),
-            "block_table": rows,
-            "block_size": key_cache.shape[1],
-        }
-    band = {"pre_tokens": window - 1, "next_tokens": 0 if causal else window - 1} if window else {}
-    attended = vendor.npu_fused_infer_attention_score_v2(
-        query[:tokens],
-        *(each.contiguous() for each in keys),
-        num_query_heads=query.shape[1],
-        num_key_value_heads=key_cache.shape[2],
-        softmax_scale=scale,
-        input_layout="TND",
-        actual_seq_qlen=ends,
-        atten_mask=mask,
-        learnable_sink=sinks,
-        sparse_mode=4 if window else 3 if causal else 0,
-        **paging,
-        **band,
-    )[0]
-    return attended if tokens == len(query) else torch.cat((attended, torch.zeros_like(query[tokens:])))
-
-
-by_host_lengths = vendor.define("attention_by_host_lengths", _host_lengths_result, _attend_by_host_lengths)
 
 
 @once_a_step
@@ -357,36 +245,6 @@ def gathered_attention(
         hidden = _hidden_within_step(lengths, query_starts, query.shape[0], causal, window)
         keys, values = (cache.expand(query.shape[0], -1, -1, -1) for cache in (key_cache, value_cache))
     return attend_to_gathered(query, keys, values, hidden, scale, sinks, softcap)
-
-
-def gather_for_each_token(
-    query: Tensor, table: Tensor, lengths: Tensor, query_starts: Tensor, causal: bool, window: int, *caches: Tensor
-) -> list[Tensor]:
-    """Which keys are hidden, then what each cache holds of each token's request."""
-    request, position, length = tokens_as_rows(lengths, query_starts, query.shape[0])
-    ids, count = table_by_token(table, request).flatten(), table.shape[1] * caches[0].shape[1]
-    gathered = (cache.index_select(0, ids).reshape(query.shape[0], count, *cache.shape[2:]) for cache in caches)
-    return [hidden_keys(position, length, count, causal, window), *gathered]
-
-
-def attend_to_gathered(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    hidden: Tensor,
-    scale: float,
-    sinks: Tensor | None = None,
-    softcap: float = 0,
-) -> Tensor:
-    (tokens, heads, _), kv_heads = query.shape, keys.shape[2]
-    grouped = query.reshape(tokens, kv_heads, heads // kv_heads, -1)
-    scores = (grouped.float() @ keys.permute(0, 2, 3, 1).float()) * scale
-    scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(hidden, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat((scores, sinks.float().view(1, kv_heads, -1, 1).expand(tokens, -1, -1, -1)), dim=-1)
-    weights = scores.softmax(-1)[..., : hidden.shape[-1]].to(query.dtype)
-    # A weight of 0 does not silence a NaN in a slot that was never written.
-    return (weights @ values.transpose(1, 2).masked_fill(hidden.transpose(2, 3), 0)).reshape(tokens, heads, -1)
 
 
 lowering(ops.paged_attention, modes=["aclgraph"], last_resort=True, **_HOST_LENGTHS)(host_length_attention)

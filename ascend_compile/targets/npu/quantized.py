@@ -10,9 +10,10 @@ from ascend_compile import ops
 from ascend_compile.rewrite.sizes import is_one
 from ascend_compile.runtime.lowering import size_symbols
 from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.activation import SILU_GATE, gate_then_up
 from ascend_compile.targets.npu.derived import from_weights
 from ascend_compile.targets.npu.matmul import as_matrix, matmul
-from ascend_compile.targets.npu.pointwise import SILU_GATE, gamma, gate_then_up
+from ascend_compile.targets.npu.norm import gamma
 from ascend_compile.targets.npu.registry import HALVES, lowering, multiple_of, need
 
 rows, D, K, lowest, smallest_scale = size_symbols("rows D K lowest smallest_scale")

@@ -10,7 +10,7 @@ from sympy.logic.boolalg import Boolean
 
 from ascend_compile.ops import Call, Op
 from ascend_compile.options import CHIPS
-from ascend_compile.runtime.lowering import FLOATS, Lowering, describe
+from ascend_compile.runtime.lowering import FLOATS, Lowering
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,22 +43,6 @@ def lowering(
     return register
 
 
-def markdown_table() -> str:
-    """For docs/npu.md, which a test keeps equal to it."""
-    lines = ["| Op | Route | Chips | Graph modes | Limits | Source |", "| --- | --- | --- | --- | --- | --- |"]
-    for each in sorted(LOWERINGS, key=lambda each: each.op.name):
-        limits = [
-            *([f"the package `{each.package}`"] if each.package else []),
-            *(["float16 or bfloat16"] if each.dtypes == HALVES else []),
-            *(str(need.__doc__) for need in each.needs),
-            *(f"`{describe(limit)}`" for limit in each.limits),
-        ]
-        chips = "all" if each.chips == CHIPS else ", ".join(each.chips)
-        modes = "all" if each.modes == ALL_MODES else ", ".join(each.modes)
-        lines.append(f"| `{each.op.name}` | `{each.name}` | {chips} | {modes} | {'; '.join(limits)} | {each.source} |")
-    return "\n".join(lines)
-
-
 def one_of(size: sympy.Symbol, *values: int) -> Boolean:
     return sympy.Or(*(sympy.Eq(size, value) for value in values))
 
@@ -75,3 +59,11 @@ def need(description: str, holds: Callable[[Call], Any]) -> Callable[[Call], str
 
     complaint.__doc__ = description
     return complaint
+
+
+AT_MOST_8_DIMENSIONS = need("1 to 8 dimensions", lambda call: 1 <= call["x"].dim() <= 8)
+
+
+CONTIGUOUS_CACHES = need(
+    "contiguous caches", lambda call: call["key_cache"].is_contiguous() and call["value_cache"].is_contiguous()
+)

@@ -8,6 +8,8 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from ascend_compile.integrations.vllm import COMPILER, PASS_MANAGER
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -66,11 +68,11 @@ class CpuPlatform(Platform):
             cache.enable_prefix_caching, cache.mamba_block_size = False, model.max_model_len
         compilation = vllm_config.compilation_config
         # vLLM fills in our compiler where no backend is named. Its usual default stands.
-        if compilation.backend == config.COMPILER:
+        if compilation.backend == COMPILER:
             compilation.backend = "inductor"
         # Without vLLM's passes, nothing would lower its IR ops.
         compilation.ir_enable_torch_wrap = False
-        config.check_backend_name(vllm_config, any_unknown=True)
+        config.check_backend_name(vllm_config)
         if config.wants_ascend(vllm_config):
             config.apply_defaults(vllm_config)
             return
@@ -137,11 +139,11 @@ class CpuPlatform(Platform):
 
     @classmethod
     def get_compile_backend(cls) -> str:
-        return "ascend_compile.integrations.vllm.compiler.Compiler"
+        return COMPILER
 
     @classmethod
     def get_pass_manager_cls(cls) -> str:
-        return "ascend_compile.integrations.vllm.compiler.NoPasses"
+        return PASS_MANAGER
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:

@@ -1,4 +1,4 @@
-"""Lowerings of norms, activations and RoPE."""
+"""Lowerings of RoPE, alone and after a norm of each head."""
 
 import math
 from typing import Any
@@ -11,117 +11,11 @@ from ascend_compile.ops.rotary import neighbours_to_halves
 from ascend_compile.rewrite.sizes import inverse, is_one, memory_order
 from ascend_compile.runtime.lowering import size_symbols
 from ascend_compile.targets.npu import vendor
-from ascend_compile.targets.npu.derived import from_weights
 from ascend_compile.targets.npu.inline import once_a_step
+from ascend_compile.targets.npu.norm import rms_norm, rms_norm_in_one_dtype
 from ascend_compile.targets.npu.registry import LARGE_CHIPS, lowering, multiple_of, need
 
 rows, D, R = size_symbols("rows D R")
-
-_AT_MOST_8_DIMENSIONS = need("1 to 8 dimensions", lambda call: 1 <= call["x"].dim() <= 8)
-
-
-@lowering(ops.quick_gelu, needs=[_AT_MOST_8_DIMENSIONS], source="op-plugin docs, npu_fast_gelu")
-def fast_gelu(x: Tensor) -> Tensor:
-    return vendor.npu_fast_gelu(x)
-
-
-def gate_then_up(x: Tensor, up: Tensor | None) -> Tensor:
-    both = x.contiguous() if up is None else torch.cat((x, up), dim=-1)
-    return both.reshape(math.prod(x.shape[:-1]), both.shape[-1])
-
-
-SILU_GATE = need("a SiLU gate", lambda call: call["activation"] == "silu")
-_NOT_EMPTY = (rows > 0, D > 0)
-
-
-@lowering(
-    ops.gated_activation,
-    chips=LARGE_CHIPS,
-    needs=[SILU_GATE],
-    limits=_NOT_EMPTY,
-    source="op-plugin docs, npu_swiglu; on A3 and A5, vllm-ascend's use of it",
-)
-@lowering(
-    ops.gated_activation,
-    chips=["310P"],
-    needs=[SILU_GATE],
-    limits=(*_NOT_EMPTY, multiple_of(D, 32)),
-    source="vllm-ascend's use of npu_swiglu on 310P",
-)
-def swiglu(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    return vendor.npu_swiglu(gate_then_up(x, up), -1).view(*x.shape[:-1], -1)
-
-
-@lowering(
-    ops.gated_activation,
-    modes=("aclgraph", "eager"),
-    needs=[
-        need(
-            "a GELU gate from one projection", lambda call: call["activation"].startswith("gelu") and call["up"] is None
-        )
-    ],
-    limits=(D <= 1024, multiple_of(D, 32), rows <= 200_000),
-    source="op-plugin docs, npu_gelu_mul, which has no GE converter",
-)
-def gelu_mul(x: Tensor, up: None, activation: str) -> Tensor:
-    approximate = "tanh" if activation == "gelu_tanh" else "none"
-    return vendor.npu_gelu_mul(gate_then_up(x, up), approximate=approximate).view(*x.shape[:-1], -1)
-
-
-@lowering(ops.gated_activation, source="torch_npu's own implementations of ATen's activations")
-def activation_then_mul(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    half = x.shape[-1] // 2
-    gate, up = (x[..., :half], x[..., half:]) if up is None else (x, up)
-    return (vendor.npu_fast_gelu(gate) if activation == "quick_gelu" else ops.ACTIVATIONS[activation](gate)) * up
-
-
-@once_a_step
-def _ones(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.ones(width, dtype=dtype, device=device)
-
-
-@from_weights
-def _offset_gamma(weight: Tensor, offset: float, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype) + offset if offset else weight.to(dtype)
-
-
-def gamma(x: Tensor, weight: Tensor | None, offset: float, dtype: torch.dtype) -> Tensor:
-    if weight is None:
-        return _ones(x.shape[-1], dtype, x.device)
-    return _offset_gamma(weight, offset, dtype) if offset or weight.dtype != dtype else weight
-
-
-def _normed(x: Tensor, gains: Tensor, eps: float) -> Tensor:
-    return vendor.npu_rms_norm(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) if x.dim() < 2 else x, gains, eps)[
-        0
-    ].view(x.shape)
-
-
-@lowering(
-    ops.rms_norm,
-    chips=LARGE_CHIPS,
-    needs=[_AT_MOST_8_DIMENSIONS],
-    source="op-plugin docs, npu_rms_norm; on A5, vllm-ascend's use of it",
-)
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
-    # 1 + w would lose most of w's digits in 16 bits, and these chips take a float32 gamma.
-    exact = weight is None or (weight.dtype == x.dtype and not weight_offset)
-    return _normed(x, gamma(x, weight, weight_offset, x.dtype if exact else torch.float32), eps)
-
-
-@lowering(
-    ops.rms_norm, chips=["310P"], needs=[_AT_MOST_8_DIMENSIONS], limits=[D >= 16], source="op-plugin docs, npu_rms_norm"
-)
-def rms_norm_in_one_dtype(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
-    return _normed(x, gamma(x, weight, weight_offset, x.dtype), eps)
-
-
-@lowering(ops.add_rms_norm, needs=[_AT_MOST_8_DIMENSIONS], limits=_NOT_EMPTY, source="op-plugin docs, npu_add_rms_norm")
-def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
-) -> tuple[Tensor, Tensor]:
-    normed, _, total = vendor.npu_add_rms_norm(x, residual, gamma(x, weight, weight_offset, x.dtype), eps)
-    return normed, total
 
 
 @once_a_step
