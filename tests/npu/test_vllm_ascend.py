@@ -89,12 +89,12 @@ def test_ge_mode_compiles_although_no_acl_graph_is_captured(checkpoint):
 
 
 def test_an_untested_version_gets_a_warning_that_names_the_tested_one(checkpoint, monkeypatch):
-    from ascend_compile.integrations.vllm import config
+    from ascend_compile.integrations.vllm import config, versions
 
-    monkeypatch.setattr(config, "version", lambda package: "0.36.0" if package == "vllm-ascend" else "0.35.0")
+    monkeypatch.setattr(versions, "version", lambda package: "0.36.0" if package == "vllm-ascend" else "0.35.0")
     monkeypatch.setattr(config, "logger", logger := mock.Mock())
     configure(checkpoint)
-    assert logger.warning.call_args.args[1:] == ("vllm-ascend", "0.35.0rc1", "0.36.0")
+    assert "tested with vllm-ascend 0.35.0rc1, and this is 0.36.0" in logger.warning.call_args.args[0]
 
 
 @pytest.fixture(scope="module")
