@@ -28,7 +28,7 @@ test-full: test
 test-asan: .venv/.installed
 	CXX="$(CXX) -fsanitize=address" ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest tests/runtime/test_cpu_kernels.py tests/runtime/test_paged_attention.py $(ARGS)
+		$(BIN)/pytest tests/runtime/test_*_kernel*.py tests/runtime/test_paged_attention.py $(ARGS)
 
 check-arm: .venv/.installed
 	for source in $(filter-out ops/replay.cpp,$(wildcard ops/*.cpp)); do \

@@ -1,8 +1,5 @@
 """The native kernels against the references, over odd sizes, strides and thread counts."""
 
-import random
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -10,26 +7,9 @@ from ascend_compile import ops
 from ascend_compile.ops.paged import sample_step
 from ascend_compile.ops.quantized import random_int8
 from ascend_compile.runtime.verify import relative_error
-from ascend_compile.targets.cpu import build, graph
 from ascend_compile.targets.cpu.kernels import LOWERINGS
+from tests.runtime.support import Draw
 from tests.support import ALL_OPS, DTYPES
-
-_NAMES = list(build.INSTRUCTION_SETS)
-OTHER_SETS = {name: build.INSTRUCTION_SETS[name] for name in _NAMES[: _NAMES.index(build.instruction_set())]}
-OTHER_SETS["emulated avx512_bf16"] = [
-    *(f"-D__{feature}__" for feature in ("AVX2", "AVX512F", "AVX512BF16")),
-    f"-I{Path(__file__).parent / 'emulated_avx512'}",
-]
-
-
-@pytest.fixture(params=["native", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_SETS)])
-def _instruction_set(request, monkeypatch):
-    if request.param != "native":
-        module = build.load(OTHER_SETS[request.param])
-        monkeypatch.setattr(graph, "native", lambda: module)
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
 
 
 def check(op, args):
@@ -54,77 +34,82 @@ def test_each_op_passes_opcheck(op):
         assert set(torch.library.opcheck(overload, next(op.samples(torch.float32))).values()) == {"SUCCESS"}
 
 
-def random_calls(draw):
-    dtype = draw.choice(DTYPES)
-
-    def size(most, least=1):
-        return draw.randint(least, most)
-
-    def values(*shape):
-        """A view into a larger tensor of NaN, so that a read beyond it shows."""
-        whole = torch.full([length + 2 for length in shape], torch.nan, dtype=dtype)
-        return whole[(slice(1, -1),) * len(shape)].normal_() if draw.random() < 0.6 else torch.randn(shape, dtype=dtype)
-
-    rows, width = (size(3), size(19, least=0)), size(150)
-    x, columns = values(*rows, width), size(130)
-    yield ops.linear, (x, values(columns, width), draw.choice([None, values(columns)]))
+def products(draw):
+    size, values, dtype = draw.size, draw.values, draw.dtype
+    rows, width, columns = (size(3), size(19, least=0)), size(150), size(130)
+    x = values(*rows, width)
+    yield ops.linear, (x, values(columns, width), draw.maybe(columns))
+    yield ops.joint_linear, (x, values(columns, width), values(size(40), width), None, None, None, None, False)
+    matrices = values(rows[1] + 1, width, columns) if draw.random() < 0.5 else values(rows[1] + 1, columns, width).mT
+    yield ops.head_linear, (values(size(9), rows[1] + 1, width), matrices)
+    steps, weight = random_int8(*rows, width + 2)[..., 1:-1], random_int8(columns, width)
+    yield ops.int8_linear, (steps, torch.rand(*rows, 1) / 99, weight, torch.rand(columns) / 99, values(columns), dtype)
+    yield ops.adapter_linear, (values(rows[1], width), values(3, columns, width), torch.randint(-1, 3, rows[1:]))
     # Many rows take another kernel, which cuts long rows into parts.
     many, long = size(300, 60), size(700)
     yield ops.linear, (values(many, long), values(2 * columns, long), values(2 * columns))
     scales = torch.rand(many, 1) / 99, torch.rand(columns) / 99
     yield ops.int8_linear, (random_int8(many, long), scales[0], random_int8(columns, long), scales[1], None, dtype)
+
+
+def experts(draw):
+    tokens, count, width, inner = draw.choice([0, 1, draw.size(20), 150]), draw.size(5), draw.size(90), draw.size(70)
+    shares, chosen = torch.randn(tokens, count).softmax(-1).topk(draw.size(count))
+    weights = draw.values(count, 2 * inner, width).div_(8), draw.values(count, width, inner)
+    biases = draw.maybe(count, 2 * inner), draw.maybe(count, width)
+    yield ops.moe, (draw.values(tokens, width), *weights, chosen, shares, draw.choice(ops.GATES), *biases, None, None)
+
+
+def row_by_row(draw):
+    size, values = draw.size, draw.values
+    rows, width = (size(3), size(19, least=0)), size(150)
+    x, scheme = values(*rows, width), draw.choice([ops.PER_TOKEN, (torch.tensor([0.02]), -127, 0.0)])
     yield ops.quick_gelu, (values(*rows, size(600)).transpose(draw.choice([0, 2]), 1),)
     yield ops.gated_activation, (values(*rows, 2 * width), None, draw.choice(list(ops.ACTIVATIONS)))
     yield ops.rms_norm, (x, draw.choice([None, values(width), torch.randn(width)]), 1e-5, draw.choice([0.0, 1.0]))
     yield ops.add_rms_norm, (x, values(*rows, width), values(width), 1e-5, 0.0)
-    yield ops.joint_linear, (x, values(columns, width), values(size(40), width), None, None, None, None, False)
-    matrices = values(rows[1] + 1, width, columns) if draw.random() < 0.5 else values(rows[1] + 1, columns, width).mT
-    yield ops.head_linear, (values(size(9), rows[1] + 1, width), matrices)
-    scheme = draw.choice([ops.PER_TOKEN, (torch.tensor([0.02]), -127, 0.0)])
-    yield ops.norm_quant, (x, draw.choice([None, values(*rows, width)]), values(width), 1e-5, 0.0, *scheme)
+    yield ops.quantize, (x, *scheme)
+    yield ops.norm_quant, (x, draw.maybe(*rows, width), values(width), 1e-5, 0.0, *scheme)
     yield ops.activation_quant, (x, values(*rows, width), "silu", *scheme)
-    steps, weight = random_int8(*rows, width + 2)[..., 1:-1], random_int8(columns, width)
-    yield ops.int8_linear, (steps, torch.rand(*rows, 1) / 99, weight, torch.rand(columns) / 99, values(columns), dtype)
-    yield ops.adapter_linear, (values(rows[1], width), values(3, columns, width), torch.randint(-1, 3, rows[1:]))
     turned = 2 * size(width)
-    yield ops.rope, (values(*rows, 2 * width), values(rows[1], turned), values(rows[1], turned), size(2, 0))
+    rotation = values(*rows, 2 * width), values(rows[1], turned), values(rows[1], turned), size(2, 0)
+    yield ops.rope, rotation
+    yield ops.norm_rope, (*rotation, draw.maybe(2 * width), 1e-5, 0.0)
 
-    batch, kv_heads, group, tokens, length, depth = (
-        size(2),
-        size(3),
-        size(5),
-        size(40),
-        size(300),
-        size(draw.choice([80, 80, 300])),
-    )
-    query, keys = values(batch, kv_heads * group, tokens, depth), values(batch, kv_heads, length, depth)
-    mask = draw.choice([None, torch.rand(batch, 1, tokens, length) < 0.3, values(1, kv_heads * group, 1, length)])
-    causal = mask is None and draw.random() < 0.5
-    yield ops.attention, (query, keys, values(batch, kv_heads, length, size(70)), mask, 0.2, causal)
+
+def attentions(draw):
+    size, values = draw.size, draw.values
+    batch, kv_heads, tokens, length, turned = size(2), size(3), size(40, least=0), size(300), size(40)
+    heads, depth = kv_heads * size(5), size(draw.choice([80, 80, 300]))
+    query, keys = values(batch, heads, tokens, depth), values(batch, kv_heads, length, depth)
+    mask = draw.choice([None, torch.rand(batch, 1, tokens, length) < 0.3, values(1, heads, 1, length)])
+    rest, cached = (mask, 0.2, mask is None and draw.random() < 0.5), values(batch, kv_heads, length, size(70))
+    yield ops.attention, (query, keys, cached, *rest)
+    rotary = values(batch, heads, tokens, turned), values(batch, kv_heads, length, turned)
+    yield ops.latent_attention, (query, rotary[0], keys, rotary[1], *rest)
+    positions = torch.randperm(length)[:tokens]
+    new = [values(batch, kv_heads, len(positions), each.shape[-1]) for each in (keys, cached)]
+    yield ops.attention_kv_write, (query, *new, keys, cached, positions, *rest)
 
     requests = [(new := draw.choice([0, 1, 1, size(40)]), new and new + size(260, 0)) for _ in range(size(4))]
-    step = sample_step(
-        dtype, requests, padding=size(2, 0), heads=(kv_heads * group, kv_heads), head_size=depth, block_size=size(33)
-    )
-    variants = (
-        draw.choice([None, values(kv_heads * group)]),
-        0.2,
-        True,
-        draw.choice([0, size(100)]),
-        draw.choice([0.0, 1.5]),
-    )
-    yield ops.paged_attention_kv_write, (*step, *variants)
+    sizes = {"padding": size(2, 0), "heads": (heads, kv_heads), "head_size": depth, "block_size": size(33)}
+    step, window = sample_step(draw.dtype, requests, **sizes), draw.choice([0, size(100)])
+    yield ops.paged_attention_kv_write, (*step, draw.maybe(heads), 0.2, True, window, draw.choice([0.0, 1.5]))
+    query, latents = step[0], step[3]
+    parts = query, values(*query.shape[:-1], turned), latents, values(*latents.shape[:-1], turned)
+    yield ops.paged_latent_attention, (*parts, *step[6:], 0.2, True, window)
 
 
 @pytest.mark.usefixtures("_instruction_set")
 @pytest.mark.parametrize(
     "seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.sweep)], ids=["few", "many"]
 )
-def test_random_shapes_strides_and_thread_counts(seeds):
+@pytest.mark.parametrize("calls", [products, experts, row_by_row, attentions])
+def test_random_shapes_strides_and_thread_counts(calls, seeds):
     for seed in seeds:
         torch.manual_seed(seed)
         torch.set_num_threads(1 + seed % 4)
-        for op, args in random_calls(random.Random(seed)):
+        for op, args in calls(Draw(seed)):
             check(op, args)
 
 

@@ -5,6 +5,7 @@ import torch
 
 from ascend_compile import ops
 from ascend_compile.targets.cpu.graph import DEVICE
+from tests.runtime.support import dense_attention
 from tests.support import compiled, counting, poison, run
 
 BLOCK, SIZE = 4, 8
@@ -15,15 +16,6 @@ def step(query, key, value, keys, values, slots, table, lengths, starts, window,
     new_keys, new_values = ops.kv_write.functional(key, value, keys, values, slots)
     keys.copy_(new_keys), values.copy_(new_values)
     return ops.paged_attention.functional(query, keys, values, table, lengths, starts, None, 1.0, True, window, softcap)
-
-
-def dense(query, keys, values):
-    """Unpadded causal attention of one request's last tokens."""
-    mask = torch.ones(len(query), len(keys), dtype=torch.bool).tril(len(keys) - len(query))
-    heads_first = (each.transpose(0, 1) for each in (query, keys, values))
-    return torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, scale=1.0, enable_gqa=True).transpose(
-        0, 1
-    )
 
 
 class Cache:
@@ -74,7 +66,7 @@ def test_a_padded_prefill_writes_exactly_its_slots(count):
     cache = Cache(tokens=8 if count <= 8 else 9)
     slots = list(range(8, 8 + count))
     out, query, key, value = cache.run(slots, [[2, 3, 4]], [count], [count])
-    torch.testing.assert_close(out[:count], dense(query[:count], key[:count], value[:count]))
+    torch.testing.assert_close(out[:count], dense_attention(query[:count], key[:count], value[:count]))
     assert cache.written() == slots
 
 
@@ -96,7 +88,7 @@ def test_requests_of_length_zero_leave_finite_rows():
     _, _, key, value = cache.run(list(range(4, 10)), [[1, 2]], [6], [6])
     out, query, new_key, new_value = cache.run([10], [[1, 2], [], [], []], [7, 0, 0, 0], [1, 0, 0, 0])
     torch.testing.assert_close(
-        out[:1], dense(query[:1], torch.cat((key[:6], new_key[:1])), torch.cat((value[:6], new_value[:1])))
+        out[:1], dense_attention(query[:1], torch.cat((key[:6], new_key[:1])), torch.cat((value[:6], new_value[:1])))
     )
     assert not out[1:].any()
 
@@ -106,7 +98,9 @@ def test_fewer_requests_of_several_tokens_after_more():
     _, _, old_key, old_value = cache.run(list(range(4, 24)), [[block] for block in range(1, 6)], [4] * 5, [4] * 5)
     out, query, key, value = cache.run(list(range(24, 36)), [[1, 6], [2, 7], [3, 8]], [8] * 3, [4] * 3)
     for rows in (slice(0, 4), slice(4, 8), slice(8, 12)):
-        expected = dense(query[rows], torch.cat((old_key[rows], key[rows])), torch.cat((old_value[rows], value[rows])))
+        expected = dense_attention(
+            query[rows], torch.cat((old_key[rows], key[rows])), torch.cat((old_value[rows], value[rows]))
+        )
         torch.testing.assert_close(out[rows], expected)
 
 
@@ -126,7 +120,7 @@ def test_a_smaller_step_and_an_idle_one_leave_earlier_slots_alone():
 def test_unwritten_slots_and_block_zero_are_never_read():
     cache = Cache(tokens=5)
     out, query, key, value = cache.run([8, 9, 10, 11, 12], [[2, 3, 0, 0]], [5], [5])
-    torch.testing.assert_close(out, dense(query, key, value))
+    torch.testing.assert_close(out, dense_attention(query, key, value))
 
 
 def test_a_window_of_four_averages_four_positions():

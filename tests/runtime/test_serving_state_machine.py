@@ -8,6 +8,7 @@ import torch
 
 from ascend_compile import ops
 from ascend_compile.targets.cpu.graph import DEVICE
+from tests.runtime.support import dense_attention
 from tests.support import compiled, counting, poison
 
 BLOCK, BLOCKS, PAGES, REQUESTS, SIZE = 4, 24, 10, 4, 8
@@ -101,20 +102,13 @@ class Server:
             )
             for layer, (_, window) in enumerate(LAYERS):
                 assert torch.allclose(
-                    outputs[layer][rows], dense(queries[layer][rows], *history[:, layer], window), atol=1e-5
+                    outputs[layer][rows],
+                    dense_attention(queries[layer][rows], *history[:, layer], 0.5, window),
+                    atol=1e-5,
                 )
             request.history = history[:, :, : len(request) + kept]
             self.events |= {"rejected"} if kept < new else set()
         self.events |= set() if batch else {"idle"}
-
-
-def dense(query, keys, values, window):
-    distance = torch.arange(len(keys) - len(query), len(keys))[:, None] - torch.arange(len(keys))
-    seen = (distance >= 0) & (distance < (window or len(keys)))
-    heads_first = (each.transpose(0, 1) for each in (query, keys, values))
-    return torch.nn.functional.scaled_dot_product_attention(*heads_first, seen, scale=0.5, enable_gqa=True).transpose(
-        0, 1
-    )
 
 
 @pytest.mark.slow

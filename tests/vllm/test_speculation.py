@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from tests.models import tiny
-from tests.vllm.engines import assert_replays_and_matches, engine, logprobs, metric, report, saved, workload
+from tests.vllm.engines import assert_replays_and_matches, engine, logprobs, metric, report, saved, serve, workload
 
 DRAFTS = 3
 # Prompts no longer than a step of drafts, which must not be taken for one.
@@ -106,6 +106,16 @@ def test_drafts_are_accepted_and_rejected_and_the_tokens_stay_the_greedy_ones(pr
         assert list(completion.token_ids) == logprobs(model, prompt, completion).argmax(-1).tolist()
     if prepare is not ngram:
         assert graphs == 2 and counts["replays"] > 2 * steps, "the draft model's steps are replayed too"
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("prepare", [ngram, eagle, deepseek_mtp, qwen3_next_mtp])
+def test_the_same_engine_without_speculation_gives_the_same_tokens(prepare, tmp_path):
+    def tokens(drafting):
+        with engine(tmp_path, speculative_config=drafting) as llm:
+            return [list(completion.token_ids) for _, completion in serve(llm, SHORT_PROMPTS + workload(256, 3))]
+
+    assert tokens({**prepare(tmp_path)[1], "num_speculative_tokens": DRAFTS}) == tokens(None)
 
 
 def test_padding_never_touches_a_recurrent_state(tmp_path):
