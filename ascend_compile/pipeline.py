@@ -28,6 +28,7 @@ from ascend_compile.errors import FallbackError
 from ascend_compile.layer_watcher import LayerWatcher
 from ascend_compile.lowered import Lowered
 from ascend_compile.ops import OPS, Call
+from ascend_compile.passes import integers
 from ascend_compile.passes.counters import batch_counters
 from ascend_compile.passes.in_place import write_in_place
 from ascend_compile.passes.layout import ignores_layout
@@ -150,6 +151,8 @@ class Compilation:
         target.lower(context, report)
         if self.options.graph_mode != "ge":
             batch_counters(context)
+        if self._capture:
+            integers.read_from_tensors(context)
         materialise(graph)
         if not target.guarded and context.sizes.varying() < varying:
             raise AssertionError("A pass has fixed a size that its caller lets vary, and no guard would notice")
@@ -160,6 +163,7 @@ class Compilation:
         report.aten_ops.update(str(node.target) for node in graph.nodes if is_aten(node) and launches_kernel(node))
         outside = target.outside_graph if self.options.graph_mode == "aclgraph" else ()
         hoisted = [node for node in graph.nodes if node.target in outside and can_hoist(node, written)]
+        hoisted += integers.computed_on_the_host(graph) if self._capture else []
         report.graph_inputs += [node.name for node in (*derived, *hoisted)]
         prologue = hoist(graph, [*derived, *hoisted])
         module.recompile()

@@ -10,7 +10,7 @@ from ascend_compile._torch import HigherOrderOperator, OpOverload, auto_function
 from ascend_compile.ops import OPS
 from ascend_compile.report import Report
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import example, fake, is_aten, packet
+from ascend_compile.rewrite.nodes import example, fake, is_aten, is_tensor, packet
 from ascend_compile.runtime.replay import Inputs
 from ascend_compile.runtime.target import Target
 
@@ -83,7 +83,9 @@ def _obstacle(node: Node, op: object, context: Context, target: Target) -> str |
 
 def input_roles(graph: Graph, fixed: set[int], prepared: int) -> Inputs:
     """The last `prepared` inputs come from the prologue, and may have any shape."""
-    values = fake(graph.find_nodes(op="placeholder"))
+    placeholders, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    values = fake(placeholders)
+    numbers = {node: index for index, node in enumerate(placeholders) if not is_tensor(node)}
     tensors = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
     if any(packet(node) in _ADDRESS_STORAGE for node in graph.nodes):
         fixed = set(tensors)
@@ -93,7 +95,8 @@ def input_roles(graph: Graph, fixed: set[int], prepared: int) -> Inputs:
         return index >= len(values) - prepared or not all(isinstance(size, int) for size in geometry)
 
     return Inputs(
-        scalars=tuple(index for index, value in enumerate(values) if not isinstance(value, Tensor)),
+        scalars=tuple(index for node, index in numbers.items() if set(node.users) - {output}),
+        returned={place: numbers[each] for place, each in enumerate(tree_leaves(output.args)) if each in numbers},
         fixed=tuple(index for index in tensors if index in fixed),
         movable=tuple(index for index in tensors if index not in fixed),
         resizable=tuple(filter(varies, tensors)),

@@ -73,6 +73,17 @@ def test_model_families_fuse_and_replay(family, settings, fusions):
     assert (report["fused"], report["refused"], report["fallbacks"]) == (fusions, [], [])
 
 
+@pytest.mark.slow
+def test_a_sliding_window_cache_replays_though_it_counts_in_python():
+    model = tiny("gemma3_text", sliding_window=10, layer_types=["sliding_attention", "full_attention"])
+    tokens = torch.randint(3, 256, (2, 16))
+    with counting() as counts:
+        actual = decode(compiled(model, strict=True), model, tokens)
+    # One graph for the first position, then one for each side of the window's end.
+    assert (counts["compiles"], counts["replays"]) == (3, 7)
+    torch.testing.assert_close(actual, decode(model, model, tokens), rtol=1e-4, atol=1e-4)
+
+
 def test_a_clip_vision_tower_fuses_its_quick_gelu():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     tower = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**sizes, image_size=16, patch_size=4)).eval()

@@ -131,6 +131,32 @@ def test_numbers_given_as_arguments_are_never_frozen():
     assert counts["replays"] > 0
 
 
+@pytest.mark.parametrize(
+    ("model", "replays"),
+    [
+        (lambda x, at: (x * 2, at + 1, at), True),
+        (lambda x, at: x[torch.arange(2) + at] * (torch.arange(4) <= at - 2), True),
+        (lambda x, at: x[torch.arange(at, at + 6, 2) % 9] + torch.arange(-at, 4 - at), True),
+        (lambda x, at: x[torch.tensor([at])] + torch.full((1, 4), 3 * at), True),
+        (lambda x, at: x.int().sum(dtype=torch.int32) + at, False),
+        (lambda x, at: (x[:at] + torch.arange(at)[:, None].add(at), at + 1), False),
+        (lambda x, at: x[at] + torch.tensor(at), False),
+        (lambda x, at: (x.roll(at + 1, 0) + torch.tensor(at + 1), at + 1), False),
+    ],
+    ids=["counted", "mask", "range", "filled", "promoted", "size", "offset", "frozen too"],
+)
+def test_a_position_that_is_only_a_value_needs_no_graph_of_its_own(model, replays, tmp_path):
+    x = torch.randn(16, 4)
+    for _ in ("compiled", "from the cache"):
+        torch.compiler.reset()
+        function = compiled(model, cache_dir=tmp_path)
+        function(x, 2), function(x, 3), function(x, 4)
+        with counting() as counts:
+            for at in range(5, 12):
+                torch.testing.assert_close(function(x, at), model(x, at), rtol=0, atol=0)
+        assert counts["replays"] == (7 if replays else 0)
+
+
 def test_random_numbers_are_eager_s_on_every_call():
     def model(x):
         return nn.functional.dropout(x, 0.5) + torch.rand_like(x) - torch.rand_like(x) + torch.randn(4)

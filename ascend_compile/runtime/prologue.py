@@ -24,7 +24,7 @@ def can_hoist(node: Node, written: Collection[Node]) -> bool:
 
 
 def hoist(graph: Graph, nodes: Sequence[Node]) -> GraphModule | None:
-    """The prologue: a module of the graph's present inputs that returns an (op, arguments) for each node."""
+    """The prologue, a module of the graph's inputs. It returns each op as (op, arguments), and computes the rest."""
     if not nodes:
         return None
     prologue = Graph()
@@ -36,7 +36,8 @@ def hoist(graph: Graph, nodes: Sequence[Node]) -> GraphModule | None:
             copies[node] = prologue.node_copy(node, copy)
         return copies[node]
 
-    prologue.output([map_arg(cast(Any, (node.target, node.args)), copy) for node in nodes])
+    results = [(node.target, node.args) if isinstance(node.target, OpOverload) else node for node in nodes]
+    prologue.output(map_arg(cast(Any, results), copy))
     for node in nodes:
         with graph.inserting_after(last_input):
             last_input = graph.placeholder(f"{node.name}_input")
@@ -46,4 +47,7 @@ def hoist(graph: Graph, nodes: Sequence[Node]) -> GraphModule | None:
 
 
 def with_prologue(run: Callable[..., Any], prologue: GraphModule, prepare: Prepare) -> Callable[..., Any]:
-    return lambda *args: run(*args, *(prepare(*call) for call in prologue.forward(*args)))
+    def run_after_prologue(*args: Any) -> Any:
+        return run(*args, *(prepare(*each) if isinstance(each, tuple) else each for each in prologue.forward(*args)))
+
+    return run_after_prologue

@@ -5,7 +5,7 @@ A graph has fixed addresses and frozen scalars. So an input is either part of th
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,9 @@ class Inputs:
     """The roles of a function's arguments, by position."""
 
     scalars: tuple[int, ...]
+    """Numbers that a graph freezes."""
+    returned: Mapping[int, int]
+    """For each output that is one of the numbers given, that number's position."""
     fixed: tuple[int, ...]
     """Tensors that a graph must use where they lie."""
     movable: tuple[int, ...]
@@ -52,6 +55,14 @@ class _InputView:
         if base.dtype == self.dtype:
             return base.as_strided(self.shape, self.strides, offset)
         return base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage(), offset, self.shape, self.strides)
+
+
+@dataclass(frozen=True)
+class _InputNumber:
+    index: int
+
+    def of(self, args: Sequence[Any]) -> Any:
+        return args[self.index]
 
 
 @dataclass
@@ -129,7 +140,11 @@ class Replayer:
         borrowed = [args[index] for index in (*self._inputs.fixed, *self._resting)]
         capture = self._device.capture(lambda: self._function(*graph_args), borrowed)
         owners = {storage_id(arg): index for index, arg in enumerate(graph_args) if isinstance(arg, Tensor)}
-        views = [_as_input_view(result, owners, graph_args) for result in capture.results]
+        returned = self._inputs.returned
+        views = [
+            _InputNumber(returned[place]) if place in returned else _as_input_view(result, owners, graph_args)
+            for place, result in enumerate(capture.results)
+        ]
         if capture.graph is None:
             self._failed = True
             self._on_failure(capture.failure)
@@ -178,7 +193,7 @@ def _are_plain(outputs: Sequence[Any]) -> bool:
 
 def _own_copy(output: Any, args: Sequence[Any], copies: dict[int, torch.UntypedStorage]) -> Any:
     """A result that no later replay overwrites. Outputs that share memory still do."""
-    if isinstance(output, _InputView):
+    if isinstance(output, _InputView | _InputNumber):
         return output.of(args)
     if not isinstance(output, Tensor):
         return output

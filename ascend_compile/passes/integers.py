@@ -1,0 +1,67 @@
+"""Keep integer arguments that are only values, such as a position, out of what a captured graph freezes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from ascend_compile._torch import tree_leaves
+from ascend_compile.rewrite.emit import Context, Emit
+from ascend_compile.rewrite.nodes import arguments, calls, fake, is_tensor, packet, tensor
+
+aten = torch.ops.aten
+
+_ARITHMETIC = (aten.add, aten.sub, aten.mul, aten.remainder, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+
+
+def integer(value: int, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.int64, device=device)
+
+
+def read_from_tensors(context: Context) -> None:
+    """Of a lowered graph. Only int64 arithmetic is changed, where a tensor and a number promote alike."""
+    if not (is_value := _value_test(context.graph)):
+        return
+    for node in list(context.graph.nodes):
+        args, emit = arguments(node), Emit(context, node)
+        if packet(node) in _ARITHMETIC and _is_int64(args[0]) and is_value(args[1]):
+            node.target = packet(node).Tensor
+            node.update_arg(1, emit(integer, args[1], tensor(node).device))
+        elif calls(node, aten.scalar_tensor.default, aten.full.default, aten.arange.start, aten.arange.start_step):
+            value = args[packet(node) is aten.full]
+            if _is_int64(node) and is_value(value) and (offsets := _offsets(emit, node)):
+                emit.replace(node, emit(aten.add.Tensor, offsets, emit(integer, value, tensor(node).device)))
+                emit.commit()
+
+
+def computed_on_the_host(graph: Graph) -> list[Node]:
+    """Once sizes are nodes again: the tensors made of such integers, and the results that are sums of them."""
+    is_value = _value_test(graph)
+    results = [node for node in graph.output_node().all_input_nodes if node.op == "call_function"]
+    numbers = [node for node in results if is_value and is_value(fake(node))]
+    return [*graph.find_nodes(op="call_function", target=integer), *numbers]
+
+
+def _value_test(graph: Graph) -> Callable[[Any], bool] | None:
+    """Tells whether a number is made only of arguments on which no shape, stride or offset depends."""
+    symbols = set(free_symbols([each for each in fake(graph.find_nodes(op="placeholder")) if isinstance(each, SymInt)]))
+    for each in tree_leaves(fake(list(graph.nodes))) if symbols else ():
+        symbols -= set(free_symbols(each)) if isinstance(each, Tensor) else set()
+    return (lambda value: isinstance(value, SymInt) and set(free_symbols(value)) <= symbols) if symbols else None
+
+
+def _is_int64(node: Any) -> bool:
+    return is_tensor(node) and tensor(node).dtype == torch.int64
+
+
+def _offsets(emit: Emit, node: Node) -> Node | None:
+    """What the factory would make if its value, or its start, were 0."""
+    result = tensor(node)
+    like = {"dtype": torch.int64, "device": result.device}
+    if packet(node) is not aten.arange:
+        return emit(aten.zeros.default, list(result.shape), **like)
+    step = arguments(node)[2] if node.target is aten.arange.start_step else 1
+    return emit(aten.arange.start_step, 0, result.shape[0] * step, step, **like) if isinstance(step, int) else None
