@@ -185,16 +185,16 @@ class Worker {
     return a_.mask.at(item.sequence->batch, query_of(item, row), head_of(item, row));
   }
 
-  static ASCEND_INLINE void prefetch(const T* row, int64_t width) {
+  static ASCEND_INLINE void prefetch_row(const T* row, int64_t width) {
     for (size_t byte = 0; byte < width * sizeof(T); byte += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(row) + byte, 0, kFirstLevel);
+      prefetch(reinterpret_cast<const char*>(row) + byte);
   }
 
   // Memory is quickest when it is asked for keys and values together, and at an even pace.
   ASCEND_INLINE void prefetch_more(int64_t count) {
     const int64_t end = std::min(coming_->count, prefetched_ + count);
     for (int64_t key = prefetched_; key < end; ++key)
-      prefetch(coming_->keys[key], depth_), prefetch(coming_->values[key], width_);
+      prefetch_row(coming_->keys[key], depth_), prefetch_row(coming_->values[key], width_);
     prefetched_ = end;
   }
 
@@ -261,7 +261,7 @@ class Worker {
   __attribute__((noinline)) void score(const Vec* queries) {
     for (int64_t key = 0; key < tile_->count; key += tile_columns(kRows)) {
       prefetch_more(2);
-      dot_tile<T, kRows, kNowhere>(queries, tile_->keys + key, depth_, scores_[0] + key, kScoreStride, 0);
+      dot_tile<T, kRows, false>(queries, tile_->keys + key, depth_, scores_[0] + key, kScoreStride, 0);
     }
   }
 
@@ -269,7 +269,7 @@ class Worker {
   void add_rotary_scores(const Vec* tile) {
     float products[kRows][4];
     for (int64_t key = 0; key < tile_->count; key += tile_columns(kRows)) {
-      dot_tile<T, kRows, kNowhere>(tile, tile_->rotary_keys + key, rotary_depth_, products[0], 4, 0);
+      dot_tile<T, kRows, false>(tile, tile_->rotary_keys + key, rotary_depth_, products[0], 4, 0);
       for (int row = 0; row < kRows; ++row) {
         for (int column = 0; column < tile_columns(kRows); ++column)
           scores_[row][key + column] += products[row][column];

@@ -85,12 +85,9 @@ void pack_row(const T* row, int64_t depth, int64_t index, Vec* packed) {
     read_step(row, depth, k, target, kTileRows);
 }
 
-// Into which cache, as __builtin_prefetch numbers them.
-enum Prefetch { kNowhere, kSecondLevel = 2, kFirstLevel = 3 };
-
 // out[row * out_stride + column] = tile[row] . columns[column]. Writes four floats to each row.
 // Meanwhile prefetches what lies `ahead` bytes after each column.
-template <typename T, int kRows, Prefetch kPrefetch>
+template <typename T, int kRows, bool kPrefetch>
 ASCEND_INLINE void dot_tile(const Vec* tile, const T* const* columns, int64_t depth, float* out,
                             int64_t out_stride, int64_t ahead) {
   using S = Step<T>;
@@ -126,10 +123,9 @@ ASCEND_INLINE void dot_tile(const Vec* tile, const T* const* columns, int64_t de
   std::copy_n(columns, kColumns, sources);
   int64_t k = 0;
   for (; k + S::kValues <= depth; k += S::kValues) {
-    if constexpr (kPrefetch != kNowhere) {
+    if constexpr (kPrefetch) {
 #pragma GCC unroll 4
-      for (const T* source : sources)
-        __builtin_prefetch(reinterpret_cast<const char*>(source + k) + ahead, 0, kPrefetch);
+      for (const T* source : sources) prefetch(reinterpret_cast<const char*>(source + k) + ahead);
     }
     step(sources, k);
   }

@@ -21,7 +21,7 @@ void combine_rows(const Linear& head, int64_t top) {
     Vec sums[kRows][kVectors] = {};
     for (int64_t k = 0; k < depth; ++k) {
       const T* source = reinterpret_cast<const T*>(matrix.at(k)) + first;
-      __builtin_prefetch(source + 128 / sizeof(T), 0, 2);
+      prefetch(source + 128 / sizeof(T));
 #pragma GCC unroll 4
       for (int part = 0; part < kVectors; ++part) {
         const Vec values = load(source + part * kLanes);

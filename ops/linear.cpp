@@ -9,7 +9,7 @@ namespace {
 // Packed rows of x stay in the last-level cache, and a block of the weight in the core's own.
 constexpr int64_t kPackedBytes = 2 << 20, kBlockBytesPerPass = (3 << 9) * kWideRows, kBlockBytes = 96 << 10;
 
-constexpr int64_t kStreamedRows = 2048, kStreamAheadBytes = 1024;
+constexpr int64_t kStreamedRows = 2048, kStreamAheadBytes = 2048;
 // With fewer rows, tiles are as quick as panels, and pad less.
 constexpr int64_t kFewestPanelRows = 4 * kLanes, kPanelBlock = 96, kMostRows = 256;
 static_assert(kPanelBlock % kPanelColumns == 0 && kPanelBlock % kLanes == 0);
@@ -30,10 +30,9 @@ __attribute__((noinline)) void multiply_block(const Vec* tile, const Tensor& wei
     }
     if (pass-- == 0) {
       pass = passes - 1;
-      dot_tile<T, kRows, kSecondLevel>(tile, columns, depth, sums, sums_stride,
-                                       (block.end - block.begin) * stride);
+      dot_tile<T, kRows, true>(tile, columns, depth, sums, sums_stride, (block.end - block.begin) * stride);
     } else {
-      dot_tile<T, kRows, kNowhere>(tile, columns, depth, sums, sums_stride, 0);
+      dot_tile<T, kRows, false>(tile, columns, depth, sums, sums_stride, 0);
     }
   }
 }
@@ -55,7 +54,7 @@ __attribute__((noinline)) void multiply_streams(const Vec* tile, const Tensor& w
       columns[column] = reinterpret_cast<const T*>(base + indices[column] * stride);
     }
     float products[kRows][4];
-    dot_tile<T, kRows, kFirstLevel>(tile, columns, depth, products[0], 4, kStreamAheadBytes);
+    dot_tile<T, kRows, true>(tile, columns, depth, products[0], 4, kStreamAheadBytes);
     for (int row = 0; row < kRows; ++row) {
       for (int column = 0; column < kColumns; ++column)
         sums[row * sums_stride + indices[column]] = products[row][column];

@@ -67,7 +67,7 @@ class PanelColumns {
     for (int64_t vector = 0; vector < vectors_; ++vector) {
       if (coming && vector % (64 * kVectors / (kValues * sizeof(T))) == 0) {
         for (int column = 0; column < kPanelColumns; ++column)
-          __builtin_prefetch(coming[column] + vector * kValues / kVectors, 0, kSecondLevel);
+          prefetch(coming[column] + vector * kValues / kVectors);
       }
 #pragma GCC unroll 2
       for (int lane = 0; lane < kLanes; ++lane, ++panels, cell += 4) {

@@ -95,6 +95,9 @@ ASCEND_INLINE void store(Half* target, Vec values) {
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = values[lane];
 }
 
+// Into the second-level cache, which can wait for more lines at once than the first.
+ASCEND_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairDot = true;
 // Adds to each lane the dot product of that lane's two bfloat16 pairs.
