@@ -58,27 +58,27 @@ ASCEND_KERNEL(activation) {
   return [=](Team& team) {
     static thread_local Scratch scratch;
     const int64_t width = x.width(), chunks = ceil_div(width, kChunk);
-    const auto each_chunk = [&](Range items, auto&& body) {
-      for (int64_t item = items.begin; item < items.end; ++item) {
-        const int64_t first = item % chunks * kChunk;
-        body(item / chunks, first, std::min(kChunk, width - first));
-      }
-    };
     if (!output.quantizes()) {
       alignas(64) float values[kChunk];
-      return each_chunk(team.share(x.rows() * chunks), [&](int64_t row, int64_t first, int64_t count) {
+      const Range items = team.share(x.rows() * chunks);
+      for (int64_t item = items.begin; item < items.end; ++item) {
+        const int64_t row = item / chunks, first = item % chunks * kChunk,
+                      count = std::min(kChunk, width - first);
         activate_part(activation, x, up, row, first, count, values);
         narrow(values, count, out.dtype, out.row(row) + first * size_of(out.dtype));
-      });
+      }
+      return;
     }
-    // A row's scale needs all of the row.
+    // A row's scale needs all of the row, so only a single long row is worth splitting.
+    const bool splits = x.rows() == 1 && row_grain(width / team.size) == 1;
+    const Range rows = splits ? Range{0, 1} : team.share(x.rows());
+    const Range columns = splits ? team.share(width, kChunk) : Range{0, width};
     float* values = scratch.get<float>(chunks * kChunk);
-    const Range rows = team.share(x.rows());
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      each_chunk({0, chunks}, [&](int64_t, int64_t first, int64_t count) {
-        activate_part(activation, x, up, row, first, count, values + first);
-      });
-      output.write(row, values, x.dtype);
+      for (int64_t first = columns.begin; first < columns.end; first += kChunk)
+        activate_part(activation, x, up, row, first, std::min(kChunk, width - first),
+                      values + first - columns.begin);
+      output.write(row, columns, values, x.dtype, splits ? team : team.alone());
     }
   };
 }

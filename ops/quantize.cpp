@@ -16,6 +16,14 @@ float largest_magnitude(const float* values, int64_t width) {
   return read_as<float>(&bits);
 }
 
+float largest_in_team(float own, Team& team) {
+  if (team.size == 1) return own;
+  float* all = team.shared_floats(team.size * kLanes);
+  store(all + team.rank * kLanes, splat(own));
+  team.barrier();
+  return largest_magnitude(all, team.size * kLanes);
+}
+
 }  // namespace
 
 RowOutput RowOutput::of(const Arguments& arguments, const Tensor& like) {
@@ -32,18 +40,20 @@ RowOutput RowOutput::of(const Arguments& arguments, const Tensor& like) {
   return output;
 }
 
-void RowOutput::write(int64_t row, float* values, DType dtype) const {
-  const int64_t width = out.width();
-  if (!quantizes()) return narrow(values, width, out.dtype, out.row(row));
+void RowOutput::write(int64_t row, Range columns, float* values, DType dtype, Team team) const {
+  const int64_t width = columns.end - columns.begin;
+  char* const first = out.row(row) + columns.begin * size_of(out.dtype);
+  if (!quantizes()) return narrow(values, width, out.dtype, first);
   std::fill(values + width, values + round_up(width, kLanes), 0.f);
   with_float_type(dtype, [&](auto type) {
     decltype(type) rounded[kLanes];
     for (int64_t i = 0; i < width; i += kLanes)
       store(rounded, load(values + i)), store(values + i, load(rounded));
   });
-  const float scale = given_scale ? read_float(given_scale.dtype, given_scale.data)
-                                  : std::max(largest_magnitude(values, width) / 127, smallest_scale);
-  if (!given_scale) narrow(&scale, 1, row_scales.dtype, row_scales.row(row));
+  const float scale =
+      given_scale ? read_float(given_scale.dtype, given_scale.data)
+                  : std::max(largest_in_team(largest_magnitude(values, width), team) / 127, smallest_scale);
+  if (!given_scale && team.rank == 0) narrow(&scale, 1, row_scales.dtype, row_scales.row(row));
   constexpr float kRounder = 0x1.8p23f;
   for (int64_t i = 0; i < width; i += kLanes) {
     Vec steps = load(values + i) / scale;
@@ -51,7 +61,7 @@ void RowOutput::write(int64_t row, float* values, DType dtype) const {
     // The sum's lowest byte is the nearest integer.
     store(values + i, (steps == steps ? steps : Vec{}) + kRounder);
   }
-  int8_t* __restrict target = reinterpret_cast<int8_t*>(out.row(row));
+  int8_t* __restrict target = reinterpret_cast<int8_t*>(first);
   for (int64_t i = 0; i < width; ++i) target[i] = static_cast<int8_t>(read_as<uint32_t>(values + i));
 }
 
@@ -65,7 +75,7 @@ ASCEND_KERNEL(quantize) {
     const Range rows = team.share(x.rows(), row_grain(x.width()));
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       widen(x.dtype, x.row(row), x.width(), values);
-      output.write(row, values, DType::kFloat);
+      output.write(row, {0, x.width()}, values, DType::kFloat, team.alone());
     }
   };
 }

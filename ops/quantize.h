@@ -12,9 +12,9 @@ struct RowOutput {
   // The output is the first tensor. An int8 one brings the last two tensors and scalars with it.
   static RowOutput of(const Arguments& arguments, const Tensor& like);
   bool quantizes() const { return out.dtype == DType::kInt8; }
-  // `values` is padded to whole vectors, and is overwritten. They are rounded to `dtype` before they are
-  // quantised, so that fusing changes no result.
-  void write(int64_t row, float* values, DType dtype) const;
+  // Each thread of the team brings some of the row's columns. `values` is padded to whole vectors, and is
+  // overwritten. They are rounded to `dtype` before they are quantised, so that fusing changes no result.
+  void write(int64_t row, Range columns, float* values, DType dtype, Team team) const;
 };
 
 }  // namespace ascend

@@ -34,7 +34,7 @@ ASCEND_KERNEL(rms_norm) {
         narrow(values, width, total.dtype, total.row(row));
       }
       normalise(values, gains, width, eps);
-      output.write(row, values, x.dtype);
+      output.write(row, {0, x.width()}, values, x.dtype, team.alone());
     }
   };
 }
