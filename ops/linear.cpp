@@ -197,8 +197,8 @@ void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& 
     for (int64_t top = rows.begin; top < rows.end; top += batch) {
       Rows part(linear, chosen, {top, std::min(top + batch, rows.end)});
       const bool in_panels = part.count >= kFewestPanelRows && linear.x.width() > 0;
-      (in_panels ? multiply_panels<decltype(type)> : multiply_tiles<decltype(type)>)(part, linear.weight,
-                                                                                     columns);
+      (in_panels ? multiply_panels<InPanels<decltype(type)>>
+                 : multiply_tiles<decltype(type)>)(part, linear.weight, columns);
     }
   };
   linear.x.dtype == DType::kInt8 ? multiply_as(int8_t()) : with_float_type(linear.x.dtype, multiply_as);

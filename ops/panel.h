@@ -8,6 +8,28 @@ namespace ascend {
 
 constexpr int kPanelColumns = kRegisters == 32 ? 12 : 6;
 
+// An int8 that is multiplied four to a lane. The instruction wants one side unsigned, so the columns are
+// raised by 128, and a panel takes off again what a column of zeros would give.
+struct QuadByte {
+  int8_t value;
+};
+
+template <>
+struct Step<QuadByte> : Step<int8_t> {
+  static constexpr int kValues = 4 * kLanes;
+
+  static int64_t packed_vectors(int64_t depth) { return ceil_div(depth, kValues); }
+  static ASCEND_INLINE Vec vector(const QuadByte* values, int) { return read_as<Vec>(values); }
+  static ASCEND_INLINE Vec raised(Vec column) { return (Vec)((Bits)column ^ 0x80808080); }
+
+  static ASCEND_INLINE Vec accumulate(Vec sum, Vec rows, Vec column) {
+    return add_quad_dot(sum, (Bits)column, (Bits)rows);
+  }
+};
+
+template <typename T>
+using InPanels = std::conditional_t<kHasQuadDot && std::is_same_v<T, int8_t>, QuadByte, T>;
+
 // A cell is one lane of what Step makes of a row. Both sides of a product have their cells in the same order.
 template <typename T>
 int64_t cell_count(int64_t depth) {
@@ -44,8 +66,10 @@ class PanelColumns {
     vectors_ = Step<T>::packed_vectors(end - first);
     for (int column = 0; column < kPanelColumns; ++column) {
       Vec* target = cells_[column];
-      for (int64_t at = first; at < end; at += Step<T>::kValues, target += Step<T>::kVectors)
+      for (int64_t at = first; at < end; at += Step<T>::kValues, target += Step<T>::kVectors) {
         read_step(columns[column], depth, at, target, 1);
+        if constexpr (kRaised) *target = Step<T>::raised(*target);
+      }
     }
   }
 
@@ -60,9 +84,11 @@ class PanelColumns {
   }
 
  private:
+  static constexpr bool kRaised = std::is_same_v<T, QuadByte>;
+
   template <int kPanels>
   void multiply_some(const Vec* panels, Vec* sums, int64_t sums_stride, const T* const* coming) const {
-    Vec totals[kPanels][kPanelColumns] = {};
+    Vec totals[kPanels][kPanelColumns] = {}, excess[kPanels] = {};
     const char* cell = reinterpret_cast<const char*>(cells_);
     for (int64_t vector = 0; vector < vectors_; ++vector) {
       if (coming && vector % (64 * kVectors / (kValues * sizeof(T))) == 0) {
@@ -72,7 +98,11 @@ class PanelColumns {
 #pragma GCC unroll 2
       for (int lane = 0; lane < kLanes; ++lane, ++panels, cell += 4) {
         Vec rows[kPanels];
-        for (int panel = 0; panel < kPanels; ++panel) rows[panel] = panels[panel * all_cells_];
+        for (int panel = 0; panel < kPanels; ++panel) {
+          rows[panel] = panels[panel * all_cells_];
+          if constexpr (kRaised)
+            excess[panel] = Step<T>::accumulate(excess[panel], rows[panel], Step<T>::raised(Vec{}));
+        }
 #pragma GCC unroll 12
         for (int column = 0; column < kPanelColumns; ++column) {
           const Vec factor = (Vec)(read_as<uint32_t>(cell + column * sizeof cells_[0]) + Bits{});
@@ -87,7 +117,8 @@ class PanelColumns {
 #pragma GCC unroll 12
       for (int column = 0; column < kPanelColumns; ++column) {
         Vec& sum = sums[panel * sums_stride + column];
-        sum = Step<T>::as_floats(totals[panel][column]) + (first_cell_ ? sum : Vec{});
+        const Vec total = (Vec)((Bits)totals[panel][column] - (Bits)excess[panel]);
+        sum = Step<T>::as_floats(total) + (first_cell_ ? sum : Vec{});
       }
     }
   }

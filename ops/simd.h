@@ -109,6 +109,19 @@ constexpr bool kHasPairDot = false;
 Vec add_pair_dot(Vec sum, Vec a, Vec b);
 #endif
 
+#if defined(__AVX512VNNI__)
+constexpr bool kHasQuadDot = true;
+// Adds to each lane the dot product of that lane's four unsigned and four signed bytes.
+ASCEND_INLINE Vec add_quad_dot(Vec sum, Bits unsigned_bytes, Bits signed_bytes) {
+  sum = (Vec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
+  keep_in_register(sum);  // or GCC holds each sum twice, as integers and as floats, and spills
+  return sum;
+}
+#else
+constexpr bool kHasQuadDot = false;
+Vec add_quad_dot(Vec sum, Bits unsigned_bytes, Bits signed_bytes);
+#endif
+
 ASCEND_INLINE Words load_words(const int8_t* source) {
 #if defined(__AVX512F__)
   return (Words)_mm512_cvtepi8_epi16(read_as<__m256i>(source));

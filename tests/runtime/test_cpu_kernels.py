@@ -49,6 +49,7 @@ def products(draw):
     many, long = size(300, 60), size(700)
     yield ops.linear, (values(many, long), values(2 * columns, long), values(2 * columns))
     scales = torch.rand(many, 1) / 99, torch.rand(columns) / 99
+    long = size(2500)
     yield ops.int8_linear, (random_int8(many, long), scales[0], random_int8(columns, long), scales[1], None, dtype)
 
 
@@ -71,6 +72,8 @@ def row_by_row(draw):
     yield ops.quantize, (x, *scheme)
     yield ops.norm_quant, (x, draw.maybe(*rows, width), values(width), 1e-5, 0.0, *scheme)
     yield ops.activation_quant, (x, values(*rows, width), "silu", *scheme)
+    # Threads split a single long row, and agree on its scale.
+    yield ops.activation_quant, (values(1, 2 * size(12_000, 4000)), None, "silu", *scheme)
     turned = 2 * size(width)
     rotation = values(*rows, 2 * width), values(rows[1], turned), values(rows[1], turned), size(2, 0)
     yield ops.rope, rotation
@@ -111,6 +114,16 @@ def test_random_shapes_strides_and_thread_counts(calls, seeds):
         torch.set_num_threads(1 + seed % 4)
         for op, args in calls(Draw(seed)):
             check(op, args)
+
+
+@pytest.mark.usefixtures("_instruction_set")
+@pytest.mark.parametrize("rows", [3, 70])
+def test_int8_products_are_exact_at_the_ends_of_the_range(rows):
+    ends = torch.tensor([-128, 0, 127], dtype=torch.int8)
+    x, weight = ends[torch.arange(rows) % 3, None].repeat(1, 1040), ends[:, None].repeat(1, 1040)
+    one = torch.ones(1)
+    product = LOWERINGS[ops.int8_linear].run(x, one, weight, one, None, torch.float32)
+    assert torch.equal(product.long(), x.long() @ weight.long().T)
 
 
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)

@@ -29,15 +29,25 @@ MODULE = "ascend_kernels"
 _BINDING = "replay.cpp"
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq")
+_VNNI = (*_AVX512, "-mavx512vnni")
 # Arm's NEON needs no flag, so it is part of the baseline.
-INSTRUCTION_SETS = {"baseline": (), "avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": (*_AVX512, "-mavx512bf16")}
+INSTRUCTION_SETS = {
+    "baseline": (),
+    "avx2": _AVX2,
+    "avx512": _AVX512,
+    "avx512_vnni": _VNNI,
+    "avx512_bf16": (*_VNNI, "-mavx512bf16"),
+}
 
 
 def instruction_set() -> str:
     """The best one that torch itself uses here, so ATEN_CPU_CAPABILITY lowers both."""
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX512":
-        return "avx512_bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "avx512"
+        features = torch.cpu.get_capabilities()
+        if not features.get("avx512_vnni"):
+            return "avx512"
+        return "avx512_bf16" if features.get("avx512_bf16") else "avx512_vnni"
     return "avx2" if capability == "AVX2" else "baseline"
 
 
