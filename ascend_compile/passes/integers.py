@@ -1,8 +1,8 @@
 """Keep integer arguments that are only values, such as a position, out of what a captured graph freezes."""
 
-from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node
@@ -23,34 +23,39 @@ def integer(value: int, device: torch.device) -> Tensor:
 
 def read_from_tensors(context: Context) -> None:
     """Of a lowered graph. Only int64 arithmetic is changed, where a tensor and a number promote alike."""
-    if not (is_value := _value_test(context.graph)):
+    if not (symbols := _value_symbols(context.graph)):
         return
     for node in list(context.graph.nodes):
         args, emit = arguments(node), Emit(context, node)
-        if packet(node) in _ARITHMETIC and _is_int64(args[0]) and is_value(args[1]):
+        if packet(node) in _ARITHMETIC and _is_int64(args[0]) and _is_made_of(symbols, args[1]):
             node.target = packet(node).Tensor
             node.update_arg(1, emit(integer, args[1], tensor(node).device))
         elif calls(node, aten.scalar_tensor.default, aten.full.default, aten.arange.start, aten.arange.start_step):
             value = args[packet(node) is aten.full]
-            if _is_int64(node) and is_value(value) and (offsets := _offsets(emit, node)):
+            if _is_int64(node) and _is_made_of(symbols, value) and (offsets := _offsets(emit, node)):
                 emit.replace(node, emit(aten.add.Tensor, offsets, emit(integer, value, tensor(node).device)))
                 emit.commit()
 
 
 def computed_on_the_host(graph: Graph) -> list[Node]:
-    """Once sizes are nodes again: the tensors made of such integers, and the results that are sums of them."""
-    is_value = _value_test(graph)
+    """Once sizes are nodes again: the tensors made of such integers, and the results computed from them."""
+    symbols = _value_symbols(graph)
     results = [node for node in graph.output_node().all_input_nodes if node.op == "call_function"]
-    numbers = [node for node in results if is_value and is_value(fake(node))]
+    numbers = [node for node in results if symbols and _is_made_of(symbols, fake(node))]
     return [*graph.find_nodes(op="call_function", target=integer), *numbers]
 
 
-def _value_test(graph: Graph) -> Callable[[Any], bool] | None:
-    """Tells whether a number is made only of arguments on which no shape, stride or offset depends."""
-    symbols = set(free_symbols([each for each in fake(graph.find_nodes(op="placeholder")) if isinstance(each, SymInt)]))
-    for each in tree_leaves(fake(list(graph.nodes))) if symbols else ():
-        symbols -= set(free_symbols(each)) if isinstance(each, Tensor) else set()
-    return (lambda value: isinstance(value, SymInt) and set(free_symbols(value)) <= symbols) if symbols else None
+def _value_symbols(graph: Graph) -> set[sympy.Symbol]:
+    """The integer arguments on which no shape, stride or offset depends."""
+    integers = [each for each in fake(graph.find_nodes(op="placeholder")) if isinstance(each, SymInt)]
+    if not integers:
+        return set()
+    tensors = [each for each in tree_leaves(fake(list(graph.nodes))) if isinstance(each, Tensor)]
+    return set(free_symbols(integers)) - set(free_symbols(tensors))
+
+
+def _is_made_of(symbols: set[sympy.Symbol], value: Any) -> bool:
+    return isinstance(value, SymInt) and set(free_symbols(value)) <= symbols
 
 
 def _is_int64(node: Any) -> bool:
