@@ -157,6 +157,18 @@ def test_a_position_that_is_only_a_value_needs_no_graph_of_its_own(model, replay
         assert counts["replays"] == (7 if replays else 0)
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_position_may_fill_a_shape_that_depends_on_data():
+    def model(x, at):
+        found = (x > 0).nonzero()
+        return torch.full(found.shape, at), torch.arange(at, at + len(found))
+
+    function = compiled(model)
+    for at in range(2, 6):
+        x = torch.randn(8)
+        torch.testing.assert_close(function(x, at), model(x, at))
+
+
 def test_random_numbers_are_eager_s_on_every_call():
     def model(x):
         return nn.functional.dropout(x, 0.5) + torch.rand_like(x) - torch.rand_like(x) + torch.randn(4)

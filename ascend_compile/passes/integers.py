@@ -32,7 +32,9 @@ def read_from_tensors(context: Context) -> None:
             node.update_arg(1, emit(integer, args[1], tensor(node).device))
         elif calls(node, aten.scalar_tensor.default, aten.full.default, aten.arange.start, aten.arange.start_step):
             value = args[packet(node) is aten.full]
-            if _is_int64(node) and _is_made_of(symbols, value) and (offsets := _offsets(emit, node)):
+            if not _is_int64(node) or not _is_made_of(symbols, value) or context.sizes.depends_on_data(node):
+                continue
+            if offsets := _offsets(emit, node):
                 emit.replace(node, emit(aten.add.Tensor, offsets, emit(integer, value, tensor(node).device)))
                 emit.commit()
 
