@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives as collectives
 
+from ascend_compile import ops
 from tests.support import compiled, counting, run
 
 
@@ -22,6 +23,8 @@ def rank_main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(seconds=60))
     weight = torch.randn(8, 64)
     assert run(model, torch.randn(2, 64), weight).fused == {"matmul_all_reduce": 1}
+    sample = torch.randn(2, 64), weight, None, dist.group.WORLD.group_name, 2
+    assert set(torch.library.opcheck(ops.linear_all_reduce.functional, sample).values()) == {"SUCCESS"}
     # The second time, only rank 0 has a warm cache.
     for cache in (str(rank), "0" if rank == 0 else "cold"):
         torch.compiler.reset()
