@@ -1,0 +1,1 @@
+"""Triton kernels for Ascend. Its modules import triton, so import them only where a kernel is launched."""

@@ -1,0 +1,136 @@
+"""Launch paged attention for Ascend, with lengths and block tables read on the device.
+
+Limits:
+- The query and both caches are all bfloat16 or all float16, with unit stride along the head.
+- Head sizes are multiples of 16 up to 256, and the block size is a multiple of 16.
+- The block table, lengths and query starts are int32 or int64. They and the sinks have unit stride in their last
+  dimension.
+- The caches may have any size. The query, the result and the block table each span fewer than 2^31 elements.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from ascend_compile.targets.npu.kernels.flash_decoding import RECORD_SIZE, attend_tiles, merge_splits
+
+MAX_HEAD_SIZE = 256
+SIZE_MULTIPLE = 16
+
+# The cube unit multiplies 16 rows at a time. The upper bounds keep a tile within the 192 KiB of UB on A2 and A3.
+MIN_ROWS = 16
+MAX_ROWS = 32
+MAX_KEYS = 128
+# With this many tasks for each core, whole tasks fill the cores, and the merge's launch is saved.
+TASKS_PER_CORE = 4
+
+
+class Tile(NamedTuple):
+    """How many tokens, query heads and keys one pair of matmuls takes. Each is a power of two."""
+
+    tokens: int
+    heads: int
+    keys: int
+
+
+def choose_tile(tokens: int, requests: int, group: int, block_size: int) -> Tile:
+    """Take few distinct tiles over the token counts of one model, since each is compiled separately."""
+    heads = min(triton.next_power_of_2(group), MAX_ROWS)
+    keys = math.gcd(block_size, MAX_KEYS)
+    if tokens <= requests:
+        return Tile(1, max(heads, MIN_ROWS), keys)
+    rows = MIN_ROWS if tokens * heads <= requests * MIN_ROWS else MAX_ROWS
+    return Tile(rows // heads, heads, keys)
+
+
+def attend(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    causal: bool,
+    window: int,
+    softcap: float,
+    *,
+    cores: int,
+    vector_cores: int,
+) -> Tensor:
+    """Compute `ops.paged_attention` in one launch, or in two where a long request may be split over cores.
+
+    What is allocated and launched depends on shapes only, so a captured call replays with any lengths. Tokens that
+    no request owns get zeros, as do those of a request with more tokens than its length.
+    """
+    tokens, heads, key_size = query.shape
+    blocks, block_size, kv_heads, value_size = value_cache.shape
+    requests, group, max_length = lengths.shape[0], heads // kv_heads, block_table.shape[1] * block_size
+    out = query.new_empty((tokens, heads, value_size))
+    if tokens == 0:
+        return out
+
+    tile = choose_tile(tokens, requests, group, block_size)
+    query_tiles = max(min(tokens, requests), triton.cdiv(tokens, tile.tokens))
+    tasks = query_tiles * kv_heads * triton.cdiv(group, tile.heads)
+    max_keys = min(max_length, window) if window else max_length
+    split = cores > 1 and max_keys > 2 * tile.keys and tasks < TASKS_PER_CORE * cores
+
+    rows, value_tile = tile.tokens * tile.heads, triton.next_power_of_2(value_size)
+    partials = log_sums = records = None
+    if split:
+        # A core shares at most two tasks with other cores: its first and its last.
+        partials = query.new_empty((cores, 2, rows, value_tile), dtype=torch.float32)
+        log_sums = query.new_empty((cores, 2, rows), dtype=torch.float32)
+        records = query.new_empty((cores, RECORD_SIZE.value), dtype=torch.int32)
+    output_layout = {
+        "HEADS": heads,
+        "VALUE_SIZE": value_size,
+        "TILE_TOKENS": tile.tokens,
+        "TILE_HEADS": tile.heads,
+        "TILE_VALUE": value_tile,
+    }
+    attend_tiles[(cores,)](
+        query,
+        key_cache,
+        value_cache,
+        block_table,
+        lengths,
+        query_starts,
+        sinks,
+        out,
+        partials,
+        log_sums,
+        records,
+        tokens,
+        requests,
+        blocks,
+        max_length,
+        block_table.stride(0),
+        float(scale),
+        QUERY_TOKEN_STRIDE=query.stride(0),
+        QUERY_HEAD_STRIDE=query.stride(1),
+        KEY_BLOCK_STRIDE=key_cache.stride(0),
+        KEY_SLOT_STRIDE=key_cache.stride(1),
+        KEY_HEAD_STRIDE=key_cache.stride(2),
+        VALUE_BLOCK_STRIDE=value_cache.stride(0),
+        VALUE_SLOT_STRIDE=value_cache.stride(1),
+        VALUE_HEAD_STRIDE=value_cache.stride(2),
+        GROUP=group,
+        KEY_SIZE=key_size,
+        BLOCK_SIZE=block_size,
+        CAUSAL=causal,
+        WINDOW=window,
+        SOFTCAP=float(softcap),
+        TILE_KEYS=tile.keys,
+        TILE_KEY=triton.next_power_of_2(key_size),
+        **output_layout,
+    )
+    if split:
+        # The last core starts no task that another finishes.
+        merge_splits[(min(cores - 1, vector_cores),)](partials, log_sums, records, out, cores - 1, **output_layout)
+    return out

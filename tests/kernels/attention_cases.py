@@ -1,0 +1,98 @@
+"""Steps of paged attention laid out as vllm-ascend does, with poison wherever the kernel must not read."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from ascend_compile import ops
+from ascend_compile.targets.npu.kernels.paged_attention import attend
+
+FAR_OUTSIDE = 2**30
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of `attend`. A request is (tokens, length), and is padding if it has more tokens than its length."""
+
+    requests: tuple[tuple[int, int], ...] = ((1, 700), (1, 129), (0, 0), (1, 1), (2, 0))
+    unowned: tuple[int, int] = (0, 0)
+    kv_heads: int = 2
+    group: int = 4
+    head_size: int = 128
+    value_size: int | None = None
+    block_size: int = 128
+    max_length: int = 32768
+    page_padding: int = 0
+    first_block: int = 1
+    causal: bool = True
+    window: int = 0
+    softcap: float = 0.0
+    sinks: torch.dtype | None = None
+    index_dtype: torch.dtype = torch.int32
+    cores: int = 5
+    seed: int = 0
+
+    def operands(self, dtype):
+        torch.manual_seed(self.seed)
+        counts, lengths = [count for count, _ in self.requests], [length for _, length in self.requests]
+        starts = list(accumulate(counts, initial=self.unowned[0]))
+        heads = self.kv_heads * self.group
+        qkv = torch.full((starts[-1] + self.unowned[1], heads + 2 * self.kv_heads, self.head_size), torch.nan)
+        used = [-(-length // self.block_size) for length in lengths]
+        caches = self._caches(sum(used), dtype)
+        free = (self.first_block + torch.randperm(sum(used))).tolist()
+        pages = max([-(-self.max_length // self.block_size), *used])
+        table = torch.full((len(lengths), pages + 3), FAR_OUTSIDE, dtype=self.index_dtype)[:, :pages]
+        for request, (count, length) in enumerate(self.requests):
+            if not 0 < count <= length:
+                continue
+            qkv[starts[request] : starts[request + 1], :heads].normal_()
+            first_key = max(0, length - count - self.window + 1) if self.window else 0
+            first_page = first_key // self.block_size
+            # vLLM puts the null block in place of pages that have left the window.
+            table[request, : used[request]] = torch.tensor(
+                [0] * first_page + [free.pop() for _ in range(first_page, used[request])]
+            )
+            positions = torch.arange(first_key, length)
+            for cache in caches:
+                place = table[request, positions // self.block_size].long(), positions % self.block_size
+                cache[place] = torch.randn(len(positions), *cache.shape[2:]).to(dtype)
+        return (
+            qkv.to(dtype)[:, :heads],
+            *caches,
+            table,
+            torch.tensor(lengths, dtype=self.index_dtype),
+            torch.tensor(starts, dtype=self.index_dtype),
+            None if self.sinks is None else (3 * torch.randn(heads)).to(self.sinks),
+            # Twice the usual scale makes a few keys dominate, so that a lost one shows.
+            2 * self.head_size**-0.5,
+            self.causal,
+            self.window,
+            self.softcap,
+        )
+
+    def _caches(self, used_blocks, dtype):
+        """Key and value pages alternate in one allocation. Blocks that are skipped take no memory."""
+        sizes = self.head_size, self.value_size or self.head_size
+        page_sizes = [self.block_size * self.kv_heads * size for size in sizes]
+        pool = torch.empty(self.first_block + used_blocks, sum(page_sizes) + self.page_padding, dtype=dtype)
+        pool[0] = pool[self.first_block :] = torch.nan
+        pages = pool.split([*page_sizes, self.page_padding], dim=1)[:2]
+        return [each.unflatten(1, (self.block_size, self.kv_heads, -1)) for each in pages]
+
+    def launch(self, operands):
+        return attend(*operands, cores=self.cores, vector_cores=2 * self.cores)
+
+    def check(self, operands, result):
+        query, key_cache, value_cache, table, lengths, starts, *rest = operands
+        is_real = starts.diff() <= lengths
+        if self.window and not self.causal:
+            # The reference reads the keys before a non-causal window too, and then masks them.
+            key_cache, value_cache = key_cache.nan_to_num(), value_cache.nan_to_num()
+        expected = ops.paged_attention.reference(query, key_cache, value_cache, table, lengths * is_real, starts, *rest)
+        assert result.is_contiguous()
+        # The weights are rounded to the caches' dtype before the second matmul, and so is the result.
+        rounding = torch.finfo(result.dtype).eps
+        torch.testing.assert_close(result, expected, atol=rounding, rtol=rounding)
+        assert not result[~expected.any(-1)].any(), "padding must be exactly zero"
