@@ -214,6 +214,7 @@ def functionalise(
     module: GraphModule,
     inputs: Sequence[Any],
     compiler: Callable[[GraphModule, Convention], Callable[..., Any]],
+    decompositions: dict[OpOverload, Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
     """Give `compiler` the functional ATen form of an inference graph. Input mutations stay, as final copies."""
 
@@ -253,6 +254,7 @@ def functionalise(
             module,
             inputs,
             fw_compiler=compile_functional,  # type: ignore[arg-type]
+            decompositions=decompositions,
             keep_inference_input_mutations=True,
         )
 

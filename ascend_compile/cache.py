@@ -48,7 +48,7 @@ class CompileCache:
         if options.cache_dir is None or options.verify or not all(map(_is_stable, module.graph.nodes)):
             return None
         key = (
-            _own_sources(),
+            own_sources(),
             torch.__version__,
             dataclasses.replace(options, cache_dir=None, ge_dump_dir=None, strict=False),
             target.identity(),
@@ -137,7 +137,7 @@ def _trim(folder: Path) -> None:
 
 
 @functools.cache
-def _own_sources() -> str:
+def own_sources() -> str:
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 

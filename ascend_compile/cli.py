@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import os
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,6 +35,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     explain.add_argument("--json", action="store_true", help="print JSON in place of text")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
     explain.set_defaults(command=_explain)
+    emulate = commands.add_parser(
+        "emulate",
+        help="run a program with an Ascend card emulated on the CPU",
+        usage="%(prog)s [--install] [--chip CHIP] [--record FILE] [-- COMMAND ...]",
+    )
+    emulate.add_argument("--install", action="store_true", help="install the vendor's wheels in the user's cache")
+    emulate.add_argument("--chip", choices=("A2", "A3", "A5"), default="A2", help="default: A2")
+    emulate.add_argument("--record", type=Path, metavar="FILE", help="write what the card does there, as JSON lines")
+    emulate.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="any command, with its arguments")
+    emulate.set_defaults(command=_emulate)
     given = parser.parse_args(arguments)
     try:
         return int(given.command(given))
@@ -45,6 +57,26 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _emulate(given: argparse.Namespace) -> int:
+    from ascend_compile.emulator import installation
+
+    program = given.program[1:] if given.program[:1] == ["--"] else given.program
+    if not program and not given.install:
+        raise AscendCompileError("emulate needs --install or a command, as in: ascend-compile emulate -- python run.py")
+    if program:
+        print(f"This is an emulation of an Ascend {given.chip} card on the CPU. Its times mean nothing.", flush=True)
+    if given.install:
+        print(f"The emulator is installed in {installation.install()}", flush=True)
+    if program:
+        environment = installation.environment(given.chip, given.record)
+        if not shutil.which(program[0]):
+            raise AscendCompileError(f"The command {program[0]!r} was not found, or is not executable.")
+        if given.record:
+            given.record.write_text("")
+        os.execvpe(program[0], program, environment)
+    return 0
 
 
 def _explain(given: argparse.Namespace) -> int:

@@ -18,9 +18,9 @@ from ascend_compile.ops.paged import sample_step
 from ascend_compile.runtime.lowering import Lowering
 from ascend_compile.runtime.target import Target
 from ascend_compile.runtime.verify import error_of, relative_error
-from ascend_compile.targets.npu import NpuTarget, flash
+from ascend_compile.targets.npu import NpuTarget
 
-_PACKAGES = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend", "transformers")
+_PACKAGES = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend", "triton-ascend", "transformers")
 _DECODE_STEPS = ([(1, 130), (1, 7)], [(1, 131), (1, 8)], [(1, 256), (1, 200)], [(1, 129), (1, 1)], [(1, 140), (0, 0)])
 
 
@@ -47,10 +47,7 @@ def versions() -> dict[str, str]:
 def attention_routes(target: NpuTarget) -> dict[str, str]:
     """Each route of paged attention for this chip and graph mode, best first, and whether it is here."""
     routes = [each for each in target.routes() if each.op is ops.paged_attention]
-    return {
-        each.name: "available" if each.package is None or flash.is_installed(each.package) else f"needs {each.package}"
-        for each in routes
-    }
+    return {each.name: target.withheld.get(each.name, "available") for each in routes}
 
 
 def checks(target: Target, device: str) -> Iterator[Check]:

@@ -10,7 +10,22 @@ from typing import Any
 import platformdirs
 
 CHIPS = ("A2", "A3", "A5", "310P")
-_CHOICES = {"target": ("auto", "cpu", "npu"), "chip": CHIPS, "graph_mode": ("aclgraph", "ge", "eager")}
+EMULATED_CHIP_VARIABLE = "ASCEND_COMPILE_EMULATED_CHIP"
+"""Set in every process that runs under `ascend-compile emulate`."""
+
+ATTENTION_ROUTES = (
+    *("fused_infer_attention", "torch_npu_attention"),
+    *("flash_attn_with_kvcache", "triton_attention", "tensor_length_attention"),
+    *("constant_length_attention", "host_length_attention", "gathered_attention"),
+    *("tensor_length_latent_attention", "sparse_attention_to_every_block", "sparse_attention_to_every_key"),
+    "gathered_latent_attention",
+)
+_CHOICES = {
+    "target": ("auto", "cpu", "npu"),
+    "chip": CHIPS,
+    "graph_mode": ("aclgraph", "ge", "eager"),
+    "attention_route": ("auto", "platform", *ATTENTION_ROUTES),
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,7 @@ class Options:
     verify: bool = False
     ge_dump_dir: Path | None = None
     cache_dir: Path | None = field(default_factory=lambda: platformdirs.user_cache_path("ascend_compile"))
+    attention_route: str = "auto"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None, rule_names: Collection[str]) -> "Options":

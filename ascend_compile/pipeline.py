@@ -121,7 +121,7 @@ class Compilation:
             unfold(functional, traces)
             return finish(self._lower(functional, convention), convention)
 
-        wrapped = functionalise(module, inputs, lower)
+        wrapped = functionalise(module, inputs, lower, self.target.decompositions())
         count("compiles")
         return wrapped
 

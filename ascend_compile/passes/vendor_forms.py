@@ -48,7 +48,8 @@ def swiglu(emit: Emit, x: Node) -> Node:
 
 @rule(
     _first_result("npu.npu_rms_norm.default", x, weight, eps)
-    | _first_result("npu.npu_gemma_rms_norm.default", x, weight, eps),
+    | _first_result("npu.npu_gemma_rms_norm.default", x, weight, eps)
+    | _first_result("_C_ascend.npu_gemma_rms_norm.default", x, weight, eps),
     name="rms_norm",
 )
 def rms_norm(emit: Emit, call: Node, x: Node, weight: Node, eps: float) -> Node:

@@ -85,6 +85,10 @@ class Target(ABC):
     @abstractmethod
     def device(self, index: int | None) -> Device: ...
 
+    def decompositions(self) -> dict[OpOverload, Callable[..., Any]]:
+        """How to trace the operators that this target's device keeps whole and rules expect taken apart."""
+        return {}
+
     def knows(self, op: OpOverload) -> bool:
         """Whether an operator outside ATen is one of the target's own."""
         return False

@@ -122,7 +122,7 @@ def direct_calls():
 @pytest.fixture
 def registry():
     importlib.import_module("ascend_compile.integrations.vllm.cpu.worker")
-    importlib.import_module("ascend_compile.integrations.vllm.patches").replace_triton_kernels()
+    importlib.import_module("ascend_compile.integrations.vllm.cpu.patches").replace_triton_kernels()
     return importlib.import_module("vllm.triton_utils.dispatcher")._registry
 
 

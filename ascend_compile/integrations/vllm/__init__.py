@@ -38,10 +38,14 @@ def register() -> None:
         patches.refuse_in_an_old_vllm(platform)
         return
     if platform.__module__.startswith(__name__):
-        patches.allow_shutdown_on_cpu()
+        from ascend_compile.integrations.vllm.cpu.patches import allow_shutdown_on_cpu
+
+        allow_shutdown_on_cpu()
         return
     served = any(each.__module__.startswith("vllm_ascend.") for each in platform.__mro__)
     patches.watch_backend_name(platform, served=served)
     if served:
-        patches.take_over_compiling(platform)
-        patches.after_loading_a_model()
+        from ascend_compile.integrations.vllm.ascend.patches import prepare_worker, take_over_compiling
+
+        take_over_compiling(platform)
+        patches.around_loading_a_model(prepare_worker)

@@ -14,6 +14,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ascend_compile.backend import require_device, select_target
+from ascend_compile.counters import stats
 from ascend_compile.integrations.vllm import BACKEND
 from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.lift import Lifter, has_attention
@@ -27,26 +28,35 @@ REPORT = Report()
 """Of every graph that vLLM has had compiled in this process."""
 
 
+def worker_report() -> dict[str, Any]:
+    """For `LLM.collective_rpc("ascend_report")`: this worker's report, with its counters under `stats`."""
+    return {**REPORT.to_dict(), "stats": stats()}
+
+
 class Compiler(CompilerInterface):
     name = BACKEND
 
     def __init__(self) -> None:
-        self._graphs: dict[GraphModule, DeferredGraph] = {}
+        self.graphs: dict[GraphModule, DeferredGraph] = {}
 
     def compile_factors(self, vllm_config: VllmConfig) -> dict[str, Any]:
         # vLLM calls this before `compile`, which is given no configuration. What vLLM stores is Dynamo's
         # graph alone, so none of our options belongs in its key.
-        self._host = _host(vllm_config)
+        self.host = _host(vllm_config)
         return {}
+
+    def initialize_cache(self, cache_dir: str, disable_cache: bool = False, prefix: str = "") -> None:
+        # The prefix is all that vLLM tells a compiler about which of its models this is.
+        self.host.is_main_model = prefix == "backbone"
 
     def compile(self, graph: GraphModule, example_inputs: list[Any], *_: Any, **__: Any) -> tuple[Any, None]:
         # One symbolic graph serves every range of sizes.
-        return self._graphs.setdefault(graph, DeferredGraph(graph, self._host)), None
+        return self.graphs.setdefault(graph, DeferredGraph(graph, self.host)), None
 
 
 def _host(config: VllmConfig) -> Host:
     if current_platform.device_type == "npu":
-        from ascend_compile.integrations.vllm.npu_host import NpuHost
+        from ascend_compile.integrations.vllm.ascend.host import NpuHost
 
         return NpuHost(config)
     from ascend_compile.integrations.vllm.cpu.host import CpuHost
@@ -73,6 +83,7 @@ class DeferredGraph:
     def __init__(self, module: GraphModule, host: Host) -> None:
         self._module, self._host = module, host
         self._has_attention = has_attention(module)
+        self.is_reported = True
         self._compiled: dict[Variant, Callable[[Sequence[Any]], Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -80,7 +91,9 @@ class DeferredGraph:
             return self._module(*args)
         variants = self._host.variants() if self._has_attention else self._host.variants()[-1:]
         if not self._compiled:
-            self._compiled = {each: self._compile(each, args, reported=each is variants[0]) for each in variants}
+            self._compiled = {
+                each: self._compile(each, args, reported=self.is_reported and each is variants[0]) for each in variants
+            }
         return self._compiled[self._host.variant_of_this_step() if len(variants) > 1 else variants[0]](args)
 
     @torch.compiler.disable
@@ -91,6 +104,7 @@ class DeferredGraph:
         output.args = ((output.args[0],) if single else tuple(output.args[0]),)  # type: ignore[arg-type]
         target = select_target(variant.options, args, guarded=False)
         require_device(target, args)
+        self._host.configure(target, variant)
         compilation = Compilation(target, capture=False, prepare=self._host.prepare)
         lifter = Lifter(module, args, compilation, self._host, variant)
         arrange = lifter.lift()

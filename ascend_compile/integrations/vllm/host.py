@@ -21,8 +21,10 @@ class Variant:
     label: str
     options: Options
     most_tokens: int
-    absorbs: bool = True
-    """Whether latent attention is ours, and absorbed. The platform's own expands the keys of a prefill."""
+    keeps_platform_mla: bool = False
+    """Whether MLA stays the platform's, which expands the keys of a prefill. Ours is always absorbed."""
+    keeps_platform_attention: bool = False
+    """Whether other attention stays the platform's too, wherever that computes it rightly."""
 
 
 class Host(ABC):
@@ -32,6 +34,8 @@ class Host(ABC):
 
     def __init__(self, config: VllmConfig) -> None:
         self.config, self.options = config, options_of(config)
+        self.is_main_model = True
+        """False for a draft model, say."""
         self.every_step = Variant("every step", self.options, config.scheduler_config.max_num_batched_tokens)
 
     def variants(self) -> Sequence[Variant]:
@@ -40,6 +44,10 @@ class Host(ABC):
 
     def variant_of_this_step(self) -> Variant:
         return self.every_step
+
+    def configure(self, target: Target, variant: Variant) -> None:
+        """Tell the target what this platform knows about the steps that the variant serves."""
+        return
 
     def kept(self, layers: Sequence[AttentionLayer], target: Target, report: Report) -> None:
         """These layers' attention stays the platform's own in the first variant."""

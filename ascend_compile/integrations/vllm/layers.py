@@ -35,11 +35,23 @@ class AttentionLayer(ABC):
     def slots(self) -> Tensor:
         return get_attention_context(self.name)[3]
 
+    def positions(self) -> Tensor:
+        """Needed only where the platform hides RoPE inside its op for MLA."""
+        raise NotImplementedError
+
     def sinks(self) -> Tensor | None:
         return self.module.impl.sinks
 
     def objection(self, route: Lowering) -> str | None:
         """Why the platform's own attention is better than this route of ours."""
+        return None
+
+    def forced_route(self) -> str | None:
+        """The route that the user has chosen for this kind of attention."""
+        return None
+
+    def platform_fault(self) -> str | None:
+        """What the platform's own attention gets wrong for this layer."""
         return None
 
     def adopt(self, route: Lowering) -> None:

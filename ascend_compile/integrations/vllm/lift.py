@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from vllm.distributed import get_tp_group
+from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionType
 
 from ascend_compile import ops
@@ -25,6 +26,9 @@ from ascend_compile.integrations.vllm.host import Host, Variant
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.pipeline import Compilation
 from ascend_compile.rewrite.nodes import example
+from ascend_compile.runtime.lowering import Lowering
+
+logger = init_logger(f"vllm.{__name__}")
 
 _ATTEND, _ATTEND_TO_LATENTS = "unified_attention_with_output", "unified_mla_attention_with_output"
 _LATENT_BLOCK = "mla_forward"
@@ -81,10 +85,7 @@ class Lifter(GraphEditor):
         target.largest_sizes.update(dict.fromkeys(sizes, self._variant.most_tokens))
         target.expected_ops.update(COLLECTIVES, self._host.own_ops)
         lifts: dict[Any, Any] = {_ATTEND: self._lift_attention, "all_reduce": self._lift_all_reduce}
-        if self._variant.absorbs:
-            lifts |= {_ATTEND_TO_LATENTS: self._lift_latent_attention, _LATENT_BLOCK: self._open_latent_block}
-        else:
-            target.expected_ops.update(f"vllm::{name}" for name in (_ATTEND_TO_LATENTS, _LATENT_BLOCK, _WRITES[1]))
+        lifts |= {_ATTEND_TO_LATENTS: self._lift_latent_attention, _LATENT_BLOCK: self._open_latent_block}
         for node in list(self.graph.nodes):
             if (op := ops.OPS.get(node.target)) in _FUSED_BY_LAYERS:
                 self._compilation.report.fused[op.name] += 1
@@ -113,6 +114,8 @@ class Lifter(GraphEditor):
         kv_cache_dummy_dep: Node | None = None,
     ) -> None:
         layer = self._layer(layer_name)
+        if self._variant.keeps_platform_attention and not self._must_replace(layer):
+            return self._keep(node, layer, None)
         if reason := self._obstacle(layer) or ("its output is quantised" if output_scale else None):
             return self._keep(node, layer, reason)
         if layer.module.attn_type == AttentionType.ENCODER_DECODER and key is not None:
@@ -128,8 +131,8 @@ class Lifter(GraphEditor):
         route = self._compilation.target.choose(call)
         if isinstance(route, str):
             return self._keep(node, layer, route)
-        if objection := layer.objection(route):
-            return self._keep(node, layer, f"{objection} ({self._compilation.target.refusals(call)})")
+        if objection := self._objection(layer, call, route):
+            return self._keep(node, layer, objection)
         layer.adopt(route)
         if layer.cache_owner == layer.name and key is not None:
             self._write(layer, key, value)
@@ -148,6 +151,8 @@ class Lifter(GraphEditor):
         **extras: Node | None,
     ) -> None:
         layer = self._layer(layer_name)
+        if self._variant.keeps_platform_mla:
+            return self._keep(node, layer, None)
         given = [name for name, value in extras.items() if value is not None]
         if reason := self._latent_obstacle(layer) or (f"it takes {', '.join(given)}" if given else None):
             return self._keep(node, layer, reason)
@@ -161,6 +166,8 @@ class Lifter(GraphEditor):
         """vllm-ascend's one op for all of it, from the projections of x to that of the result."""
         layer = self._layer(f"{block_name}.attn")
         impl = layer.module.impl
+        if self._variant.keeps_platform_mla:
+            return self._keep(node, layer, None)
         if reason := self._latent_obstacle(layer):
             return self._keep(node, layer, reason)
 
@@ -175,9 +182,7 @@ class Lifter(GraphEditor):
             both = self.call(_channels, lowered, impl.q_lora_rank, None)
             query = through("q_proj", through("q_a_layernorm", self.call(_channels, lowered, None, impl.q_lora_rank)))
         angles = self.input(f"cos_sin_cache_{self._number(impl.rotary_emb)}", lambda: impl.rotary_emb.cos_sin_cache)
-        positions = self.input(
-            "latent_positions", lambda: layer.metadata.positions[: len(layer.slots())], example(x).shape[:1]
-        )
+        positions = self.input("latent_positions", layer.positions, example(x).shape[:1])
         query = self.call(torch.unflatten, query, 1, (heads, -1))
         rotary_query = self.call(_rotated, self.call(_channels, query, own, None), angles, positions)
         rotary_key = self.call(
@@ -202,8 +207,16 @@ class Lifter(GraphEditor):
             each.new_empty(self._variant.most_tokens, layer.module.num_heads, each.shape[-1])
             for each in example(pages[:2])
         ]
-        route = self._compilation.target.choose(ops.Call(ops.paged_latent_attention, (*queries, *example(pages))))
-        return route if isinstance(route, str) else layer.objection(route)
+        call = ops.Call(ops.paged_latent_attention, (*queries, *example(pages)))
+        route = self._compilation.target.choose(call)
+        return route if isinstance(route, str) else self._objection(layer, call, route)
+
+    def _objection(self, layer: AttentionLayer, call: ops.Call, route: Lowering) -> str | None:
+        objection = layer.objection(route)
+        return objection and f"{objection} ({self._compilation.target.refusals(call)})"
+
+    def _must_replace(self, layer: AttentionLayer) -> bool:
+        return self._compilation.options.attention_route != "platform" and layer.platform_fault() is not None
 
     def _latent_pages(self, layer: AttentionLayer) -> tuple[Any, ...]:
         return *self._caches(layer), self._block_table(layer), *self._lengths_and_starts(layer), *layer.scalars()[:3]
@@ -216,7 +229,7 @@ class Lifter(GraphEditor):
 
     def _layer(self, layer_name: Any) -> AttentionLayer:
         name = self.given.get(layer_name, layer_name)
-        return self._host.layer(getattr(name, "value", name))
+        return self._host.layer(name if isinstance(name, str) else name.value)
 
     def _obstacle(self, layer: AttentionLayer) -> str | None:
         # A connector's loads and saves are calls inside vLLM's own op.
@@ -264,10 +277,23 @@ class Lifter(GraphEditor):
         if write is not None and _vllm_op(write) in _WRITES:
             self.graph.erase_node(write)
 
-    def _keep(self, node: Node, layer: AttentionLayer, reason: str) -> None:
-        if self._compilation.options.graph_mode == "ge":
+    def _keep(self, node: Node, layer: AttentionLayer, reason: str | None) -> None:
+        """Without a reason, the platform's attention is what this variant is meant to have."""
+        options, report = self._compilation.options, self._compilation.report
+        if options.graph_mode == "ge":
+            why = reason or 'attention_route is "platform"'
             raise AscendCompileError(
-                f'A GE graph cannot hold the attention of {layer.name}: {reason}. Use graph_mode "aclgraph".'
+                f'A GE graph cannot hold the attention of {layer.name}: {why}. Use graph_mode "aclgraph".'
+            )
+        if reason and layer.forced_route() == options.attention_route:
+            raise AscendCompileError(
+                f"The attention_route {options.attention_route!r} cannot serve {layer.name}: {reason}."
             )
         self.kept_layers.append(layer)
-        self._compilation.report.fall_back(f"vllm.{_vllm_op(node)}", f"stays the platform's own: {reason}")
+        if fault := layer.platform_fault():
+            logger.warning_once("The platform's attention is used, and the model's results will be wrong: %s.", fault)
+            report.note(f"The platform's attention is used, although {fault}.")
+        if reason:
+            report.fall_back(f"vllm.{_vllm_op(node)}", f"stays the platform's own: {reason}")
+        else:
+            self._compilation.target.expected_ops.update(f"vllm::{name}" for name in (_vllm_op(node), *_WRITES))

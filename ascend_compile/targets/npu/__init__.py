@@ -1,7 +1,6 @@
 """The NPU target: torch_npu's operators, in ACL graphs or in torchair's GE graphs."""
 
 import functools
-import importlib.metadata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ascend_compile import ops
 from ascend_compile._torch import OpOverload, schema
 from ascend_compile.errors import AscendCompileError
-from ascend_compile.ops import OPS, Call, results_of
+from ascend_compile.ops import OPS, Call, Op, results_of
 from ascend_compile.options import Options
 from ascend_compile.report import Report
 from ascend_compile.rewrite.emit import Context
@@ -32,6 +31,7 @@ from ascend_compile.targets.npu import (  # noqa: F401 - they list the lowerings
     matmul,
     mla_prolog,
     norm,
+    packages,
     paged,
     paged_write,
     quantized,
@@ -39,10 +39,11 @@ from ascend_compile.targets.npu import (  # noqa: F401 - they list the lowerings
     rotary,
     vendor,
 )
+from ascend_compile.targets.npu.decompositions import decompositions
 from ascend_compile.targets.npu.device import NpuDevice, card_name, chip_of
 from ascend_compile.targets.npu.ge import GeGraphs
 from ascend_compile.targets.npu.inline import Inliner
-from ascend_compile.targets.npu.registry import LOWERINGS, NpuLowering
+from ascend_compile.targets.npu.registry import LOWERINGS, NpuLowering, has_route
 
 _VENDOR_NAMESPACES = ("npu", "atb", "air", "ascend_npu", "_C_ascend")
 _LENGTH_ARGUMENTS = ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_seq_qlen", "actual_seq_kvlen")
@@ -61,10 +62,26 @@ class NpuTarget(Target):
         if chip is None:
             raise AscendCompileError(f"The card {card} is none that we know. Set the chip option to the nearest one.")
         self.chip, self.name = chip, f"npu ({chip}, {options.graph_mode})"
-        self.packages = {package for package in flash.PACKAGE_OF_CHIP.values() if flash.is_installed(package)}
+        self.longest_query: int | None = None
+        """The most query tokens that a request has in the steps that this graph serves, if the caller knows."""
+        self._missing = {
+            each.name: reason for each in self.routes() if each.package and (reason := each.package.why_unusable())
+        }
+        self.withheld = dict(self._missing)
+        """Why each of these routes is not to be taken, whatever the call. The caller may add to them."""
 
     def lowerings(self, call: Call) -> Sequence[NpuLowering]:
-        return [each for each in self.routes() if each.op is call.op and each.package in (None, *self.packages)]
+        candidates = [each for each in self.routes() if each.op is call.op]
+        if forced := self.forced_route(call.op):
+            candidates = [each for each in candidates if each.name == forced]
+        if (longest := self.longest_query) is None:
+            return candidates
+        return [each.for_longest_query(each, longest) if each.for_longest_query else each for each in candidates]
+
+    def forced_route(self, op: Op) -> str | None:
+        """The one that the attention_route option names, if it is this op's."""
+        name = "torch_npu_attention" if self.options.attention_route == "platform" else self.options.attention_route
+        return name if has_route(op, name) else None
 
     def routes(self) -> list[NpuLowering]:
         """The lowerings for this chip and graph mode, installed or not."""
@@ -79,10 +96,14 @@ class NpuTarget(Target):
 
     def refusals(self, call: Call) -> str:
         if call.op is not ops.paged_attention_kv_write:
+            if (forced := self.forced_route(call.op)) and not self.lowerings(call):
+                return f"{forced} does not serve {self.chip} in graph mode {self.options.graph_mode!r}"
             return super().refusals(call)
         return "; ".join(self.refusals(part) for part in _write_and_attention(call) if not any(self.serving(part)))
 
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
+        if reason := self.withheld.get(lowering.name):
+            return f"{lowering.name} {reason}"
         no_bfloat16 = self.chip == "310P" and call.dtype == torch.bfloat16
         return "310P has no bfloat16; use float16" if no_bfloat16 else super()._refusal(lowering, call)
 
@@ -104,10 +125,18 @@ class NpuTarget(Target):
 
     def advice(self) -> str | None:
         """Which package would give attention a better route, if one would."""
-        package = flash.PACKAGE_OF_CHIP.get(self.chip)
-        if package is None or package in self.packages or self.options.graph_mode != "aclgraph":
+        routes = [each for each in self.routes() if each.package]
+        if (
+            self.options.graph_mode != "aclgraph"
+            or not routes
+            or any(each.name not in self._missing for each in routes)
+        ):
             return None
-        return f"With {package} installed, attention would cost each request's own length and need no host update."
+        wanted = " or ".join(dict.fromkeys(str(each.package) for each in reversed(routes)))
+        return f"With {wanted} installed, attention would cost each request's own length and need no host update."
+
+    def decompositions(self) -> dict[OpOverload, Callable[..., Any]]:
+        return decompositions()
 
     def needs_host(self, node: Node) -> bool:
         """Lengths that an operator takes as Python integers are frozen into a captured graph."""
@@ -126,8 +155,7 @@ class NpuTarget(Target):
         return op.namespace in _VENDOR_NAMESPACES
 
     def identity(self) -> Any:
-        versions = importlib.metadata.distributions(name="torch_npu")
-        return self.name, sorted(self.packages), [each.version for each in versions]
+        return self.name, sorted(self.withheld.items()), self.longest_query, packages.TORCH_NPU.installed_version()
 
     def device(self, index: int | None) -> Device:
         return _device(index)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile._torch import current_dispatch_mode, version_of
+from ascend_compile._torch import current_dispatch_mode, storage_id, version_of
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.inline import Inliner
 from ascend_compile.targets.npu.registry import Function
@@ -62,7 +62,10 @@ def _look_up(recipe: str, weights: Sequence[Tensor], numbers: Sequence[float], d
     if (found := _DERIVED.get(key)) is None:
         sources = list(map(_weakly, weights))
         with torch.inference_mode(False), torch.no_grad():
-            result = _follow(recipe, weights, numbers, dtype).clone()
+            result = _follow(recipe, weights, numbers, dtype)
+            # A clone would lose the NZ format, so only a result that is a view of its source is cloned.
+            if storage_id(result) in map(storage_id, weights):
+                result = result.clone()
         found = _DERIVED[key] = _Derived(
             result, versions, lambda: _follow(recipe, [each() for each in sources], numbers, dtype)
         )

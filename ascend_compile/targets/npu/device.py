@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ascend_compile.counters import count
 from ascend_compile.errors import CaptureError
+from ascend_compile.options import EMULATED_CHIP_VARIABLE
 from ascend_compile.runtime.target import Capture
 
 _CHIP_PREFIXES = {
@@ -29,6 +30,10 @@ def card_name() -> str | None:
     """None where torch_npu is not loaded, or finds no card."""
     npu = getattr(torch, "npu", None)
     return str(npu.get_device_name()) if npu is not None and npu.is_available() else None
+
+
+def is_emulated() -> bool:
+    return EMULATED_CHIP_VARIABLE in os.environ
 
 
 def chip_of(name: str) -> str | None:

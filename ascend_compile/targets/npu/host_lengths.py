@@ -40,7 +40,8 @@ def _attend_by_host_lengths(
     ends = [starts[index + 1] for index in requests]
     paging: dict[str, Any]
     if table is None:
-        keys, paging = (key_cache[0, :tokens], value_cache[0, :tokens]), {"actual_seq_kvlen": ends}
+        keys = key_cache[0, :tokens].contiguous(), value_cache[0, :tokens].contiguous()
+        paging = {"actual_seq_kvlen": ends}
     else:
         keys = key_cache.flatten(2), value_cache.flatten(2)
         rows = table[: len(requests)] if requests[-1] == len(requests) - 1 else table[requests]
@@ -52,7 +53,7 @@ def _attend_by_host_lengths(
     band = {"pre_tokens": window - 1, "next_tokens": 0 if causal else window - 1} if window else {}
     attended = vendor.npu_fused_infer_attention_score_v2(
         query[:tokens],
-        *(each.contiguous() for each in keys),
+        *keys,
         num_query_heads=query.shape[1],
         num_key_value_heads=key_cache.shape[2],
         softmax_scale=scale,

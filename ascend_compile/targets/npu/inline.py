@@ -1,8 +1,10 @@
 """Put the operators that a lowering calls into the graph, in place of our op."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from ascend_compile.targets.npu.registry import Function
 
 aten = torch.ops.aten
 
+_results_of_this_step: ContextVar[dict[Hashable, Any] | None] = ContextVar("results_of_this_step", default=None)
+
 
 def once_a_step(function: Function) -> Function:
     """Layers that call this with the same arguments share one result. It must not be written to."""
@@ -25,9 +29,27 @@ def once_a_step(function: Function) -> Function:
     @functools.wraps(function)
     def shared(*args: Any) -> Any:
         mode = current_dispatch_mode()
-        return mode.shared(function, args) if isinstance(mode, Inliner) else function(*args)
+        if isinstance(mode, Inliner):
+            return mode.shared(function, args)
+        if (results := _results_of_this_step.get()) is None:
+            return function(*args)
+        key = (function, *(id(each) if isinstance(each, Tensor) else repr(each) for each in args))
+        if key not in results:
+            # The arguments are kept too, so that no id is used twice.
+            results[key] = function(*args), args
+        return results[key][0]
 
     return shared  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def one_step() -> Iterator[None]:
+    """Lowerings that are called on real tensors in this block share what they would share in a graph."""
+    token = _results_of_this_step.set({})
+    try:
+        yield
+    finally:
+        _results_of_this_step.reset(token)
 
 
 class Inliner(TorchDispatchMode):

@@ -10,12 +10,12 @@ from ascend_compile import ops
 from ascend_compile._torch import FakeTensor
 from ascend_compile.ops.latent import absorbed_queries
 from ascend_compile.runtime.lowering import size_symbols
-from ascend_compile.targets.npu import matmul, norm, rotary, vendor
+from ascend_compile.targets.npu import formats, matmul, norm, rotary, vendor
 from ascend_compile.targets.npu.dense_write import dense_slots
 from ascend_compile.targets.npu.derived import from_weights
 from ascend_compile.targets.npu.inline import once_a_step
 from ascend_compile.targets.npu.latent import CONTIGUOUS, DEEPSEEK_SIZES, HEADS
-from ascend_compile.targets.npu.registry import HALVES, LARGE_CHIPS, lowering, need, one_of
+from ascend_compile.targets.npu.registry import HALVES, LARGE_CHIPS, dense_pages, lowering, need, one_of
 
 D, K, Q, rows, pairing = size_symbols("D K Q rows pairing")
 
@@ -25,7 +25,7 @@ def _transposed_to_nz(weight: Tensor) -> Tensor:
     columns = weight.t().contiguous()
     # The format changes neither shape nor values, and only a card has it.
     on_card = columns.device.type == "npu" and not isinstance(columns, FakeTensor)
-    return vendor.load_torch_npu().npu_format_cast(columns, vendor.FRACTAL_NZ) if on_card else columns
+    return formats.to_nz(columns) if on_card else columns
 
 
 @once_a_step
@@ -43,6 +43,11 @@ _ONE_DTYPE = need(
     "weights of the input's dtype",
     lambda call: all(each is None or each.dtype == call.dtype for each in call.args[1:7]),
 )
+_DENSE_PAGES = dense_pages("latent_cache", "rotary_cache")
+_PAGED_OR_CONTIGUOUS = need(
+    "contiguous caches, or paged ones with contiguous blocks",
+    lambda call: not (_DENSE_PAGES if call["x"].dim() == 2 else CONTIGUOUS)(call),
+)
 _PROLOG_V3: dict[str, Any] = {
     "chips": LARGE_CHIPS,
     "limits": [
@@ -58,16 +63,15 @@ _V3_NEEDS = [
     matmul.FROZEN,
     need("bfloat16", lambda call: call.dtype == torch.bfloat16),
     _ONE_DTYPE,
-    CONTIGUOUS,
     need("blocks of a multiple of 16 slots, up to 1024", _has_small_blocks),
 ]
 
 
-@lowering(ops.mla_prolog, modes=("aclgraph", "eager"), needs=_V3_NEEDS, **_PROLOG_V3)
+@lowering(ops.mla_prolog, modes=("aclgraph", "eager"), needs=[*_V3_NEEDS, _PAGED_OR_CONTIGUOUS], **_PROLOG_V3)
 @lowering(
     ops.mla_prolog,
     modes=["ge"],
-    needs=[*_V3_NEEDS, need("a paged cache", lambda call: call["x"].dim() == 2)],
+    needs=[*_V3_NEEDS, CONTIGUOUS, need("a paged cache", lambda call: call["x"].dim() == 2)],
     **_PROLOG_V3,
 )
 def mla_prolog_v3(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:

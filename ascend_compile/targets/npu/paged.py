@@ -1,6 +1,7 @@
 """Lowerings of attention over a paged cache, best first."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.runtime.lowering import Lowering, size_symbols
-from ascend_compile.targets.npu import flash, vendor
+from ascend_compile.targets.npu import flash, packages, triton_ops, vendor
 from ascend_compile.targets.npu.attention import FIA_DOCS, compressed_causal_mask
 from ascend_compile.targets.npu.by_token import (
     attend_to_gathered,
@@ -24,12 +25,13 @@ from ascend_compile.targets.npu.host_lengths import by_host_lengths
 from ascend_compile.targets.npu.inline import once_a_step
 from ascend_compile.targets.npu.registry import (
     CONTIGUOUS_CACHES,
+    DENSE_PAGES,
     HALVES,
     LARGE_CHIPS,
+    NpuLowering,
     lowering,
     multiple_of,
     need,
-    one_of,
 )
 
 T, N, H, D, Dv, R, blocks, block, pages, softcap = size_symbols("T N H D Dv R blocks block pages softcap")
@@ -43,14 +45,11 @@ GATHERING_NOTE = (
 
 _PAGED = need("a block table", lambda call: call["block_table"] is not None)
 _NO_SINKS = need("no sinks", lambda call: call["sinks"] is None)
-_ONE_QUERY_A_ROW: dict[str, Any] = {
-    "chips": LARGE_CHIPS,
-    "dtypes": HALVES,
-    "needs": [_PAGED, CONTIGUOUS_CACHES, _NO_SINKS],
-}
+_ONE_QUERY_A_ROW: dict[str, Any] = {"chips": LARGE_CHIPS, "dtypes": HALVES}
 _ONE_QUERY_LIMITS = [
     Eq(softcap, 0),
     N <= 256,
+    N <= 64 * H,
     D <= 512,
     multiple_of(D, 16),
     Eq(Dv, D),
@@ -69,53 +68,48 @@ def _as_int32(metadata: Tensor) -> Tensor:
 
 
 _shared_schedule = once_a_step(lambda *args: flash.schedule(*args))
-_shared_cann_metadata = once_a_step(flash.cann_metadata)
 
 
-def _flash(package: str, query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any) -> Tensor:
-    lengths, query_starts, sinks, scale, causal, window, softcap = rest
-    sizes = (query.shape[0], query.shape[1], *key_cache.shape[2:], key_cache.shape[1], table.shape[1], query.dtype)
-    schedule = _shared_schedule(lengths, query_starts, -1, package, *sizes, causal, window, softcap > 0)
-    if package == flash.CANN_OPS:
-        metadata, sinks = _shared_cann_metadata(lengths, query_starts), None if sinks is None else sinks.float()
-        mask = compressed_causal_mask(torch.int8, query.device) if causal or window else None
-    else:
-        metadata, mask = (_as_int32(lengths), _as_int32(query_starts)), None
-    tensors = (query.contiguous(), key_cache, value_cache, _as_int32(table), *metadata, schedule, mask, sinks)
-    return flash.attention(*tensors, package, scale, causal, window, softcap)
+@once_a_step
+def _spaced(table: Tensor, spacing: int) -> Tensor:
+    return _as_int32(table) if spacing == 1 else _as_int32(table) * spacing
 
 
-_SCHEDULE_NOTE = "Attention reads lengths from the device. Its schedule is one launch a step outside the graph."
+def _has_evenly_spaced_blocks(call: ops.Call) -> bool:
+    """The package's offsets into a cache are 32-bit."""
+    caches = call["key_cache"], call["value_cache"]
+    spacings = {flash.block_spacing(cache) for cache in caches}
+    return len(spacings) == 1 and 0 not in spacings and len(caches[0]) * caches[0].stride(0) <= 2**32
+
+
+def _flash_for(route: NpuLowering, longest_query: int) -> NpuLowering:
+    run = functools.wraps(route.run)(functools.partial(route.run, longest_query=longest_query))
+    return dataclasses.replace(route, run=run, limits=[limit.subs(T, longest_query) for limit in route.limits])
 
 
 @lowering(
     ops.paged_attention,
     chips=("A2", "A3"),
     modes=("aclgraph", "eager"),
-    package=flash.FLASH_ATTN_3,
+    package=flash.PACKAGE,
     dtypes=HALVES,
-    needs=[_PAGED, CONTIGUOUS_CACHES, _NO_SINKS],
-    limits=[D <= 256, Eq(Dv, D), Eq(block, 128)],
-    note=_SCHEDULE_NOTE,
-    source="flash-attention-npu 0.3.0, flash_attn_with_kvcache; the page size is vllm-ascend's",
+    needs=[_PAGED, DENSE_PAGES, need("blocks at whole multiples of their size", _has_evenly_spaced_blocks), _NO_SINKS],
+    # Its workspace has 8 bytes a channel for every query token, head and 512 positions. vLLM keeps no room for it.
+    limits=[D <= 256, Eq(Dv, D), Eq(block, 128), D * N * T * block * pages <= 2**34],
+    for_longest_query=_flash_for,
+    note="Attention reads lengths from the device. Its schedule is one launch a step outside the graph.",
+    source="flash-attn-npu's source, flash_attn_with_kvcache; the page size is vllm-ascend's",
 )
-def flash_attn_with_kvcache(*args: Any) -> Tensor:
-    return _flash(flash.FLASH_ATTN_3, *args)
-
-
-@lowering(
-    ops.paged_attention,
-    chips=["A5"],
-    modes=("aclgraph", "eager"),
-    package=flash.CANN_OPS,
-    dtypes=HALVES,
-    needs=[_PAGED, CONTIGUOUS_CACHES],
-    limits=[Eq(softcap, 0), one_of(D, 64, 72, 128, 256), Eq(Dv, D), multiple_of(block, 16), block <= 1024],
-    note=_SCHEDULE_NOTE,
-    source="ops-transformer docs, flash_attn",
-)
-def cann_flash_attn(*args: Any) -> Tensor:
-    return _flash(flash.CANN_OPS, *args)
+def flash_attn_with_kvcache(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any, longest_query: int | None = None
+) -> Tensor:
+    lengths, query_starts, _, *scalars = rest
+    tokens, heads, _ = query.shape
+    shared = (longest_query or tokens, *scalars)
+    sizes = (tokens, heads, *key_cache.shape[2:], key_cache.shape[1], table.shape[1], query.dtype)
+    schedule = _shared_schedule(lengths, query_starts, -1, *sizes, *shared)
+    metadata = (_spaced(table, flash.block_spacing(key_cache)), _as_int32(lengths), _as_int32(query_starts), schedule)
+    return flash.attention(query.contiguous(), key_cache, value_cache, *metadata, *shared)
 
 
 def _one_query_a_row(
@@ -137,6 +131,7 @@ def _one_query_a_row(
 @lowering(
     ops.paged_attention,
     modes=["ge"],
+    needs=[_PAGED, CONTIGUOUS_CACHES, _NO_SINKS],
     limits=_ONE_QUERY_LIMITS,
     note="Attention reads lengths from the device, and GE tiles it there.",
     source=f"torchair docs, ops.npu_fused_infer_attention_score_v2 and tiling_schedule_optimize; {FIA_DOCS}",
@@ -175,14 +170,14 @@ def host_length_attention(
 
 def _is_uncached_or_well_paged(call: ops.Call) -> Any:
     size = call["key_cache"].shape[1]
-    return call["block_table"] is None or (not CONTIGUOUS_CACHES(call) and size % 16 == 0 and size <= 1024)
+    return call["block_table"] is None or (not DENSE_PAGES(call) and size % 16 == 0 and size <= 1024)
 
 
 _HOST_LENGTHS: dict[str, Any] = {
     "chips": LARGE_CHIPS,
     "dtypes": HALVES,
     "needs": [
-        need("contiguous caches whose blocks hold a multiple of 16 slots, up to 1024", _is_uncached_or_well_paged),
+        need("contiguous blocks of a multiple of 16 slots, up to 1024", _is_uncached_or_well_paged),
         need("bfloat16 where there are sinks", lambda call: call["sinks"] is None or call.dtype == torch.bfloat16),
     ],
     "limits": [Eq(softcap, 0), Or(Eq(D, 128), Eq(D, 64) & Eq(N, H)), Eq(Dv, D), R <= 4096],
@@ -193,7 +188,29 @@ lowering(ops.paged_attention, modes=["eager"], **_HOST_LENGTHS)(host_length_atte
 
 @lowering(
     ops.paged_attention,
+    chips=LARGE_CHIPS,
+    modes=("aclgraph", "eager"),
+    package=packages.TRITON,
+    dtypes=HALVES,
+    needs=[_PAGED, DENSE_PAGES],
+    limits=[*(each for size in (D, Dv) for each in (size <= 256, multiple_of(size, 16))), multiple_of(block, 16)],
+    note="Attention is our Triton kernel, which reads lengths and block tables on the device.",
+    source="docs/kernels.md",
+)
+def triton_attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> Tensor:
+    *metadata, sinks, scale, causal, window, softcap = rest
+    query, *metadata, sinks = map(_with_dense_rows, (query, *metadata, sinks))
+    return triton_ops.paged_attention(query, key_cache, value_cache, *metadata, sinks, scale, causal, window, softcap)
+
+
+def _with_dense_rows(x: Any) -> Any:
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
+@lowering(
+    ops.paged_attention,
     modes=["aclgraph"],
+    needs=[_PAGED, DENSE_PAGES, _NO_SINKS],
     limits=[*_ONE_QUERY_LIMITS, pages * block <= LONGEST_CONSTANT_LENGTH, T * pages <= blocks],
     note="Attention masks a constant length on the device: each step costs the whole block table, "
     "and the cache must hold no NaN.",

@@ -1,5 +1,7 @@
 """Lowerings of the write to a paged cache."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,17 +10,19 @@ from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.inline import once_a_step
 from ascend_compile.targets.npu.registry import (
     CONTIGUOUS_CACHES,
+    DENSE_PAGES,
     LARGE_CHIPS,
     lowering,
 )
 
+_SCATTER: dict[str, Any] = {
+    "chips": LARGE_CHIPS,
+    "source": "op-plugin docs, npu_scatter_pa_kv_cache. They forbid slot -1 and strided caches; vllm-ascend passes both",
+}
 
-@lowering(
-    ops.kv_write,
-    chips=LARGE_CHIPS,
-    needs=[CONTIGUOUS_CACHES],
-    source="op-plugin docs, npu_scatter_pa_kv_cache. They forbid slot -1, but the kernel skips it",
-)
+
+@lowering(ops.kv_write, modes=("aclgraph", "eager"), needs=[DENSE_PAGES], **_SCATTER)
+@lowering(ops.kv_write, modes=["ge"], needs=[CONTIGUOUS_CACHES], **_SCATTER)
 def scatter_pa_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
     # The default mode is for caches in the NZ format.
     vendor.npu_scatter_pa_kv_cache(

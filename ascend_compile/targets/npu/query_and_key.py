@@ -1,10 +1,8 @@
 """Launches that a layer's query and key can share. GE finds such savings by itself, so these are for ACL graphs."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from ascend_compile import ops
@@ -16,21 +14,11 @@ from ascend_compile.targets.npu import vendor
 aten = torch.ops.aten
 
 
-def _split_result(x: Tensor, widths: Sequence[int]) -> list[Tensor]:
-    return [x.new_empty((*x.shape[:-1], width)) for width in widths]
-
-
-def _split(x: Tensor, widths: Sequence[int]) -> list[Tensor]:
-    # Only the form with `out` is one launch.
-    torch.split_with_sizes_copy(x, widths, -1, out=(parts := _split_result(x, widths)))
-    return parts
-
-
-split = vendor.define("split", _split_result, _split)
-
-
 def split_projections(context: Context) -> None:
-    """Attention and the cache's write take contiguous tensors: copy the three parts of a projection out at once."""
+    """Copy the three parts of a projection out, as the operators that read them would, so that RoPE may write there.
+
+    Each is a launch: on A2 and A3, split_with_sizes_copy makes one copy for each part too.
+    """
     for whole in [node for node in context.graph.nodes if len(node.users) == 3]:
         if not all(calls(user, aten.slice.Tensor) for user in whole.users):
             continue
@@ -44,10 +32,13 @@ def split_projections(context: Context) -> None:
         readers = [user for part in parts for alias in aliases(part) for user in alias.users if not is_view(user)]
         tiles = [places[part] for part in parts] == wanted and provably_equal(ends[-1:], tensor(whole).shape[-1:])
         if tiles and base_of(whole).op != "placeholder" and all(user.target in ops.OPS for user in readers):
-            emit = Emit(context, min(parts))
-            for part, copy in zip(parts, emit.unpack(emit(split, whole, widths)), strict=True):
-                emit.replace(part, copy, any_strides=True)
-            emit.commit()
+            for part in parts:
+                emit = Emit(context, part)
+                view = emit(aten.slice.Tensor, whole, *places[part])
+                emit.replace(
+                    part, emit(aten.clone.default, view, memory_format=torch.contiguous_format), any_strides=True
+                )
+                emit.commit()
 
 
 def rotate_together(context: Context) -> None:

@@ -17,7 +17,6 @@ from ascend_compile.errors import AscendCompileError
 
 LIBRARY = torch.library.Library("ascend_npu", "DEF")
 UNLIMITED = 2**31 - 1
-FRACTAL_NZ = 29
 DTYPE_CODES = {torch.float16: 5, torch.qint8: 12, torch.bfloat16: 15}
 """Some operators take a dtype as its number in c10::ScalarType."""
 

@@ -61,7 +61,7 @@ class CpuHost(Host):
 
     def __init__(self, config: VllmConfig) -> None:
         super().__init__(config)
-        self._expanding = Variant("prefills", self.options, self.every_step.most_tokens, absorbs=False)
+        self._expanding = Variant("prefills", self.options, self.every_step.most_tokens, keeps_platform_mla=True)
 
     def variants(self) -> Sequence[Variant]:
         return [self.every_step, self._expanding] if self.config.model_config.use_mla else [self.every_step]

@@ -91,7 +91,7 @@ class CpuPlatform(Platform):
         if parallel.decode_context_parallel_size > 1 and vllm_config.speculative_config:
             raise ValueError("ascend_compile's CPU platform does not shard drafts for decode context parallelism")
         if parallel.distributed_executor_backend == "ray":
-            from ascend_compile.integrations.vllm.patches import place_ray_workers_on_cpus
+            from ascend_compile.integrations.vllm.cpu.patches import place_ray_workers_on_cpus
 
             place_ray_workers_on_cpus()
         if parallel.worker_cls == "auto":
@@ -147,7 +147,7 @@ class CpuPlatform(Platform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from ascend_compile.integrations.vllm.patches import replace_triton_kernels
+        from ascend_compile.integrations.vllm.cpu.patches import replace_triton_kernels
 
         replace_triton_kernels()
 

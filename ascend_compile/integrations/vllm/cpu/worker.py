@@ -1,7 +1,7 @@
 """vLLM's worker, less what only a GPU has."""
 
 # ruff: noqa: E402
-from ascend_compile.integrations.vllm.patches import prepare_cpu_worker
+from ascend_compile.integrations.vllm.cpu.patches import prepare_cpu_worker
 
 prepare_cpu_worker()
 
@@ -18,8 +18,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from ascend_compile import stats
-from ascend_compile.integrations.vllm.compiler import REPORT
+from ascend_compile.integrations.vllm.compiler import worker_report
 from ascend_compile.integrations.vllm.config import wants_ascend
 from ascend_compile.targets.cpu import kernels
 from ascend_compile.targets.cpu.build import native
@@ -84,5 +83,4 @@ class CpuWorker(Worker):
         return contextlib.nullcontext()
 
     def ascend_report(self) -> dict[str, Any]:
-        """For `LLM.collective_rpc("ascend_report")`: this worker's report, with its counters under `stats`."""
-        return {**REPORT.to_dict(), "stats": stats()}
+        return worker_report()

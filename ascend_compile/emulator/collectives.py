@@ -1,0 +1,138 @@
+"""HCCL, under the real ProcessGroupHCCL. Each communicator is a gloo group of its own on the loopback interface."""
+
+import ctypes
+import datetime
+import itertools
+import tempfile
+import uuid
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ascend_compile.emulator import graphs, runtime
+from ascend_compile.emulator.host_memory import bytes_at, on_host
+
+# By HcclDataType and HcclReduceOp.
+_DTYPES = {
+    0: torch.int8,
+    1: torch.int16,
+    2: torch.int32,
+    3: torch.float16,
+    4: torch.float32,
+    5: torch.int64,
+    7: torch.uint8,
+    10: torch.float64,
+    11: torch.bfloat16,
+}
+_REDUCTIONS: list[Callable[[Tensor, int], Tensor]] = [torch.sum, torch.prod, torch.amax, torch.amin]
+_TIMEOUT = datetime.timedelta(minutes=30)
+
+_groups: dict[int, Any] = {}
+_handles = itertools.count(1)
+
+
+def _write_text(address: int, text: str) -> None:
+    ctypes.memmove(address, data := text.encode() + b"\0", len(data))
+
+
+@runtime.implements("HcclGetRootInfo", c_size_t)
+def _name_rendezvous(root_info: int) -> None:
+    """torch_npu hands this to every rank of the group."""
+    _write_text(root_info, str(Path(tempfile.gettempdir(), f"ascend-emulator-{uuid.uuid4().hex}")))
+
+
+@runtime.implements("HcclCommInitRootInfo", c_uint32, c_char_p, c_uint32, POINTER(c_size_t))
+def _join(size: int, rendezvous: bytes, rank: int, communicator: Any) -> None:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _TIMEOUT
+    communicator[0] = handle = next(_handles)
+    _groups[handle] = gloo(dist.FileStore(rendezvous.decode(), size), rank, size, options)
+
+
+@runtime.implements("HcclCommInitRootInfoConfig", c_uint32, c_char_p, c_uint32, c_size_t, POINTER(c_size_t))
+def _join_with_settings(size: int, rendezvous: bytes, rank: int, _settings: int, communicator: Any) -> None:
+    _join(size, rendezvous, rank, communicator)
+
+
+@runtime.implements("HcclCommDestroy", c_size_t)
+def _leave(communicator: int) -> None:
+    del _groups[communicator]
+
+
+@runtime.implements("HcclGetCommName", c_size_t, c_size_t)
+def _name(communicator: int, name: int) -> None:
+    _write_text(name, str(communicator))
+
+
+def gather(communicator: int | str, part: Tensor) -> Tensor:
+    """Every rank's part, stacked. A communicator is given by its handle or its name."""
+    group, own = _groups[int(communicator)], part.contiguous().view(-1).view(torch.uint8)
+    parts = [torch.empty_like(own) for _ in range(group.size())]
+    group.allgather([parts], [own]).wait()
+    return torch.stack(parts).view(part.dtype).view(-1, *part.shape)
+
+
+def _at(address: int, count: int, dtype_code: int) -> Tensor:
+    dtype = _DTYPES[dtype_code]
+    return torch.empty(0, dtype=dtype).set_(bytes_at(address, count * dtype.itemsize))
+
+
+def _launch(name: str, run: Callable[[], Any]) -> None:
+    graphs.launch(f"hccl::{name}", on_host()(run))
+
+
+@runtime.implements("HcclAllReduce", c_size_t, c_size_t, c_uint64, c_int, c_int, c_size_t)
+def _all_reduce(source: int, result: int, count: int, dtype: int, reduction: int, communicator: int) -> None:
+    def run() -> None:
+        parts = gather(communicator, _at(source, count, dtype))
+        _at(result, count, dtype).copy_(_REDUCTIONS[reduction](parts, 0))
+
+    _launch("all_reduce", run)
+
+
+@runtime.implements("HcclReduceScatter", c_size_t, c_size_t, c_uint64, c_int, c_int, c_size_t)
+def _reduce_scatter(source: int, result: int, count: int, dtype: int, reduction: int, communicator: int) -> None:
+    def run() -> None:
+        group = _groups[communicator]
+        parts = gather(communicator, _at(source, count * group.size(), dtype).view(group.size(), count))
+        _at(result, count, dtype).copy_(_REDUCTIONS[reduction](parts[:, group.rank()], 0))
+
+    _launch("reduce_scatter", run)
+
+
+@runtime.implements("HcclAllGather", c_size_t, c_size_t, c_uint64, c_int, c_size_t)
+def _all_gather(source: int, result: int, count: int, dtype: int, communicator: int) -> None:
+    def run() -> None:
+        parts = gather(communicator, _at(source, count, dtype))
+        _at(result, parts.numel(), dtype).copy_(parts.flatten())
+
+    _launch("all_gather", run)
+
+
+@runtime.implements("HcclBroadcast", c_size_t, c_uint64, c_int, c_uint32, c_size_t)
+def _broadcast(buffer: int, count: int, dtype: int, root: int, communicator: int) -> None:
+    _launch("broadcast", lambda: _at(buffer, count, dtype).copy_(gather(communicator, _at(buffer, count, dtype))[root]))
+
+
+_sends: list[Any] = []
+
+
+@runtime.implements("HcclSend", c_size_t, c_uint64, c_int, c_uint32, c_size_t)
+def _send(source: int, count: int, dtype: int, peer: int, communicator: int) -> None:
+    def run() -> None:
+        # As on a card, the host does not wait for the receiver.
+        _sends[:] = [each for each in _sends if not each.is_completed()]
+        _sends.append(_groups[communicator].send([_at(source, count, dtype).clone()], peer, 0))
+
+    _launch("send", run)
+
+
+@runtime.implements("HcclRecv", c_size_t, c_uint64, c_int, c_uint32, c_size_t)
+def _receive(result: int, count: int, dtype: int, peer: int, communicator: int) -> None:
+    _launch("recv", lambda: _groups[communicator].recv([_at(result, count, dtype)], peer, 0).wait())

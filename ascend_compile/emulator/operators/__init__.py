@@ -1,0 +1,21 @@
+"""Stand-ins for the vendor's operators: CPU functions written from its documented formulas and limits.
+
+None calls a reference of ours, so a swapped argument or a wrong layout in a lowering gives other numbers.
+"""
+
+from ascend_compile.emulator.operators import (  # noqa: F401 - they register the stand-ins
+    activation,
+    attention,
+    experts,
+    formats,
+    kv_cache,
+    matmul,
+    mla,
+    norm,
+    quantization,
+    rotary,
+    sampling,
+)
+from ascend_compile.emulator.operators.registry import CARD_CHECKS, HOST_FUNCTIONS, STAND_INS
+
+__all__ = ["CARD_CHECKS", "HOST_FUNCTIONS", "STAND_INS"]

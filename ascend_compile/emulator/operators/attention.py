@@ -1,0 +1,254 @@
+"""Fused attention."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile.emulator.operators.kv_cache import read_pages
+from ascend_compile.emulator.operators.registry import (
+    FLOAT16S,
+    HOST_FUNCTIONS,
+    STAND_INS,
+    covers_only,
+    require,
+    require_contiguous,
+    require_dense_pages,
+    stand_in,
+)
+
+UNLIMITED = 2**31 - 1
+_COMPRESSED_MASK_SIZE = 2048
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    hidden: Tensor | None = None,
+    *,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Of [token, head, channel] each: the result, and each softmax's log-sum-exp.
+
+    As on a card, a hidden key has the weight 0, which does not silence a NaN in its value.
+    """
+    grouped = query.float().unflatten(1, (key.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, key.float()).flatten(0, 1) * scale
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    scores = scores if hidden is None else scores.masked_fill(hidden, -torch.inf)
+    log_sums = scores.logsumexp(-1, keepdim=True)
+    log_sums = log_sums if sinks is None else torch.logaddexp(log_sums, sinks.float()[:, None, None])
+    weights = torch.exp(scores - log_sums).unflatten(0, (key.shape[1], -1))
+    result = torch.einsum("hgqk,khd->qhgd", weights, value.float()).flatten(1, 2)
+    return result.to(query.dtype), log_sums.transpose(0, 1)
+
+
+def outside_band(queries: int, keys: int, left: int, right: int) -> Tensor:
+    """True outside the band around the diagonal that ends at the bottom right corner."""
+    offset = torch.arange(keys)[None] - torch.arange(queries)[:, None] - (keys - queries)
+    return (offset < -left) | (offset > right)
+
+
+def require_compressed_causal(mask: Tensor | None) -> None:
+    size = _COMPRESSED_MASK_SIZE
+    require(mask is not None and mask.shape[-2:] == (size, size), f"a {size} x {size} mask in this sparse mode")
+    assert mask is not None
+    # The corners and a sample of the rest tell its polarity and its diagonal.
+    sample = [0, 1, 2, size // 2, size - 2, size - 1]
+    sampled = mask.view(size, size)[sample][:, sample].bool()
+    require(torch.equal(sampled, torch.ones_like(sampled).triu(1)), "a mask that is true above the diagonal")
+
+
+def _by_entry(tensor: Tensor, layout: str, heads: int, ends: Sequence[int] | None) -> Sequence[Tensor]:
+    """[token, head, channel] for each batch entry."""
+    if layout == "TND":
+        require(ends and ends[-1] == len(tensor), "cumulative lengths that end at the number of tokens")
+        assert ends is not None
+        return tensor.tensor_split(list(ends[:-1]))
+    covers_only(layout in ("BSH", "BSND", "BNSD"), "the layouts BSH, BSND, BNSD and TND")
+    return {"BSH": lambda: tensor.unflatten(2, (heads, -1)), "BNSD": lambda: tensor.transpose(1, 2)}.get(
+        layout, lambda: tensor
+    )().unbind()
+
+
+def _in_layout(results: list[Tensor], layout: str) -> Tensor:
+    if layout in ("TND", "NTD"):
+        return torch.cat(results).transpose(0, int(layout == "NTD"))
+    stacked = torch.stack(results)
+    if layout == "BSH":
+        return stacked.flatten(2)
+    return stacked.permute(["BSND".index(dimension) for dimension in layout])
+
+
+def _pages(cache: Tensor, block_size: int, heads: int) -> Tensor:
+    """As [block, slot, head, channel]."""
+    by_slot = cache.unflatten(2, (heads, -1)) if cache.dim() == 3 else cache.transpose(1, 2)
+    require(
+        by_slot.shape[1:3] == (block_size, heads), "a cache of [block, slot, channels] or [block, head, slot, channel]"
+    )
+    return by_slot
+
+
+@stand_in("npu::npu_fused_infer_attention_score_v2")
+def fused_infer_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    actual_seq_qlen: Sequence[int] | None = None,
+    actual_seq_kvlen: Sequence[int] | None = None,
+    block_table: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
+    num_query_heads: int = 1,
+    num_key_value_heads: int = 0,
+    softmax_scale: float = 1.0,
+    pre_tokens: int = UNLIMITED,
+    next_tokens: int = UNLIMITED,
+    input_layout: str = "BSH",
+    sparse_mode: int = 0,
+    block_size: int = 0,
+    inner_precise: int = 0,
+    return_softmax_lse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    layout, _, result_layout = input_layout.partition("_")
+    heads, kv_heads = num_query_heads, num_key_value_heads or num_query_heads
+    require(query.dtype in FLOAT16S and query.dtype == key.dtype == value.dtype, "float16 or bfloat16 throughout")
+    require(heads <= 256 and heads % kv_heads == 0, "at most 256 query heads, a multiple of the KV heads")
+    require(learnable_sink is None or layout == "TND", "the layout TND where there are sinks")
+    require_contiguous(atten_mask=atten_mask)
+    keys_and_values = [each for each in (key, key_rope, value) if each is not None]
+    if block_table is None:
+        # vllm-ascend makes these contiguous, and passes its query as a slice of the projection.
+        require_contiguous(key=key, value=value)
+        entries = [_by_entry(each, layout, kv_heads, actual_seq_kvlen) for each in keys_and_values]
+    else:
+        require_dense_pages(key=key, value=value, key_rope=key_rope)
+        require(block_size % 16 == 0 and 0 < block_size <= 1024, "blocks of a multiple of 16 slots, up to 1024")
+        require(actual_seq_kvlen, "the keys' lengths beside a block table")
+        assert actual_seq_kvlen is not None
+        lengths = list(actual_seq_kvlen) * (len(block_table) if len(actual_seq_kvlen) == 1 else 1)
+        caches = [_pages(each, block_size, kv_heads) for each in keys_and_values]
+        entries = [
+            [read_pages(each, *request) for request in zip(block_table, lengths, strict=False)] for each in caches
+        ]
+    if query_rope is not None:
+        query = torch.cat((query, query_rope), -1)
+        entries = [[torch.cat(parts, -1) for parts in zip(*entries[:2], strict=True)], entries[2]]
+    queries = _by_entry(query, layout, heads, actual_seq_qlen)
+    require(len(entries[0]) >= len(queries), "keys for each batch entry")
+
+    results, log_sums = [], []
+    for entry, (q, k, v) in enumerate(zip(queries, *entries, strict=False)):
+        # With one query and no separate RoPE, the operator ignores the sparse mode.
+        one_query = len(q) == 1 and layout != "TND" and query_rope is None
+        require(
+            not one_query or (inner_precise < 2 and not result_layout), "the plain layouts and precisions for one query"
+        )
+        require(q.shape[-1] <= 512 + 64 * (query_rope is not None), "heads of at most 512 channels")
+        if one_query or sparse_mode == 0:
+            hidden = _full_mask(atten_mask, entry, len(queries), len(q), len(k))
+        else:
+            require_compressed_causal(atten_mask)
+            sides = {2: (UNLIMITED, len(q) - len(k)), 3: (UNLIMITED, 0), 4: (pre_tokens, next_tokens)}
+            covers_only(sparse_mode in sides, "the sparse modes 0, 2, 3 and 4")
+            hidden = outside_band(len(q), len(k), *sides[sparse_mode])
+        result, log_sum = attend(q, k, v, softmax_scale, hidden, sinks=learnable_sink)
+        if hidden is not None and (inner_precise >= 2 or sparse_mode):
+            result[hidden.all(-1).flatten()] = 0
+        results.append(result)
+        log_sums.append(log_sum)
+    wanted = _in_layout(log_sums, "TND" if layout == "TND" else "BNSD") if return_softmax_lse else torch.empty(0)
+    return _in_layout(results, result_layout or layout), wanted
+
+
+def _full_mask(mask: Tensor | None, entry: int, entries: int, queries: int, keys: int) -> Tensor | None:
+    if mask is None:
+        return None
+    require(mask.shape[:3] == (entries, 1, queries) and mask.shape[3] >= keys, "a mask of [batch, 1, queries, keys]")
+    return mask[entry, :, :, :keys].bool()
+
+
+_FIRST_VERSION_S_NAMES = {
+    "actual_seq_lengths": "actual_seq_qlen",
+    "actual_seq_lengths_kv": "actual_seq_kvlen",
+    "num_heads": "num_query_heads",
+    "scale": "softmax_scale",
+    "softmax_lse_flag": "return_softmax_lse",
+}
+
+
+def _first_version(*tensors: Tensor, **options: Any) -> Any:
+    renamed = {_FIRST_VERSION_S_NAMES.get(name, name): value for name, value in options.items()}
+    return STAND_INS["npu::npu_fused_infer_attention_score_v2"](*tensors, **renamed)
+
+
+def _with_out(operator: Callable[..., Any]) -> Callable[..., None]:
+    def into(*tensors: Tensor, out: list[Tensor], workspace: Tensor | None = None, **options: Any) -> None:
+        for place, result in zip(out, operator(*tensors, **options), strict=True):
+            if result.numel():
+                place.copy_(result)
+
+    return into
+
+
+STAND_INS["npu::npu_fused_infer_attention_score"] = _first_version
+for _name in ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2"):
+    STAND_INS[f"npu::{_name}.out"] = _with_out(STAND_INS[f"npu::{_name}"])
+    HOST_FUNCTIONS[f"npu::_{_name}_get_max_workspace"] = lambda query, *_, **__: query.new_empty(
+        1024, dtype=torch.uint8
+    )
+
+
+@stand_in("air::npu_fused_infer_attention_score_v2")
+def attention_by_device_lengths(*tensors: Tensor, actual_seq_kvlen: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """torchair's twin, for GE graphs."""
+    require(
+        actual_seq_kvlen.dtype == torch.int64 and len(actual_seq_kvlen) == len(tensors[0]), "an int64 length an entry"
+    )
+    require_contiguous(key=tensors[1], value=tensors[2])
+    return fused_infer_attention(*tensors, actual_seq_kvlen=actual_seq_kvlen.tolist(), **options)
+
+
+@stand_in()
+def npu_attention_update(log_sums: list[Tensor], parts: list[Tensor], update_type: int) -> tuple[Tensor, Tensor]:
+    """Merges attention over several ranges of keys."""
+    stacked = torch.stack(log_sums)
+    return (torch.stack(parts).nan_to_num() * stacked.softmax(0)[..., None]).sum(0), stacked.logsumexp(0)
+
+
+@stand_in()
+def npu_fusion_attention_v3(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    heads: int,
+    layout: str,
+    bias: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    mask: Tensor | None = None,
+    scale: float = 1.0,
+    keep_probability: float = 1.0,
+    pre_tokens: int = UNLIMITED,
+    next_tokens: int = UNLIMITED,
+    inner_precise: int = 0,
+    prefix: Sequence[int] | None = None,
+    query_ends: Tensor | None = None,
+    key_ends: Tensor | None = None,
+    sparse_mode: int = 0,
+    *_: bool,
+) -> tuple[Tensor, ...]:
+    """What torch_npu's scaled_dot_product_attention calls. Its other results serve the backward pass."""
+    covers_only(layout == "BNSD" and bias is None and keep_probability == 1, "the layout BNSD, without bias or dropout")
+    covers_only(sparse_mode in (0, 1, 2), "the sparse modes 0 to 2")
+    seen = None if mask is None or sparse_mode == 2 else ~mask.bool()
+    result = torch.nn.functional.scaled_dot_product_attention(
+        query.float(), key.float(), value.float(), seen, scale=scale, is_causal=sparse_mode == 2, enable_gqa=True
+    )
+    return result.to(query.dtype), *[torch.empty(0)] * 5

@@ -1,0 +1,79 @@
+"""Writing and reading KV caches."""
+
+import torch
+from torch import Tensor
+
+from ascend_compile.emulator.operators.registry import (
+    covers_only,
+    require,
+    require_contiguous,
+    require_dense_pages,
+    stand_in,
+)
+
+
+def write_slots(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """The docs forbid slot -1. The kernels skip it, and vllm-ascend relies on that."""
+    require((slots < len(cache) * cache.shape[1]).all(), "slots inside the cache")
+    real = slots >= 0
+    cache[slots[real].long() // cache.shape[1], slots[real].long() % cache.shape[1]] = rows[real].to(cache.dtype)
+
+
+@stand_in()
+def npu_scatter_pa_kv_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *, cache_mode: str = "PA_NZ"
+) -> None:
+    covers_only(cache_mode in ("Norm", None), 'the cache mode "Norm"')
+    require_contiguous(key=key, value=value, slot_mapping=slots)
+    require_dense_pages(key_cache=key_cache, value_cache=value_cache)
+    require(key_cache.dim() == value_cache.dim() == 4, "caches of 4 dimensions")
+    require(key.dtype == value.dtype == key_cache.dtype == value_cache.dtype, "keys, values and caches of one dtype")
+    require(slots.dtype in (torch.int32, torch.int64) and len(slots) == len(key), "an int32 or int64 slot a token")
+    write_slots(key_cache, slots, key)
+    write_slots(value_cache, slots, value)
+
+
+@stand_in()
+def npu_gather_pa_kv_cache(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    seq_offset: Tensor | None = None,
+) -> None:
+    starts = [0] * len(lengths) if seq_offset is None else seq_offset.tolist()
+    for cache, out in ((key_cache, key), (value_cache, value)):
+        requests = zip(block_table, starts, lengths.tolist(), strict=True)
+        out.copy_(torch.cat([read_pages(cache, row, start + length)[start:] for row, start, length in requests]))
+
+
+def read_pages(cache: Tensor, table_row: Tensor, length: int) -> Tensor:
+    """The first `length` slots of a request."""
+    require(table_row.dtype == torch.int32, "an int32 block table")
+    require(length <= len(table_row) * cache.shape[1], "a block table that reaches each length")
+    blocks = table_row[: -(-length // cache.shape[1])].long()
+    require(((blocks >= 0) & (blocks < len(cache))).all(), "a block table that points inside the cache")
+    return cache[blocks].flatten(0, 1)[:length]
+
+
+@stand_in()
+def npu_scatter_nd_update_(data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    require((indices >= 0).all(), "indices that are not negative")
+    data[indices.long().unbind(-1)] = updates
+    return data
+
+
+@stand_in()
+def npu_scatter_nd_update(data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return npu_scatter_nd_update_(data.clone(), indices, updates)
+
+
+@stand_in()
+def scatter_update_(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    require(indices.shape == data.shape[:1] and (indices >= 0).all(), "one index, not negative, for each batch entry")
+    for entry, start in enumerate(indices.tolist()):
+        data[entry].narrow(axis % data.dim() - 1, start, updates.shape[axis]).copy_(updates[entry])
+    return data

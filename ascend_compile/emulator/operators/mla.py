@@ -1,0 +1,142 @@
+"""The operators of MLA: its prolog, and sparse attention over its cache."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile.emulator.errors import CardError
+from ascend_compile.emulator.operators.attention import attend
+from ascend_compile.emulator.operators.formats import FRACTAL_NZ, format_of
+from ascend_compile.emulator.operators.kv_cache import read_pages, write_slots
+from ascend_compile.emulator.operators.norm import normalised
+from ascend_compile.emulator.operators.registry import (
+    CARD_CHECKS,
+    covers_only,
+    require,
+    require_contiguous,
+    require_dense_pages,
+    stand_in,
+)
+from ascend_compile.emulator.operators.rotary import rotate_into_halves
+
+_KV_LORA_RANK, _ROTARY_DIM = 512, 64
+
+
+@stand_in("npu::npu_kv_rmsnorm_rope_cache_v2")
+def write_latents(
+    kv: Tensor,
+    gamma: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    index: Tensor,
+    rotary_cache: Tensor,
+    latent_cache: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    cache_mode: str = "Norm",
+    is_output_kv: bool = False,
+) -> tuple[Tensor, Tensor]:
+    covers_only(cache_mode in ("Norm", "PA", "PA_BNSD"), "caches in the ND format")
+    require(kv.shape[1::2] == (1, _KV_LORA_RANK + _ROTARY_DIM), "an input of [batch, 1, tokens, 576]")
+    require(cos.shape == sin.shape == (*kv.shape[:3], _ROTARY_DIM), "cos and sin for each token")
+    require(index.dtype == torch.int64, "int64 slots")
+    require_dense_pages(k_cache=rotary_cache, ckv_cache=latent_cache)
+    rotary_key = rotate_into_halves(kv[..., _KV_LORA_RANK:], cos, sin).to(kv.dtype)
+    latent = normalised(kv[..., :_KV_LORA_RANK], gamma, epsilon)[0].to(kv.dtype)
+    for cache, fresh in ((rotary_cache, rotary_key), (latent_cache, latent)):
+        if cache_mode == "Norm":
+            cache[torch.arange(len(kv))[:, None], 0, index] = fresh[:, 0]
+        else:
+            require(cache.shape[2] == 1, "paged caches of one head")
+            write_slots(cache, index.flatten(), fresh.flatten(0, 2)[:, None])
+    return rotary_key, latent
+
+
+@stand_in()
+def npu_kv_rmsnorm_rope_cache(
+    *operands: Tensor, epsilon: float = 1e-5, cache_mode: str = "Norm", is_output_kv: bool = False
+) -> tuple[Tensor, ...]:
+    """Its first two results are the caches themselves. Nobody reads them, and a copy would commit their memory."""
+    return torch.empty(0), torch.empty(0), *write_latents(*operands, epsilon=epsilon, cache_mode=cache_mode)
+
+
+@stand_in()
+def npu_mla_prolog_v3(
+    x: Tensor,
+    query_down: Tensor,
+    query_up: Tensor,
+    key_up: Tensor,
+    kv_down: Tensor,
+    query_gamma: Tensor,
+    kv_gamma: Tensor,
+    sin: Tensor,
+    cos: Tensor,
+    latent_cache: Tensor,
+    rotary_cache: Tensor,
+    *,
+    cache_index: Tensor,
+    rmsnorm_epsilon_cq: float = 1e-5,
+    rmsnorm_epsilon_ckv: float = 1e-5,
+) -> tuple[Tensor, ...]:
+    covers_only(x.dtype == query_down.dtype == torch.bfloat16 and x.dim() == 2, "bfloat16 and [tokens, channels]")
+    require_contiguous(token_x=x, weight_uk=key_up, rope_sin=sin, rope_cos=cos)
+    require(x.shape[1] in (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192), "one of its listed hidden sizes")
+    require(query_down.shape[1] in (1536, 2048), "a query rank of 1536 or 2048")
+    require(len(key_up) in (1, 2, 4, 8, 16, 32, 64, 128), "a power of two of heads, up to 128")
+    require(latent_cache.shape[1] % 16 == 0, "blocks of a multiple of 16 slots")
+    low_rank_query = normalised(x.float() @ query_down.float(), query_gamma, rmsnorm_epsilon_cq)[0]
+    heads = (low_rank_query @ query_up.float()).unflatten(1, (len(key_up), -1))
+    query = torch.einsum("tnd,ndc->tnc", heads[..., :-_ROTARY_DIM], key_up.float())
+    rotary_query = rotate_into_halves(heads[..., -_ROTARY_DIM:], cos[:, None], sin[:, None])
+    kv, cos, sin = (each[:, None, None] for each in ((x.float() @ kv_down.float()).to(x.dtype), cos, sin))
+    write_latents(
+        kv, kv_gamma, cos, sin, cache_index, rotary_cache, latent_cache, epsilon=rmsnorm_epsilon_ckv, cache_mode="PA"
+    )
+    return query.to(x.dtype), rotary_query.to(x.dtype), *[torch.empty(0)] * 3
+
+
+def _require_nz_weights(
+    x: Tensor, query_down: Tensor, query_up: Tensor, _: Tensor, kv_down: Tensor, *rest: Any, **options: Any
+) -> None:
+    if any(format_of(weight) != FRACTAL_NZ for weight in (query_down, query_up, kv_down)):
+        raise CardError("npu::npu_mla_prolog_v3 needs its three projections' weights in the NZ format.")
+
+
+CARD_CHECKS["npu::npu_mla_prolog_v3"] = _require_nz_weights
+
+
+@stand_in()
+def npu_sparse_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_indices: Tensor,
+    scale: float,
+    *,
+    block_table: Tensor,
+    actual_seq_lengths_kv: Tensor,
+    query_rope: Tensor,
+    key_rope: Tensor,
+    sparse_block_size: int = 1,
+    layout_kv: str = "BSND",
+    attention_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    covers_only((layout_kv, attention_mode, query.shape[1]) == ("PA_BSND", 2, 1), "paged MLA with one query an entry")
+    require_contiguous(
+        query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope, sparse_indices=sparse_indices
+    )
+    require(key.shape[1] % sparse_block_size == 0, "sparse blocks that divide a page")
+    require(sparse_indices.dtype == actual_seq_lengths_kv.dtype == torch.int32, "int32 indices and lengths")
+    results = []
+    for entry, length in enumerate(actual_seq_lengths_kv.tolist()):
+        blocks = itertools.takewhile(lambda block: block >= 0, sparse_indices[entry, 0, 0].tolist())
+        chosen = [block * sparse_block_size + slot for block in blocks for slot in range(sparse_block_size)]
+        chosen = [position for position in chosen if position < length]
+        keys, rotary_keys, values = (
+            read_pages(each, block_table[entry], length)[chosen] for each in (key, key_rope, value)
+        )
+        whole_query = torch.cat((query[entry], query_rope[entry]), -1)
+        results.append(attend(whole_query, torch.cat((keys, rotary_keys), -1), values, scale)[0])
+    return torch.stack(results), torch.empty(0), torch.empty(0)

@@ -1,0 +1,87 @@
+"""int8 quantisation, alone and after a norm or an activation, and the matmul that follows it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ascend_compile.emulator.operators.norm import normalised
+from ascend_compile.emulator.operators.registry import DTYPE_OF_CODE, FLOAT16S, covers_only, require, stand_in
+
+
+def _saturated(steps: Tensor) -> Tensor:
+    return steps.round().clamp(-128, 127).to(torch.int8)
+
+
+def _per_token(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.abs().amax(-1) / 127
+    return _saturated((x / scales[..., None]).nan_to_num()), scales
+
+
+@stand_in()
+def npu_dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
+    require(x.dim() > 1 and x.dtype in FLOAT16S, "float16 or bfloat16 of at least 2 dimensions")
+    return _per_token(x.float())
+
+
+@stand_in()
+def npu_quantize(
+    x: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: int, axis: int = 1, div_mode: bool = True
+) -> Tensor:
+    covers_only(DTYPE_OF_CODE.get(dtype) in (torch.qint8, torch.int8), "int8")
+    require(scales.shape in ((1,), (x.shape[axis],)), "a scale for each channel")
+    steps = x.float() / scales if div_mode else x.float() * scales
+    return _saturated(steps if zero_points is None else steps + zero_points)
+
+
+@stand_in()
+def npu_add_rms_norm_dynamic_quant(
+    x: Tensor, residual: Tensor, gamma: Tensor, *, output_mask: Sequence[bool], epsilon: float = 1e-6
+) -> tuple[Tensor, ...]:
+    covers_only(list(output_mask) == [True, False], "one quantised result")
+    require(x.dtype == gamma.dtype, "a gamma of the input's dtype")
+    steps, scales = _per_token(normalised(x.float() + residual, gamma, epsilon)[0])
+    return steps, steps.new_empty(0), x + residual, scales, scales.new_empty(0)
+
+
+@stand_in()
+def npu_add_rms_norm_quant(
+    x: Tensor, residual: Tensor, gamma: Tensor, scales: Tensor, zero_points: Tensor | None, *, epsilon: float = 1e-6
+) -> tuple[Tensor, ...]:
+    require(scales.shape == gamma.shape, "scales in the shape of gamma")
+    require(scales.dtype == (torch.float32 if x.dtype == torch.float16 else x.dtype), "scales that suit the input")
+    steps = normalised(x.float() + residual, gamma, epsilon)[0] / scales
+    steps = _saturated(steps if zero_points is None else steps + zero_points)
+    return steps, torch.zeros_like(steps), x + residual
+
+
+@stand_in()
+def npu_dequant_swiglu_quant(x: Tensor, *, activate_left: bool = False, quant_mode: int = 0) -> tuple[Tensor, Tensor]:
+    require(x.dim() == 2, "2 dimensions")
+    covers_only(quant_mode == 1, "a scale for each token")
+    gate, up = x.float().chunk(2, -1)[:: 1 if activate_left else -1]
+    return _per_token(gate * torch.sigmoid(gate) * up)
+
+
+@stand_in()
+def npu_quant_matmul(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    *,
+    output_dtype: int,
+    pertoken_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    covers_only(x.dtype == weight.dtype == torch.int8 and scale.is_floating_point(), "int8 with float scales")
+    require(scale.shape in ((1,), weight.shape[1:]), "one scale, or one for each channel")
+    require(max(x.shape[-1], weight.shape[-1]) <= 65535, "last dimensions of at most 65535")
+    product = x.double() @ weight.double()
+    # An int32 bias is added before the scales, and any other after them.
+    if bias is not None and bias.dtype == torch.int32:
+        product, bias = product + bias, None
+    product = product * scale
+    if pertoken_scale is not None:
+        require((pertoken_scale.shape, pertoken_scale.dtype) == (x.shape[:1], torch.float32), "a float32 scale a token")
+        product = product * pertoken_scale[:, None]
+    return (product if bias is None else product + bias).to(DTYPE_OF_CODE[output_dtype])

@@ -1,0 +1,43 @@
+"""RoPE."""
+
+import torch
+from torch import Tensor
+
+from ascend_compile.emulator.operators.registry import require, stand_in
+
+
+@stand_in()
+def npu_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -> Tensor:
+    require(rotary_mode in ("half", "interleave"), 'the mode "half" or "interleave"')
+    require(x.dim() == cos.dim() == 4 and cos.shape == sin.shape, "4 dimensions, and cos and sin of one shape")
+    require(x.dtype == cos.dtype == sin.dtype, "operands of one dtype")
+    require(x.shape[-1] % 2 == 0 and x.shape[-1] < 896, "an even head size below 896")
+    half = x.shape[-1] // 2
+    first, second = (
+        (slice(half), slice(half, None)) if rotary_mode == "half" else (slice(0, None, 2), slice(1, None, 2))
+    )
+    partners = torch.empty(x.shape, dtype=torch.float32)
+    partners[..., first], partners[..., second] = -x[..., second], x[..., first]
+    return (x.float() * cos + partners * sin).to(x.dtype)
+
+
+@stand_in()
+def npu_apply_rotary_pos_emb(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str = "BSND", rotary_mode: str = "half"
+) -> tuple[Tensor, Tensor]:
+    """It writes the query and the key in place, though its schema does not say so."""
+    require(query.shape[-1] in (64, 128) and rotary_mode == "half", 'heads of 64 or 128 channels and the mode "half"')
+    require(layout in ("BSND", "BSH"), "the layout BSND")
+    return query.copy_(npu_rotary_mul(query, cos, sin)), key.copy_(npu_rotary_mul(key, cos, sin))
+
+
+def rotate_into_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Interleaved RoPE in float32, whose result has the even channels first and then the odd ones."""
+    even, odd = x[..., ::2].float(), x[..., 1::2].float()
+    return torch.cat((even, odd), -1) * cos + torch.cat((-odd, even), -1) * sin
+
+
+@stand_in()
+def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    require(x.dim() == 4 and x.shape[-1] == 64, "4 dimensions and 64 channels")
+    return rotate_into_halves(x, cos, sin).to(x.dtype)

@@ -1,0 +1,1 @@
+"""The folder that the emulator puts on PYTHONPATH, for its sitecustomize module."""

@@ -1,0 +1,108 @@
+"""Stock Triton's interpreter in place of triton-ascend, so that vllm-ascend's Triton kernels and ours really run."""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language.semantic import TritonSemantic
+from triton.runtime import interpreter
+
+from ascend_compile.emulator import triton_bfloat16
+from ascend_compile.emulator.errors import CardError
+
+# Far fewer than a card has, since the interpreter runs them one after another.
+_DEVICE_PROPERTIES = {"num_aicore": 2, "num_vectorcore": 4}
+_LARGEST_GRID = 65535
+
+
+def attach(_triton: ModuleType) -> None:
+    triton_bfloat16.mend_interpreter()
+    _allow_any_block_size()
+    _add_ascend_extension()
+    # The interpreter swaps the language's functions in and out at every call, which is most of its time.
+    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
+    # It would copy every operand's whole storage, a KV cache too, to the host and back. Ours are there already.
+    interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (list(args), kwargs)
+    interpreter.GridExecutor._restore_args_dev = lambda *_: None
+    utilities = SimpleNamespace(get_device_properties=lambda _: dict(_DEVICE_PROPERTIES))
+    triton.runtime.driver.set_active(SimpleNamespace(utils=utilities))
+    interpreter.InterpretedFunction.run = _as_a_launch(interpreter.InterpretedFunction.run)
+
+
+def _as_a_launch(interpret: Callable[..., Any]) -> Callable[..., None]:
+    def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+        # Triton may be imported before torch_npu, which these need.
+        from ascend_compile.emulator import graphs, warm_up
+        from ascend_compile.emulator.host_memory import each_operand, host_view, is_on_card, on_host, tensors_in
+
+        name, operands = f"triton::{kernel.fn.__name__}", tensors_in((args, kwargs))
+        if warmup:
+            return
+        if any(each.is_cpu and each.numel() and not each.is_pinned() for each in operands):
+            raise CardError(f"{name} was given a tensor on the CPU, which the card cannot read.")
+        if callable(grid):
+            grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+        if np.prod(grid) > _LARGEST_GRID:
+            raise CardError(f"{name} needs a grid of at most {_LARGEST_GRID} programs, and was given {grid}.")
+        with on_host():
+            args, kwargs = each_operand(host_view, (args, kwargs))
+
+        def run() -> None:
+            with on_host(), np.errstate(all="ignore"):
+                interpret(kernel, *args, grid=grid, warmup=False, **kwargs)
+
+        graphs.launch(name, (lambda: None) if warm_up.skips(name) else run, list(filter(is_on_card, operands)))
+
+    return launch
+
+
+def _allow_any_block_size() -> None:
+    """triton-ascend does not ask for powers of two."""
+
+    def arange(semantic: Any, start: int, end: int, *, ret_ty: Any = None) -> Any:
+        values = semantic.builder.create_make_range(None, start, end)
+        return semantic.make_tensor(values, tl.block_type(tl.int32, [end - start]))
+
+    TritonSemantic.arange = arange
+    triton._utils.is_power_of_two = lambda size: size > 0
+
+
+def _add_ascend_extension() -> None:
+    cann, extension = ModuleType("triton.language.extra.cann"), ModuleType("triton.language.extra.cann.extension")
+    vars(extension).update(extract_slice=_extract_slice, insert_slice=_insert_slice, get_element=_get_element)
+    vars(cann).update(extension=extension)
+    tl.extra.cann = cann
+    sys.modules.update({module.__name__: module for module in (cann, extension)})
+
+
+def _extract_slice(whole: Any, offsets: Sequence[Any], sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
+    return _as_tensor(whole.handle.data[_slices(offsets, sizes, strides)], whole.dtype)
+
+
+def _insert_slice(whole: Any, part: Any, offsets: Sequence[Any], sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
+    data = whole.handle.data.copy()
+    data[_slices(offsets, sizes, strides)] = part.handle.data
+    return _as_tensor(data, whole.dtype)
+
+
+def _get_element(whole: Any, indice: Sequence[Any]) -> Any:
+    return _as_tensor(np.asarray(whole.handle.data[tuple(map(_as_int, indice))]), whole.dtype)
+
+
+def _slices(*offsets_sizes_strides: Sequence[Any]) -> tuple[slice, ...]:
+    dimensions = zip(*(map(_as_int, each) for each in offsets_sizes_strides), strict=True)
+    return tuple(slice(start, start + size * step, step) for start, size, step in dimensions)
+
+
+def _as_int(value: Any) -> int:
+    return int(value.handle.data.item()) if isinstance(value, tl.tensor) else int(value)
+
+
+def _as_tensor(data: np.ndarray, dtype: Any) -> Any:
+    handle = interpreter.TensorHandle(np.array(data, ndmin=1), dtype)
+    return tl.tensor(handle, tl.block_type(dtype, list(data.shape)) if data.ndim else dtype)

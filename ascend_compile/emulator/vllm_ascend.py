@@ -1,0 +1,75 @@
+"""What vllm-ascend needs, beside torch_npu and Triton, to run on the emulated card."""
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ascend_compile.emulator.errors import NotEmulatedError
+from ascend_compile.options import EMULATED_CHIP_VARIABLE
+
+
+def build_for_this_chip(build_info: Any) -> None:
+    """Its wheel is built for A2. The chip that it is built for chooses its Python code paths."""
+    build_info.__device_type__ = os.environ[EMULATED_CHIP_VARIABLE]
+
+
+class _Missing(ModuleType):
+    """A name of a package that is not here. It can be imported, and raises when it is called."""
+
+    __path__: list[str] = []  # noqa: RUF012
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Missing(f"{self.__name__}.{name}")
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        raise NotEmulatedError(f"The emulator has no stand-in for {self.__name__}.")
+
+
+class _MissingPackages:
+    """The last finder that is asked, and its own loader. These packages need CANN, or another build of torch."""
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        missing = name.partition(".")[0] in ("acl", "fla_npu", "torchvision")
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if missing else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType:
+        return _Missing(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+def stand_in_for_missing_packages(_vllm_ascend: ModuleType) -> None:
+    """vllm-ascend imports them whatever the model, and calls them for few."""
+    if importlib.util.find_spec("transformers"):
+        # transformers must find out first that torchvision is missing. It remembers the answer.
+        importlib.import_module("transformers.utils").is_torchvision_available()
+    sys.meta_path.append(_MissingPackages())
+
+
+def shorten_start_up(worker_module: Any) -> None:
+    from vllm.forward_context import is_forward_context_available
+
+    from ascend_compile.emulator import warm_up
+
+    def with_dummy_steps(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(start)
+        def shortened(worker: Any) -> Any:
+            # That warm-up is there to compile Triton kernels, and the interpreter compiles nothing.
+            worker.model_runner.supports_v2_triton_warmup = lambda: False
+            # The verify option of backend "ascend" reads the results of the first step.
+            verifies = (worker.compilation_config.inductor_compile_config.get("ascend") or {}).get("verify")
+            with warm_up.dummy_steps(lambda: is_forward_context_available() and not verifies):
+                return start(worker)
+
+        return shortened
+
+    for name in ("determine_available_memory", "compile_or_warm_up_model"):
+        setattr(worker_module.NPUWorker, name, with_dummy_steps(getattr(worker_module.NPUWorker, name)))

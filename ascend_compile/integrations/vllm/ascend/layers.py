@@ -1,0 +1,171 @@
+"""vllm-ascend's attention layers, as our attention ops see them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.v1.attention.backend import AttentionType
+from vllm_ascend.attention.attention_v1 import AscendAttentionBackendImpl
+from vllm_ascend.attention.mla_v1 import AscendMLAImpl
+
+from ascend_compile import ops
+from ascend_compile.integrations.vllm.ascend import metadata
+from ascend_compile.integrations.vllm.config import options_of
+from ascend_compile.integrations.vllm.foreign import ForeignNameError, read
+from ascend_compile.integrations.vllm.layers import AttentionLayer
+from ascend_compile.runtime.lowering import Lowering
+from ascend_compile.targets.npu import paged
+from ascend_compile.targets.npu.registry import has_route
+
+SOFTCAP_ATTRIBUTE = "ascend_compile_softcap"
+"""Of vllm-ascend's attention, which is given a softcap and does not keep it."""
+
+
+def attention_layers(config: VllmConfig) -> list["AscendLayer"]:
+    modules = config.compilation_config.static_forward_context
+    return [layer_named(name, config) for name, each in modules.items() if isinstance(each, Attention | MLAAttention)]
+
+
+def layer_named(name: str, config: VllmConfig) -> "AscendLayer":
+    is_mla = isinstance(config.compilation_config.static_forward_context[name], MLAAttention)
+    return (AscendLatentLayer if is_mla else AscendLayer)(name, config)
+
+
+@dataclass(frozen=True)
+class AscendLayer(AttentionLayer):
+    config: VllmConfig
+
+    op = ops.paged_attention
+    implementation = AscendAttentionBackendImpl
+
+    @property
+    def module(self) -> Any:
+        return self.config.compilation_config.static_forward_context[self.name]
+
+    def obstacle(self) -> str | None:
+        return self.lasting_obstacle() or _first_reason(self._step_features)
+
+    def lasting_obstacle(self) -> str | None:
+        """One that does not depend on the step."""
+        if type(self.module.impl) is not self.implementation:
+            return f"its implementation is {type(self.module.impl).__name__}"
+        return _first_reason(self._features)
+
+    def _features(self) -> dict[str, Any]:
+        impl = self.module.impl
+        self.scalars_when(causal=True), self.sinks()
+        return {
+            "it has ALiBi": read(impl, "alibi_slopes") is not None,
+            "it is cross-attention": read(self.module, "attn_type") == AttentionType.ENCODER_DECODER,
+            "its cache is head-major": read(impl, "use_bnsd_kv_cache"),
+            "its cache is quantised": read(impl, "enable_c8_quant"),
+            "it is context-parallel": read(impl, "use_pcp"),
+        }
+
+    def _step_features(self) -> dict[str, Any]:
+        self.scalars(), self._step
+        return {"it is causal for some requests only": read(self.metadata, "diffusion_causal") is not None}
+
+    def forced_route(self) -> str | None:
+        name = options_of(self.config).attention_route
+        return name if has_route(self.op, name) else None
+
+    def platform_fault(self) -> str | None:
+        softcap = vars(self.module.impl).get(SOFTCAP_ATTRIBUTE)
+        return "vllm-ascend ignores the softcap of attention's scores" if softcap else None
+
+    def objection(self, route: Lowering) -> str | None:
+        if _needs_finite_cache(route) and self.config.model_config.is_hybrid:
+            return "recurrent layers share the cache's memory, which a constant length needs to be finite"
+        if (
+            route.run is paged.host_length_attention
+            and self.config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        ):
+            return "no route of ours that fits can be captured"
+        if route.last_resort and not (self.platform_fault() or self.forced_route()):
+            return "no fast route of ours fits"
+        return None
+
+    def adopt(self, route: Lowering) -> None:
+        # This is the warm-up, so the cache holds nothing yet.
+        if _needs_finite_cache(route):
+            self.cache(0).zero_(), self.cache(1).zero_()
+
+    @property
+    def _step(self) -> metadata.DeviceMetadata:
+        step: metadata.DeviceMetadata = read(self.metadata, metadata.ATTRIBUTE)
+        return step
+
+    def cache(self, index: int) -> Tensor:
+        return self.module.kv_cache[index]
+
+    def block_table(self) -> Tensor:
+        return self._step.block_table
+
+    def lengths(self) -> Tensor:
+        return self._step.lengths
+
+    def query_starts(self) -> Tensor:
+        return self._step.query_starts
+
+    def positions(self) -> Tensor:
+        return self._step.positions[: len(self.slots())]
+
+    def sinks(self) -> Tensor | None:
+        return read(self.module.impl, "sinks")
+
+    def scalars(self) -> tuple[float, bool, int, float]:
+        return self.scalars_when(causal=bool(read(self.metadata, "causal")))
+
+    def scalars_when(self, *, causal: bool) -> tuple[float, bool, int, float]:
+        impl, is_decoder = self.module.impl, self.module.attn_type == AttentionType.DECODER
+        softcap = float(read(impl, SOFTCAP_ATTRIBUTE) or 0)
+        return read(impl, "scale"), causal and is_decoder, read(impl, "sliding_window") or 0, softcap
+
+
+class AscendLatentLayer(AscendLayer):
+    op = ops.paged_latent_attention
+    implementation = AscendMLAImpl
+
+    @property
+    def cache_owner(self) -> str:
+        return self.name
+
+    def _features(self) -> dict[str, Any]:
+        def has(*names: str) -> bool:
+            return any([read(self.module.impl, name) for name in names])  # noqa: C419 - each name must exist
+
+        self.scalars_when(causal=True)
+        projections = [read(self.module.impl, name) for name in ("q_proj", "kv_b_proj", "o_proj")]
+        return {
+            "its cache is quantised, in the NZ format or one tensor": has("fa_quant_layer", "enable_kv_nz")
+            or isinstance(self.module.kv_cache, Tensor),
+            "vllm-ascend has repacked its weights for a kernel of its own": has("enable_mlapo", "use_flashmla"),
+            "it is context-parallel": has("use_pcp", "use_dcp"),
+            "it has an output gate, or no rotary channels": has("use_output_gate") or not has("use_mla_rope"),
+            "it has LoRA": self.config.lora_config is not None,
+            "its projections are quantised, which vllm-ascend's prolog serves in fewer launches": any(
+                read(each, "weight").dtype.itemsize == 1 for each in projections if self.config.lora_config is None
+            ),
+        }
+
+    def _step_features(self) -> dict[str, Any]:
+        self.scalars(), self._step
+        return {}
+
+    def scalars_when(self, *, causal: bool) -> tuple[float, bool, int, float]:
+        return read(self.module.impl, "scale"), causal, read(self.module.impl, "sliding_window") or 0, 0.0
+
+
+def _first_reason(features: Any) -> str | None:
+    """A layer of which something cannot be read keeps vllm-ascend's attention."""
+    try:
+        return next((reason for reason, applies in features().items() if applies), None)
+    except ForeignNameError as error:
+        return str(error)
+
+
+def _needs_finite_cache(route: Lowering) -> bool:
+    return route.run is paged.constant_length_attention

@@ -1,0 +1,183 @@
+"""Every name that we replace under vllm-ascend, each with its reason. With any backend but ours, none is in effect."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ascend_compile.counters import count
+from ascend_compile.integrations.vllm import COMPILER, PASS_MANAGER, foreign
+from ascend_compile.integrations.vllm.patches import note_a_reload
+
+Original = Callable[..., Any]
+
+
+def take_over_compiling(platform: Any) -> None:
+    """vllm-ascend offers no way to choose a compiler."""
+
+    def answer(ours: str, ask_platform: Callable[[], str]) -> str:
+        from vllm.config import get_current_vllm_config_or_none
+
+        from ascend_compile.integrations.vllm import config
+
+        return ours if config.wants_ascend(get_current_vllm_config_or_none()) else ask_platform()
+
+    def update_config(update_as_platform: Callable[[Any], None], vllm_config: Any) -> None:
+        from ascend_compile.integrations.vllm import config
+
+        mode = vllm_config.compilation_config.mode
+        update_as_platform(vllm_config)
+        if config.wants_ascend(vllm_config):
+            config.keep_compiling(vllm_config, mode)
+
+    foreign.wrap_classmethod(platform, "get_compile_backend", functools.partial(answer, COMPILER))
+    foreign.wrap_classmethod(platform, "get_pass_manager_cls", functools.partial(answer, PASS_MANAGER))
+    # It turns compiling off wherever it captures no ACL graph, which GE and eager graph modes do not.
+    foreign.wrap_classmethod(platform, "check_and_update_config", update_config)
+
+
+def prepare_worker(config: Any) -> None:
+    """Before a model is loaded for backend "ascend"."""
+    from ascend_compile.integrations.vllm.config import options_of
+
+    _patch_worker()
+    if options_of(config).graph_mode == "ge":
+        _allocate_contiguous_caches_for_ge()
+
+
+@functools.cache
+def _patch_worker() -> None:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm_ascend.worker.worker import NPUWorker
+
+    from ascend_compile.integrations.vllm.compiler import worker_report
+
+    _keep_softcaps()
+    _keep_device_metadata()
+    _compile_whole_graphs_too()
+    _check_routes_at_start_up()
+    _count_what_it_captures()
+    # Weights that are already in the kernels' format are copied in without the model's `load_weights`.
+    foreign.wrap(GPUModelRunner, "reload_weights", note_a_reload)
+    foreign.add(NPUWorker, "ascend_report", lambda _: worker_report())
+
+
+def _keep_softcaps() -> None:
+    from vllm_ascend.attention.attention_v1 import AscendAttentionBackendImpl
+
+    from ascend_compile.integrations.vllm.ascend.layers import SOFTCAP_ATTRIBUTE
+
+    signature = inspect.signature(AscendAttentionBackendImpl.__init__)
+    if "logits_soft_cap" not in signature.parameters:
+        raise foreign.ForeignNameError("AscendAttentionBackendImpl no longer takes an argument 'logits_soft_cap'")
+
+    def initialise_and_keep(initialise: Original, impl: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(impl, *args, **kwargs)
+        setattr(impl, SOFTCAP_ATTRIBUTE, signature.bind(impl, *args, **kwargs).arguments["logits_soft_cap"])
+
+    foreign.wrap(AscendAttentionBackendImpl, "__init__", initialise_and_keep)
+
+
+def _keep_device_metadata() -> None:
+    """A replay runs none of our Python, so the builder is also the one place in a step to prepare what it reads."""
+    from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
+    from vllm_ascend.attention.mla_v1 import AscendMLAMetadataBuilder
+
+    from ascend_compile.integrations.vllm.ascend import metadata
+    from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
+    from ascend_compile.targets.npu import derived
+
+    def build_and_keep(
+        build: Original, builder: Any, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        built = build(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
+        setattr(built, metadata.ATTRIBUTE, step := metadata.DeviceMetadata.of(common_attn_metadata))
+        derived.refresh()
+        if not torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
+            WORKER.schedules.refresh(step)
+        return built
+
+    for builder in (AscendAttentionMetadataBuilder, AscendMLAMetadataBuilder):
+        foreign.wrap(builder, "build", build_and_keep)
+
+
+def _compile_whole_graphs_too() -> None:
+    from vllm.compilation.backends import VllmBackend
+
+    from ascend_compile.integrations.vllm.ascend.whole_graph import with_whole_graph
+    from ascend_compile.integrations.vllm.compiler import Compiler
+
+    def compile_both(compile_pieces: Original, backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = compile_pieces(backend, graph, *args, **kwargs)
+        if isinstance(compiler := foreign.read(foreign.read(backend, "compiler_manager"), "compiler"), Compiler):
+            run = with_whole_graph(foreign.read(compiled, "optimized_call"), graph, compiler)
+            foreign.replace(compiled, "optimized_call", run)
+        return compiled
+
+    foreign.wrap(VllmBackend, "__call__", compile_both)
+
+
+def _check_routes_at_start_up() -> None:
+    """Every rank comes here once, when its KV caches exist and before any step has had attention."""
+    from vllm_ascend.worker.worker import NPUWorker
+
+    from ascend_compile.integrations.vllm.ascend import startup_check
+    from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
+    from ascend_compile.integrations.vllm.compiler import REPORT
+    from ascend_compile.integrations.vllm.config import wants_ascend
+
+    def check_and_warm_up(warm_up: Original, worker: Any) -> Any:
+        if not wants_ascend(config := foreign.read(worker, "vllm_config")):
+            return warm_up(worker)
+        WORKER.reset()
+        startup_check.drop_bad_routes(config)
+        times = warm_up(worker)
+        # What was really captured also covers attention that we were never shown.
+        REPORT.host_updates = WORKER.most_host_updates
+        return times
+
+    foreign.wrap(NPUWorker, "compile_or_warm_up_model", check_and_warm_up)
+
+
+def _count_what_it_captures() -> None:
+    """vllm-ascend captures, replays and updates the graphs, so `stats()` counts its calls."""
+    from vllm_ascend.compilation.updatable_graph import UpdatableGraph
+
+    from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
+
+    def counting(counter: str, function: Original, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        count(counter)
+        return result
+
+    def end_and_count(end_capture: Original, graph: Any) -> None:
+        counting("captures", end_capture, graph)
+        WORKER.most_host_updates = max(WORKER.most_host_updates, len(foreign.read(graph, "tasks")))
+
+    foreign.wrap(UpdatableGraph, "capture_end", end_and_count)
+    foreign.wrap(UpdatableGraph, "replay", functools.partial(counting, "replays"))
+    foreign.wrap(foreign.read(torch, "npu"), "graph_task_update_begin", functools.partial(counting, "host_updates"))
+
+
+@functools.cache
+def _allocate_contiguous_caches_for_ge() -> None:
+    """By default keys and values share one allocation, block by block. GE would copy such views at each step."""
+    from vllm_ascend.attention import mla_v1
+    from vllm_ascend.worker.v2 import attn_utils
+
+    from ascend_compile.integrations.vllm.config import options_of, wants_ascend
+
+    def uses_ge(config: Any) -> bool:
+        return wants_ascend(config) and options_of(config).graph_mode == "ge"
+
+    def requires_contiguous(original: Original, layer: Any, config: Any, *rest: Any) -> bool:
+        return uses_ge(config) or bool(original(layer, config, *rest))
+
+    def supports_strided(original: Original, config: Any, *rest: Any) -> bool:
+        return not uses_ge(config) and bool(original(config, *rest))
+
+    foreign.wrap(attn_utils, "requires_contiguous_pa_kv_cache", requires_contiguous)
+    for module in (attn_utils, mla_v1):
+        foreign.wrap(module, "supports_strided_mla_cache", supports_strided)

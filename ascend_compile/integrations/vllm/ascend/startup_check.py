@@ -1,0 +1,110 @@
+"""Never be worse than vllm-ascend: try each attention route of ours on this card before a graph takes it.
+
+A route that fails to run, gives wrong numbers or is slower is dropped, and the next one is tried. Verdicts are kept in
+the compile cache's folder. A route that one rank drops is dropped by all.
+"""
+
+import hashlib
+import json
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+from vllm.config import CompilationMode, VllmConfig
+from vllm.distributed import get_world_group
+from vllm.logger import init_logger
+
+from ascend_compile.cache import own_sources
+from ascend_compile.integrations.vllm.ascend import route_trials
+from ascend_compile.integrations.vllm.ascend.host import NpuHost
+from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
+from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
+from ascend_compile.integrations.vllm.compiler import REPORT
+from ascend_compile.runtime.lowering import Lowering
+from ascend_compile.targets.npu import NpuTarget, flash, packages
+from ascend_compile.targets.npu.device import card_name, is_emulated
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+def drop_bad_routes(config: VllmConfig) -> None:
+    host = NpuHost(config)
+    if config.compilation_config.mode != CompilationMode.VLLM_COMPILE or host.options.attention_route != "auto":
+        return
+    layers = [each for each in attention_layers(config) if each.cache_owner and not each.lasting_obstacle()]
+    verdicts: dict[str, str | None] = {}
+    while True:
+        for route, served in _chosen_routes(host, layers).values():
+            if route.name not in verdicts:
+                verdicts[route.name] = _cached_verdict(host, route, served)
+        newly_dropped = {
+            name: why for name, why in _of_all_ranks(verdicts).items() if name not in WORKER.dropped_routes
+        }
+        if not newly_dropped:
+            return
+        for name, reason in newly_dropped.items():
+            WORKER.dropped_routes[name] = f"was dropped at start-up: it {reason}"
+            message = f"The attention route {name} is not used: it {reason}. The option attention_route can force it."
+            logger.warning("ascend_compile: %s", message)
+            REPORT.note(message)
+
+
+def _chosen_routes(host: NpuHost, layers: list[AscendLayer]) -> dict[str, tuple[Lowering, list[AscendLayer]]]:
+    """Each route that some variant would take, given those that are dropped so far, with the layers that take it."""
+    chosen: dict[str, tuple[Lowering, list[AscendLayer]]] = {}
+    # A draft model's routes may differ from the main model's, and nothing here tells their layers apart.
+    for host.is_main_model in (True, False) if host.config.speculative_config else (True,):
+        for variant in (each for each in host.variants() if each.options.graph_mode != "ge"):
+            target = NpuTarget(variant.options, guarded=False)
+            host.configure(target, variant)
+            for layer in layers:
+                if variant.keeps_platform_attention and not layer.platform_fault():
+                    continue
+                route = target.choose(route_trials.largest_call(layer, variant.most_tokens))
+                if not isinstance(route, str) and not layer.objection(route):
+                    served = chosen.setdefault(route.name, (route, []))[1]
+                    served += [layer] * all(layer is not each for each in served)
+    return chosen
+
+
+def _of_all_ranks(verdicts: dict[str, str | None]) -> dict[str, str]:
+    world = get_world_group()
+    gathered = [verdicts] * world.world_size
+    if world.world_size > 1:
+        torch.distributed.all_gather_object(gathered, verdicts, group=world.cpu_group)
+    return {name: reason for rank in reversed(gathered) for name, reason in rank.items() if reason}
+
+
+def _cached_verdict(host: NpuHost, route: Lowering, layers: list[AscendLayer]) -> str | None:
+    """Why the route must be dropped, if it must."""
+    shapes = Counter(map(route_trials.describe, layers))
+    versions = [each.installed_version() for each in (packages.TORCH_NPU, packages.TRITON, flash.PACKAGE)]
+    sizes = route_trials.timed_sizes(host.config)
+    key = repr((own_sources(), card_name(), is_emulated(), versions, route.name, sorted(shapes.items()), sizes))
+    folder = host.options.cache_dir
+    path = folder and folder / "attention_routes" / hashlib.sha256(key.encode()).hexdigest()
+    try:
+        if path and path.exists():
+            verdict: str | None = json.loads(path.read_bytes())
+            return verdict
+    except (OSError, ValueError) as error:
+        logger.warning("ascend_compile checks %s again, since its verdict cannot be read: %s", route.name, error)
+    try:
+        verdict = route_trials.judge(route, layers, host.config)
+    except torch.OutOfMemoryError:
+        # That says nothing lasting about the route.
+        return "could not be checked, because the card's memory is full"
+    if path:
+        _store(path, verdict)
+    return verdict
+
+
+def _store(path: Path, verdict: str | None) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump(verdict, file)
+        Path(file.name).replace(path)
+    except OSError as error:
+        logger.warning("ascend_compile will check its attention again at the next start: %s", error)

@@ -1,0 +1,42 @@
+"""In a piecewise mode, vLLM cuts attention out of a model's graph, also for the steps that it captures whole.
+
+vllm-ascend's attention would then be captured, and updated from the host at each replay. So those steps run the graph
+as it was before the cuts.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import GraphModule
+from vllm.config import CUDAGraphMode
+from vllm.forward_context import get_forward_context
+
+from ascend_compile.integrations.vllm.ascend import metadata
+from ascend_compile.integrations.vllm.ascend.host import NpuHost
+from ascend_compile.integrations.vllm.ascend.layers import attention_layers
+from ascend_compile.integrations.vllm.compiler import REPORT, Compiler, DeferredGraph
+from ascend_compile.integrations.vllm.lift import has_attention
+
+
+def with_whole_graph(run_pieces: Callable[..., Any], graph: GraphModule, compiler: Compiler) -> Callable[..., Any]:
+    host = compiler.host
+    assert isinstance(host, NpuHost)
+    if not has_attention(graph) or any(map(has_attention, compiler.graphs)):
+        return run_pieces
+    fault = next(filter(None, (layer.platform_fault() for layer in attention_layers(host.config))), None)
+    if fault:
+        REPORT.note(f"No step is replayed piecewise, because {fault}.")
+    elif not host.replayed.most_tokens:
+        return run_pieces
+    whole = DeferredGraph(graph, host)
+    for piece in compiler.graphs.values():
+        piece.is_reported = False
+
+    def run(*args: Any) -> Any:
+        if metadata.of_this_step() is None:
+            return run_pieces(*args)
+        piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+        replayed = not piecewise and host.variant_of_this_step() is host.replayed
+        return (whole if replayed or fault else run_pieces)(*args)
+
+    return run

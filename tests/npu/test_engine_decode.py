@@ -1,0 +1,77 @@
+"""Decode in the real vllm-ascend engine, judged by transformers, with host updates counted by the card."""
+
+import pytest
+
+from tests.npu.engines import (
+    TOLERANCE,
+    assert_decodes_with_no_host_update,
+    counted,
+    engine,
+    generate,
+    in_a_process,
+    model_of,
+    worst_error,
+)
+from tests.vllm.engines import metric
+
+LOCAL_THEN_GLOBAL = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+def reload_other_weights(llm, model):
+    for name, weight in model.named_parameters():
+        if "proj" in name or "norm" in name:
+            weight.copy_(weight.roll(1, 0))
+    weights = [(name, weight.bfloat16()) for name, weight in model.state_dict().items()]
+    llm.collective_rpc(lambda worker: worker.reload_weights(weights_iterator=iter(weights)))
+    llm.reset_prefix_cache()
+
+
+@in_a_process
+def test_qwen3_with_vllm_ascend_s_own_cache_through_chunks_prefix_hits_and_a_reload(tmp_path):
+    with engine(model := model_of("qwen3"), tmp_path) as llm:
+        layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+        assert not any(cache.is_contiguous() for layer in layers for cache in layer.kv_cache)
+        report, seen = assert_decodes_with_no_host_update(llm, model)
+        assert seen["triton::attend_tiles"] == 2 * seen["replay"]
+        assert report["fused"]["attention_kv_write"] == 2 and report["fused"]["qk_norm_rope"] == 4
+        assert report["refused"] == [] and metric(llm, "prefix_cache_hits") >= 256
+
+        reload_other_weights(llm, model)
+        assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 6), (130, 6)]])
+
+
+@in_a_process
+def test_stock_vllm_ascend_updates_each_layer_at_each_step(tmp_path):
+    from ascend_compile import emulator
+
+    with engine(model := model_of("qwen3"), tmp_path, compilation_config={}) as llm, emulator.recording() as events:
+        assert worst_error(generate(llm, [[(9, 6), (130, 6)]]), model) < TOLERANCE
+    assert [event.kind for event in events].count("host_update") == 2 * 5
+
+
+@in_a_process
+def test_qwen3_moe_in_full_graphs_through_preemption(tmp_path):
+    compilation = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [1, 2, 4, 8, 32, 64]}
+    # One request of the longest length just fits, and takes nearly all of the cache.
+    with engine(model := model_of("qwen3_moe"), tmp_path, compilation=compilation) as llm:
+        assert_decodes_with_no_host_update(llm, model)
+
+
+@pytest.mark.parametrize("mode", ["FULL_AND_PIECEWISE", pytest.param("FULL_DECODE_ONLY", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
+@in_a_process
+def test_gemma(tmp_path, family, mode):
+    model = model_of(family, head_dim=256, query_pre_attn_scalar=64, attention="eager", **LOCAL_THEN_GLOBAL)
+    with engine(model, tmp_path, compilation={"cudagraph_mode": mode}) as llm:
+        report, seen = assert_decodes_with_no_host_update(llm, model)
+        assert "_C_ascend::npu_gemma_rms_norm" not in seen and report["fused"]["attention_kv_write"] == 2
+        reload_other_weights(llm, model)
+        assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 6), (30, 6)]])
+
+
+@in_a_process
+def test_deepseek(tmp_path):
+    with engine(model := model_of("deepseek_v3"), tmp_path) as llm:
+        with counted() as seen:
+            print(worst_error(generate(llm), model))
+        print(seen, llm.collective_rpc("ascend_report"))
