@@ -23,15 +23,17 @@ transformers.AttentionInterface.register("paged_for_tests", _attend)
 
 
 class PagedLlama(torch.nn.Module):
-    def __init__(self, dtype=torch.float16, model_type="llama", **sizes):
+    def __init__(self, dtype=torch.float16, model_type="llama", device="cpu", **sizes):
         super().__init__()
         sizes = {"head_dim": 128, "initializer_range": 0.08, **sizes}
         self.dense = [tiny(model_type, dtype, **sizes)]
-        self.model = tiny(model_type, dtype, attention="paged_for_tests", **sizes)
+        self.model = tiny(model_type, dtype, attention="paged_for_tests", **sizes).to(device)
         config = self.model.config
         shape = (BLOCKS, BLOCK, config.num_key_value_heads, config.head_dim)
-        self.caches = [[torch.zeros(shape, dtype=dtype) for _ in range(2)] for _ in range(config.num_hidden_layers)]
-        self.history = {}
+        self.caches = [
+            [torch.zeros(shape, dtype=dtype, device=device) for _ in range(2)] for _ in range(config.num_hidden_layers)
+        ]
+        self.history, self.device = {}, device
 
     def forward(self, tokens, positions, slots, table, lengths, starts):
         step = (self.caches, slots, table, lengths, starts)
@@ -46,7 +48,7 @@ class PagedLlama(torch.nn.Module):
             known += torch.randint(3, 256, (count,)).tolist()
             tokens, positions, table = tokens + known[fresh.start :], positions + list(fresh), [*table, blocks]
             slots += [blocks[position // BLOCK] * BLOCK + position % BLOCK for position in fresh]
-        return (
+        tensors = (
             torch.tensor(tokens + [0] * padding),
             torch.tensor(positions + [0] * padding),
             torch.tensor(slots + [-1] * padding, dtype=torch.int32),
@@ -54,10 +56,13 @@ class PagedLlama(torch.nn.Module):
             torch.tensor([len(self.history[request]) for request in new_tokens] + [0] * padding, dtype=torch.int32),
             torch.tensor([0, *new_tokens.values()] + [0] * padding).cumsum(0).int(),
         )
+        return tuple(each.to(self.device) for each in tensors)
 
     def error(self, logits, new_tokens):
         """Of the step just run, against the dense model over each request's whole history."""
         expected = torch.cat(
             [self.dense[0](torch.tensor([self.history[r]])).logits[0, -count:] for r, count in new_tokens.items()]
         )
-        return float((logits[: len(expected)].float() - expected.float()).abs().max() / expected.float().abs().max())
+        return float(
+            (logits[: len(expected)].cpu().float() - expected.float()).abs().max() / expected.float().abs().max()
+        )

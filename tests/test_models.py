@@ -24,8 +24,9 @@ def decode(forward, model, tokens):
 
 def decode_report(model, batch=1, **options):
     cache = transformers.StaticCache(config=model.config, max_cache_len=16)
-    model(torch.tensor([[5, 6, 7]] * batch), cache=cache)
-    return ascend_compile.explain(model, options)(torch.tensor([[8]] * batch), cache=cache).to_dict()
+    tokens = torch.tensor([[5, 6, 7, 8]] * batch, device=model.device)
+    model(tokens[:, :3], cache=cache)
+    return ascend_compile.explain(model, options)(tokens[:, [3]], cache=cache).to_dict()
 
 
 @pytest.mark.parametrize(("dtype", "attention"), [(torch.float32, "sdpa"), (torch.bfloat16, "eager")])

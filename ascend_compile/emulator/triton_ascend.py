@@ -1,5 +1,6 @@
 """Stock Triton's interpreter in place of triton-ascend, so that vllm-ascend's Triton kernels and ours really run."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
@@ -29,6 +30,9 @@ def attach(_triton: ModuleType) -> None:
     # It would copy every operand's whole storage, a KV cache too, to the host and back. Ours are there already.
     interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (list(args), kwargs)
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
+    # Checks for integer overflow, which only a debug build acts on, are a third of its time.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     utilities = SimpleNamespace(get_device_properties=lambda _: dict(_DEVICE_PROPERTIES))
     triton.runtime.driver.set_active(SimpleNamespace(utils=utilities))
     interpreter.InterpretedFunction.run = _as_a_launch(interpreter.InterpretedFunction.run)

@@ -1,11 +1,18 @@
-"""Compile for the NPU target with CPU tensors, so that the stand-ins can run the result."""
+"""Compile for any chip's target, whichever card runs the result."""
+
+import os
+from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ascend_compile.options import Options
 from ascend_compile.pipeline import Compilation
 from ascend_compile.targets.npu import NpuTarget
-from tests.npu import stand_ins  # noqa: F401
+
+
+def on_card(values):
+    return tree_map_only(torch.Tensor, lambda each: each.to("npu", copy=True), values)
 
 
 def target(chip="A2", graph_mode="aclgraph", **options):
@@ -15,17 +22,13 @@ def target(chip="A2", graph_mode="aclgraph", **options):
 
 
 class Compiled:
-    """A model compiled for the NPU. Unless `through_ge`, a graph lowered for GE runs operator by operator."""
+    """A model compiled for the NPU, with its report and its lowered graph."""
 
-    def __init__(
-        self, model, chip="A2", graph_mode="aclgraph", *, capture=False, through_ge=False, dynamic=False, **options
-    ):
+    def __init__(self, model, chip="A2", graph_mode="aclgraph", *, capture=False, dynamic=False, **options):
         self.compilations = []
 
         def backend(module, inputs):
             npu = target(chip, graph_mode, **options)
-            if graph_mode == "ge" and not through_ge:
-                npu.executable = lambda lowered: lowered.forward
             self.compilations.append(Compilation(npu, capture=capture))
             return self.compilations[-1].compile(module, inputs)
 
@@ -41,3 +44,9 @@ class Compiled:
     @property
     def module(self):
         return self.compilations[-1].lowered.module
+
+
+def environment_without_a_card():
+    """For a process outside the emulator, as on a machine without torch_npu."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("ASCEND_", "LD_LIBRARY_PATH"))}
+    return {**kept, "PYTHONPATH": str(Path(__file__).parents[2])}

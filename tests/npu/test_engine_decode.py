@@ -5,7 +5,6 @@ import pytest
 from tests.npu.engines import (
     TOLERANCE,
     assert_decodes_with_no_host_update,
-    counted,
     engine,
     generate,
     in_a_process,
@@ -50,11 +49,32 @@ def test_stock_vllm_ascend_updates_each_layer_at_each_step(tmp_path):
 
 
 @in_a_process
-def test_qwen3_moe_in_full_graphs_through_preemption(tmp_path):
+def test_qwen3_moe_in_full_graphs(tmp_path):
     compilation = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [1, 2, 4, 8, 32, 64]}
-    # One request of the longest length just fits, and takes nearly all of the cache.
     with engine(model := model_of("qwen3_moe"), tmp_path, compilation=compilation) as llm:
         assert_decodes_with_no_host_update(llm, model)
+
+
+@in_a_process
+def test_llama_through_preemption_and_the_control_with_frozen_lengths(tmp_path):
+    from ascend_compile.integrations.vllm.ascend.layers import AscendLayer
+
+    # vLLM wants room for one request of the longest length. The test then takes all but four of the blocks.
+    with engine(model := model_of("llama"), tmp_path, num_gpu_blocks_override=260) as llm:
+        blocks = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
+        blocks.get_new_blocks(blocks.get_num_free_blocks() - 4)
+        assert_decodes_with_no_host_update(llm, model, rounds=[[(122, 12), (123, 12), (124, 12), (125, 12)]])
+        assert metric(llm, "num_preemptions") > 0
+
+        lengths, frozen = AscendLayer.lengths, {}
+        AscendLayer.lengths = lambda layer: frozen.setdefault(len(lengths(layer)), lengths(layer).clone())
+        llm.collective_rpc(capture_again)
+        assert worst_error(generate(llm, [[(30, 6), (9, 6)]]), model) > 3 * TOLERANCE
+
+
+def capture_again(worker):
+    worker.model_runner.cudagraph_manager.release_graphs()
+    worker.model_runner.capture_model()
 
 
 @pytest.mark.parametrize("mode", ["FULL_AND_PIECEWISE", pytest.param("FULL_DECODE_ONLY", marks=pytest.mark.sweep)])
@@ -67,11 +87,3 @@ def test_gemma(tmp_path, family, mode):
         assert "_C_ascend::npu_gemma_rms_norm" not in seen and report["fused"]["attention_kv_write"] == 2
         reload_other_weights(llm, model)
         assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 6), (30, 6)]])
-
-
-@in_a_process
-def test_deepseek(tmp_path):
-    with engine(model := model_of("deepseek_v3"), tmp_path) as llm:
-        with counted() as seen:
-            print(worst_error(generate(llm), model))
-        print(seen, llm.collective_rpc("ascend_report"))

@@ -1,6 +1,5 @@
-"""Every lowering against the real schemas and Meta kernels, and its numbers on the stand-ins."""
+"""Every lowering against the real schemas and Meta kernels, and its numbers on the emulated card."""
 
-import copy
 import gc
 
 import pytest
@@ -8,15 +7,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ascend_compile import doctor, ops
+from ascend_compile import doctor, emulator, ops
 from ascend_compile._torch import schema
 from ascend_compile.ops.paged import sample_step
-from ascend_compile.options import CHIPS
+from ascend_compile.options import ATTENTION_ROUTES, CHIPS
 from ascend_compile.runtime.verify import relative_error
 from ascend_compile.targets.npu import derived, host_lengths, paged_write, vendor
 from ascend_compile.targets.npu.registry import ALL_MODES, LOWERINGS
 from tests.models import tiny
-from tests.npu.support import Compiled, target
+from tests.npu.engines import model_of
+from tests.npu.support import Compiled, on_card, target
 from tests.paged_llama import PagedLlama
 from tests.support import ALL_OPS, DTYPES
 from tests.test_models import decode
@@ -64,7 +64,7 @@ def served(npu, op):
             yield from ((lowering, args) for lowering in npu.serving(ops.Call(op, args)))
 
 
-@pytest.mark.usefixtures("flash_packages")
+@pytest.mark.usefixtures("flash_package")
 def test_every_lowering_gives_the_reference_s_results():
     seen = set()
     for npu in (target(chip, mode) for chip in CHIPS for mode in ALL_MODES):
@@ -73,7 +73,7 @@ def test_every_lowering_gives_the_reference_s_results():
             assert routes, f"{npu.name} has no lowering of {op}"
             for lowering, args in routes if not {(op, each.name) for each, _ in routes} <= seen else ():
                 with AgainstMetaKernels():
-                    error = relative_error(op, lowering.run, tree_map_only(torch.Tensor, torch.clone, args))[1]
+                    error = relative_error(op, lowering.run, on_card(args))[1]
                 assert error <= ops.Call(op, args).tolerance / 2, (npu.name, lowering.name, args[0].dtype)
             seen |= {(op, each.name) for each, _ in routes}
     assert seen >= {(each.op, each.name) for each in LOWERINGS if each.op in ALL_OPS}
@@ -82,30 +82,69 @@ def test_every_lowering_gives_the_reference_s_results():
 
 STEPS = {"prefill": ({0: 9, 1: 4}, 0), "mixed": ({0: 1, 1: 6, 2: 3}, 0), "decode": ({0: 1, 1: 1, 2: 1}, 1)}
 ROUTES = [
-    ("A2", "aclgraph", True, "scatter_pa_kv_cache+flash_attn_with_kvcache"),
-    ("A3", "aclgraph", True, "scatter_pa_kv_cache+flash_attn_with_kvcache"),
-    ("A5", "aclgraph", True, "scatter_pa_kv_cache+cann_flash_attn"),
-    ("A2", "aclgraph", False, "scatter_pa_kv_cache+constant_length_attention"),
-    ("A3", "ge", False, "scatter_pa_kv_cache+tensor_length_attention"),
-    ("A5", "eager", False, "scatter_pa_kv_cache+host_length_attention"),
-    ("310P", "aclgraph", False, "scatter_nd_update+gathered_attention"),
+    ("A2", "aclgraph", "flash", "scatter_pa_kv_cache+flash_attn_with_kvcache"),
+    ("A3", "aclgraph", "flash", "scatter_pa_kv_cache+flash_attn_with_kvcache"),
+    ("A3", "aclgraph", "auto", "scatter_pa_kv_cache+triton_attention"),
+    ("A5", "aclgraph", "flash", "scatter_pa_kv_cache+triton_attention"),
+    ("A2", "aclgraph", "constant_length_attention", "scatter_pa_kv_cache+constant_length_attention"),
+    ("A3", "ge", "auto", "scatter_pa_kv_cache+tensor_length_attention"),
+    ("A5", "eager", "auto", "scatter_pa_kv_cache+host_length_attention"),
+    ("310P", "aclgraph", "auto", "scatter_nd_update+gathered_attention"),
 ]
 
 
-@pytest.mark.parametrize(("chip", "mode", "with_flash", "route"), ROUTES)
-def test_lowered_prefill_mixed_and_decode_graphs(request, chip, mode, with_flash, route):
-    calls = request.getfixturevalue("flash_packages") if with_flash else []
-    model = PagedLlama(model_type="mistral", sliding_window=7) if chip == "A3" else PagedLlama()
-    compiled = Compiled(model, chip, mode, dynamic=None)
+def options_for(choice, request):
+    """With "flash", that package is installed and the choice is ours."""
+    if choice == "flash":
+        request.getfixturevalue("flash_package")
+    return {"attention_route": "auto" if choice == "flash" else choice}
+
+
+@pytest.mark.parametrize(("chip", "mode", "choice", "route"), ROUTES)
+def test_lowered_prefill_mixed_and_decode_graphs(request, chip, mode, choice, route):
+    model = PagedLlama(device="npu", **{"model_type": "mistral", "sliding_window": 7} if chip == "A3" else {})
+    compiled, with_flash = Compiled(model, chip, mode, dynamic=None, **options_for(choice, request)), "flash" in route
     for new_tokens, padding in STEPS.values():
-        calls.clear()
-        assert model.error(compiled(*model.inputs(new_tokens, padding)), new_tokens) < 0.01
+        with emulator.recording() as events:
+            assert model.error(compiled(*model.inputs(new_tokens, padding)), new_tokens) < 0.01
         assert compiled.report["routes"][route] == 2
         assert compiled.report["host_updates"] == 0 and compiled.report["fallbacks"] == []
+        calls = [each.name.removeprefix("flash::") for each in events if each.name.startswith("flash::")]
         assert calls == ["schedule", "attention", "attention"] * with_flash
     if with_flash:
         assert compiled.report["graph_inputs"][-1].startswith("flash_schedule")
         assert "one launch a step outside the graph" in compiled.report["notes"][0]
+
+
+def test_a_flash_package_whose_source_was_not_read_is_not_used(tmp_path, monkeypatch):
+    (record := tmp_path / "flash_attn_npu-0.3.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: flash_attn_npu\nVersion: 0.3.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    routes = doctor.attention_routes(npu := target())
+    assert routes["flash_attn_with_kvcache"] == "needs flash_attn_npu_3 0.4.2.post1, and 0.3.0 is installed"
+    call = ops.Call(ops.paged_attention, next(ops.paged_attention.samples(torch.float16)))
+    assert npu.choose(call).name == "triton_attention"
+
+
+@pytest.mark.usefixtures("flash_package")
+def test_each_route_is_right_on_caches_that_are_strided_by_page_or_does_not_take_them():
+    served = set()
+    for args in ops.paged_attention_kv_write.samples(torch.float16):
+        for npu in (target("A3", mode) for mode in ALL_MODES):
+            query, key, value, keys, values, *rest = on_card(args)
+            both = torch.stack((keys, values), dim=1).repeat(8, 1, 1, 1, 1)
+            strided = (query, key, value, both[:, 0], both[:, 1], *rest)
+            for lowering in npu.serving(call := ops.Call(ops.paged_attention_kv_write, strided)):
+                if (name := (lowering.name.split("+")[1], *args[-3:])) not in served:
+                    assert relative_error(call.op, lowering.run, strided)[1] < call.tolerance, lowering.name
+                    served.add(name)
+    fast = {"flash_attn_with_kvcache", "triton_attention", "host_length_attention", "constant_length_attention"}
+    assert {name for name, *_ in served} == {*fast, "gathered_attention"}
+
+
+def test_the_option_names_every_route_of_attention():
+    attentions = (ops.attention, ops.paged_attention, ops.paged_latent_attention)
+    assert set(ATTENTION_ROUTES) == {each.name for each in LOWERINGS if each.op in attentions}
 
 
 @pytest.mark.parametrize(
@@ -119,7 +158,7 @@ def test_lowered_prefill_mixed_and_decode_graphs(request, chip, mode, with_flash
 def test_control_a_swapped_argument_or_layout_shows(monkeypatch, name, swap):
     operator = getattr(vendor, name)
     monkeypatch.setattr(vendor, name, lambda *args, **kwargs: operator(*swap(*args), **kwargs))
-    model, new_tokens = PagedLlama(num_hidden_layers=1), {0: 9}
+    model, new_tokens = PagedLlama(num_hidden_layers=1, device="npu"), {0: 9}
     assert model.error(Compiled(model)(*model.inputs(new_tokens)), new_tokens) > 0.1
     with pytest.raises(RuntimeError, match="differs from the reference"):
         Compiled(model, verify=True)(*model.inputs(new_tokens))
@@ -127,7 +166,7 @@ def test_control_a_swapped_argument_or_layout_shows(monkeypatch, name, swap):
 
 @pytest.mark.parametrize(("chip", "dtype"), [("A2", torch.bfloat16), ("A5", torch.float16), ("310P", torch.float16)])
 def test_a_static_cache_is_served(chip, dtype):
-    model, tokens = tiny("llama", dtype, initializer_range=0.08), torch.randint(3, 256, (2, 9))
+    model, tokens = tiny("llama", dtype, initializer_range=0.08).npu(), torch.randint(3, 256, (2, 9)).npu()
     compiled = Compiled(model, chip, verify=True)
     actual, expected = decode(compiled, model, tokens), decode(model, model, tokens)
     assert (actual - expected).abs().max() < 0.04 * expected.abs().max()
@@ -135,15 +174,15 @@ def test_a_static_cache_is_served(chip, dtype):
 
 
 def test_an_idle_step_writes_nothing_where_padding_cannot_be_skipped():
-    key, value, keys, values, slots = next(ops.kv_write.samples(torch.float16))
+    key, value, keys, values, slots = on_card(next(ops.kv_write.samples(torch.float16)))
     before = keys.clone(), values.clone()
     paged_write.scatter_nd_update(key, value, keys, values, torch.full_like(slots, -1))
     torch.testing.assert_close((keys, values), before, rtol=0, atol=0)
 
 
-def test_a_lowered_graph_is_loaded_from_the_cache_with_its_schedule(tmp_path, flash_packages):
+def test_a_lowered_graph_is_loaded_from_the_cache_with_its_schedule(tmp_path, flash_package):
     for from_cache in (False, True):
-        model, new_tokens = PagedLlama(num_hidden_layers=1), {0: 5}
+        model, new_tokens = PagedLlama(num_hidden_layers=1, device="npu"), {0: 5}
         compiled = Compiled(model, cache_dir=tmp_path)
         assert model.error(compiled(*model.inputs(new_tokens)), new_tokens) < 0.01
         assert compiled.compilations[-1].from_cache == from_cache
@@ -152,9 +191,10 @@ def test_a_lowered_graph_is_loaded_from_the_cache_with_its_schedule(tmp_path, fl
     assert not other_chip.compilations[-1].from_cache
 
 
-@pytest.mark.card
-@pytest.mark.parametrize("mode", ALL_MODES)
-def test_on_a_card_the_doctor_finds_nothing_wrong(mode):
+@pytest.mark.parametrize(
+    "mode", [pytest.param(each, marks=[pytest.mark.sweep] * (each != "aclgraph")) for each in ALL_MODES]
+)
+def test_the_doctor_finds_nothing_wrong(mode):
     assert [check for check in doctor.checks(target(None, mode), "npu") if check.failed] == []
 
 
@@ -163,7 +203,10 @@ def test_derived_weights_are_made_once_follow_a_reload_and_die_with_their_source
         actual, expected = decode(compiled, model, tokens), decode(model, model, tokens)
         assert (actual - expected).abs().max() < 0.02 * expected.abs().max()
 
-    model, tokens = tiny("qwen3", torch.float16, head_dim=64, initializer_range=0.08), torch.randint(3, 256, (2, 6))
+    model, tokens = (
+        tiny("qwen3", torch.float16, head_dim=64, initializer_range=0.08).npu(),
+        torch.randint(3, 256, (2, 6)).npu(),
+    )
     compiled, before = Compiled(model, freeze_weights=True), set(derived._DERIVED)
     check()
     assert compiled.module.code.count("npu_apply_rotary_pos_emb.default(") == 2
@@ -193,12 +236,10 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(
-    ("chip", "mode", "with_flash"), [("A2", "aclgraph", True), ("A3", "aclgraph", False), ("A3", "ge", False)]
+    ("chip", "mode", "choice"), [("A2", "aclgraph", "flash"), ("A3", "aclgraph", "auto"), ("A3", "ge", "auto")]
 )
-def test_attention_variants_lower_for_steps_of_drafts_over_a_shared_cache(request, variant, chip, mode, with_flash):
-    sizes, causal, *scalars = VARIANTS[variant]
-    if with_flash:
-        request.getfixturevalue("flash_packages")
+def test_attention_variants_lower_for_steps_of_drafts_over_a_shared_cache(request, variant, chip, mode, choice):
+    (sizes, causal, *scalars), options = VARIANTS[variant], options_for(choice, request)
     query, key, value, keys, values, slots, table, lengths, starts = sample_step(
         torch.float16, [(4, 130), (4, 9)], padding=2, **sizes
     )
@@ -215,6 +256,22 @@ def test_attention_variants_lower_for_steps_of_drafts_over_a_shared_cache(reques
             for each in (query, -query)
         ]
 
-    args, compiled = (query, key, value, keys, values, slots, table, lengths, starts), Compiled(two_layers, chip, mode)
-    torch.testing.assert_close(compiled(*copy.deepcopy(args)), two_layers(*args), rtol=0, atol=5e-3)
+    args, compiled = (
+        (query, key, value, keys, values, slots, table, lengths, starts),
+        Compiled(two_layers, chip, mode, **options),
+    )
+    torch.testing.assert_close(compiled(*on_card(args)), two_layers(*args), rtol=0, atol=5e-3, check_device=False)
     assert compiled.report["host_updates"] == 0 and compiled.report["fallbacks"] == []
+
+
+@pytest.mark.parametrize("chip", ["A2", "A5"])
+def test_derived_weights_of_the_mla_prolog_stay_in_the_nz_format(chip):
+    torch.npu.config.allow_internal_format = False
+    model, tokens = model_of("deepseek_v3", num_hidden_layers=1).npu(), torch.randint(3, 256, (2, 6)).npu()
+    compiled = Compiled(model, chip, freeze_weights=True)
+    for _ in range(2):
+        actual, expected = decode(compiled, model, tokens), decode(model, model, tokens)
+        assert (actual - expected).abs().max() < 0.04 * expected.abs().max()
+        model.model.layers[0].self_attn.q_a_proj.weight.neg_()
+    assert compiled.report["routes"]["mla_prolog_v3"] == 1
+    assert torch.ops.npu.get_npu_format(torch.ops.npu.npu_format_cast(expected[0], 29)) != 29, "the setting is restored"

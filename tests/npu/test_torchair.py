@@ -1,6 +1,5 @@
-"""The real torchair and npugraph_ex, up to the point where each needs a device."""
+"""What the real torchair and npugraph_ex make of our graphs."""
 
-import types
 from collections import Counter
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 import torch_npu
 import torchair
 import transformers
-from torchair._ge_concrete_graph import compat_ir, fx2ge_converter
+from torchair._ge_concrete_graph import fx2ge_converter
 
 from ascend_compile import ops
 from ascend_compile._torch import all_reduce
@@ -29,12 +28,13 @@ class Converted(Exception):  # noqa: N818
 def to_ge(monkeypatch):
     """Runs a function until torchair would hand its graph to the device, and gives that graph."""
 
-    def stop(concrete, *_, **__):
+    optimise = fx2ge_converter.GeConcreteGraph.optimize_graph_without_runtime
+
+    def stop(concrete, *args, **kwargs):
+        optimise(concrete, *args, **kwargs)
         raise Converted(concrete)
 
-    monkeypatch.setattr(fx2ge_converter, "initialize_graph_engine", lambda *_, **__: None)
-    monkeypatch.setattr(compat_ir, "is_cann_compat", lambda *_, **__: "")
-    monkeypatch.setattr(fx2ge_converter.GeConcreteGraph, "__call__", stop)
+    monkeypatch.setattr(fx2ge_converter.GeConcreteGraph, "optimize_graph_without_runtime", stop)
 
     def convert(function, *args, chip="A2", **kwargs):
         monkeypatch.setattr(torch_npu.npu, "get_device_name", lambda *_: CHIP_NAMES[chip])
@@ -70,7 +70,7 @@ def data_shapes(nodes):
 def test_a_whole_llama_decode_step_converts_with_its_metadata_as_data(to_ge, chip, tmp_path):
     model = PagedLlama(torch.bfloat16)
     inputs, model.caches = on_meta((model.inputs({0: 1, 1: 1, 2: 1}), model.caches))
-    compiled = Compiled(model.to("meta"), chip, "ge", through_ge=True, ge_dump_dir=tmp_path)
+    compiled = Compiled(model.to("meta"), chip, "ge", ge_dump_dir=tmp_path)
     concrete = to_ge(compiled, *inputs, chip=chip)
     graph, kinds = concrete.graph, Counter(op.type for op in concrete.graph.op)
     assert [kinds[kind] for kind in ("FusedInferAttentionScore", "ScatterPaKvCache", "AddRmsNorm", "SwiGlu")] == [
@@ -101,7 +101,7 @@ def test_a_deepseek_v3_step_converts_at_real_layer_sizes(to_ge):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     cache, token = transformers.StaticCache(config, 256), torch.zeros(2, 1, dtype=torch.long, device="meta")
     model(token, cache=cache)
-    compiled = Compiled(model, "A3", "ge", through_ge=True)
+    compiled = Compiled(model, "A3", "ge")
     kinds = Counter(op.type for op in to_ge(compiled, token, cache=cache, chip="A3").graph.op)
     assert (kinds["MoeInitRoutingV3"], kinds["GroupedMatmul"]) == (1, 2)
     assert compiled.report["fused"]["mla_absorb"] == 2 and compiled.report["fallbacks"] == []
@@ -115,9 +115,7 @@ def test_a_transformers_step_with_a_static_cache_converts(to_ge, chip, dtype):
     for layer in cache.layers:
         layer.cumulative_length = layer.cumulative_length.to("meta")
     token = torch.zeros(1, 1, dtype=torch.long, device="meta")
-    kinds = Counter(
-        op.type for op in to_ge(Compiled(model, chip, "ge", through_ge=True), token, cache=cache, chip=chip).graph.op
-    )
+    kinds = Counter(op.type for op in to_ge(Compiled(model, chip, "ge"), token, cache=cache, chip=chip).graph.op)
     assert kinds["FusedInferAttentionScore"] == (chip != "310P") and kinds["AddRmsNorm"] == 2
     assert "TensorMove" not in kinds
 
@@ -134,7 +132,7 @@ def test_a_tensor_parallel_decode_step_converts_with_its_collectives(to_ge, monk
         for name, layer in model.named_modules():
             if name.endswith(("o_proj", "down_proj")):
                 layer.register_forward_hook(lambda _, __, result: all_reduce(result, group))
-        graph = to_ge(Compiled(model.to("meta"), chip, "ge", through_ge=True), *inputs, chip=chip).graph
+        graph = to_ge(Compiled(model.to("meta"), chip, "ge"), *inputs, chip=chip).graph
     finally:
         torch.distributed.destroy_process_group()
     assert [op.type for op in graph.op if "AllReduce" in op.type] == [collective] * 2
@@ -144,7 +142,7 @@ def test_a_gpt_fast_prefill_converts(to_ge):
     shape = gpt_fast.Shape(layers=1, width=64, heads=4, kv_heads=2, hidden=96, vocabulary=128)
     model = gpt_fast.Decoder(shape, batch=1, context=16).bfloat16().to("meta")
     inputs = on_meta((torch.zeros(1, 5, dtype=torch.long), torch.arange(5)))
-    kinds = Counter(op.type for op in to_ge(Compiled(model, "A2", "ge", through_ge=True), *inputs).graph.op)
+    kinds = Counter(op.type for op in to_ge(Compiled(model, "A2", "ge"), *inputs).graph.op)
     assert kinds["FusedInferAttentionScore"] == 1 and "TensorMove" not in kinds
 
 
@@ -173,8 +171,6 @@ def host_updated_ops(monkeypatch):
         found.append(concrete._aclgraph_cache_info.ops_update_rulers)
         raise Converted
 
-    monkeypatch.setattr(torch.npu, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.npu, "current_stream", lambda *_: types.SimpleNamespace(stream_id=0))
     monkeypatch.setattr(AclConcreteGraph, "optimize_graph_without_runtime", stop)
     found = []
 
@@ -191,18 +187,21 @@ def lowered_call(compiled, *args, **kwargs):
     compiled(*args, **kwargs)
     module = compiled.module
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-    calls = [torch.empty_strided(each.shape, each.stride(), dtype=each.dtype) for each in inputs]
+    calls = [torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="npu") for each in inputs]
     assert "torch.ops.npu.npu_fused_infer_attention_score_v2" in module.code and "ascend_npu" not in module.code
     return module.forward, *calls
 
 
 def test_npugraph_ex_finds_nothing_to_update_in_our_graphs(host_updated_ops):
-    model = PagedLlama(num_hidden_layers=1)
-    assert host_updated_ops(*lowered_call(Compiled(model), *model.inputs({0: 1, 1: 1})), dynamic=False) == {}
-    static = tiny("llama", torch.float16, num_hidden_layers=1)
+    model = PagedLlama(num_hidden_layers=1, device="npu")
+    compiled = Compiled(model, attention_route="constant_length_attention")
+    assert host_updated_ops(*lowered_call(compiled, *model.inputs({0: 1, 1: 1})), dynamic=False) == {}
+    static = tiny("llama", torch.float16, num_hidden_layers=1).npu()
     cache = transformers.StaticCache(config=static.config, max_cache_len=16)
-    static(torch.tensor([[5, 6]]), cache=cache)
-    assert host_updated_ops(*lowered_call(Compiled(static), torch.tensor([[7]]), cache=cache), dynamic=False) == {}
+    static(torch.tensor([[5, 6]]).npu(), cache=cache)
+    assert (
+        host_updated_ops(*lowered_call(Compiled(static), torch.tensor([[7]]).npu(), cache=cache), dynamic=False) == {}
+    )
 
 
 def test_control_with_list_lengths_both_it_and_we_count_host_updates(host_updated_ops):
@@ -213,9 +212,9 @@ def test_control_with_list_lengths_both_it_and_we_count_host_updates(host_update
         )[0]
 
     args = (
-        torch.randn(2, 1, 256).half(),
-        torch.randn(4, 128, 256).half(),
-        torch.tensor([[1], [2]], dtype=torch.int32),
+        torch.randn(2, 1, 256).half().npu(),
+        torch.randn(4, 128, 256).half().npu(),
+        torch.tensor([[1], [2]], dtype=torch.int32).npu(),
         [5, 9],
     )
     assert host_updated_ops(attend, *args, dynamic=True)

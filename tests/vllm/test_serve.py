@@ -34,7 +34,7 @@ def chat_model(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def server(folder, log):
+def server(folder, log, *flags, environment=ENVIRONMENT):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -43,12 +43,12 @@ def server(folder, log):
         "serve",
         folder,
         "-cc.backend=ascend",
-        "--dtype=float32",
+        *(flags or ["--dtype=float32"]),
         "--max-num-seqs=2",
     ]
     with log.open("w") as output:
         process = subprocess.Popen(
-            [*command, "--host=127.0.0.1", f"--port={port}"], stdout=output, stderr=output, env=ENVIRONMENT
+            [*command, "--host=127.0.0.1", f"--port={port}"], stdout=output, stderr=output, env=environment
         )
     try:
         deadline = time.monotonic() + 400

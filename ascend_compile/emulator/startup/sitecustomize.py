@@ -1,9 +1,11 @@
-"""Python runs this as it starts, in each process under `ascend-compile emulate`. It loads nothing until it is needed."""
+"""Python runs this as it starts, in each process under `ascend-compile emulate`. It loads nothing too early."""
 
 from wrapt import register_post_import_hook
 
 for module, hook in {
     "torch_npu": "kernels:replace_kernels",
+    "torchair.npu_fx_compiler": "graph_engine:attach",
+    "torchair.ops._npu_fused_infer_attention_score_v2": "kernels:replace_kernels",
     "triton": "triton_ascend:attach",
     "vllm_ascend": "vllm_ascend:stand_in_for_missing_packages",
     "vllm_ascend._build_info": "vllm_ascend:build_for_this_chip",

@@ -18,7 +18,7 @@ def refuse_in_an_old_vllm(platform: Any) -> None:
             raise AscendCompileError(f'This vLLM is too old for backend "ascend". {mismatch("vllm")}')
         update_as_platform(vllm_config)
 
-    foreign.wrap_classmethod(platform, "check_and_update_config", update_config)
+    foreign.wrap_classmethod(platform, "check_and_update_config", update_config, inherited=True)
 
 
 def watch_backend_name(platform: Any, *, served: bool) -> None:
@@ -45,7 +45,7 @@ def watch_backend_name(platform: Any, *, served: bool) -> None:
             config.warn_if_untested("vllm-ascend")
             config.apply_defaults(vllm_config)
 
-    foreign.wrap_classmethod(platform, "apply_config_platform_defaults", apply_defaults)
+    foreign.wrap_classmethod(platform, "apply_config_platform_defaults", apply_defaults, inherited=True)
 
 
 @functools.cache

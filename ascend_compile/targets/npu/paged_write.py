@@ -17,7 +17,8 @@ from ascend_compile.targets.npu.registry import (
 
 _SCATTER: dict[str, Any] = {
     "chips": LARGE_CHIPS,
-    "source": "op-plugin docs, npu_scatter_pa_kv_cache. They forbid slot -1 and strided caches; vllm-ascend passes both",
+    "source": "op-plugin docs, npu_scatter_pa_kv_cache. "
+    "vllm-ascend passes slot -1 and strided caches, which they forbid",
 }
 
 

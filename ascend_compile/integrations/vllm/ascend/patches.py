@@ -156,9 +156,15 @@ def _count_what_it_captures() -> None:
         counting("captures", end_capture, graph)
         WORKER.most_host_updates = max(WORKER.most_host_updates, len(foreign.read(graph, "tasks")))
 
+    def replay_and_count(replay: Original, graph: Any) -> None:
+        replay(graph)
+        # Our own graphs count themselves.
+        count("replays", int(isinstance(graph, UpdatableGraph)))
+
+    npu = foreign.read(torch, "npu")
     foreign.wrap(UpdatableGraph, "capture_end", end_and_count)
-    foreign.wrap(UpdatableGraph, "replay", functools.partial(counting, "replays"))
-    foreign.wrap(foreign.read(torch, "npu"), "graph_task_update_begin", functools.partial(counting, "host_updates"))
+    foreign.wrap(npu.NPUGraph, "replay", replay_and_count)
+    foreign.wrap(npu, "graph_task_update_begin", functools.partial(counting, "host_updates"))
 
 
 @functools.cache

@@ -54,7 +54,8 @@ def _chosen_routes(host: NpuHost, layers: list[AscendLayer]) -> dict[str, tuple[
     """Each route that some variant would take, given those that are dropped so far, with the layers that take it."""
     chosen: dict[str, tuple[Lowering, list[AscendLayer]]] = {}
     # A draft model's routes may differ from the main model's, and nothing here tells their layers apart.
-    for host.is_main_model in (True, False) if host.config.speculative_config else (True,):
+    for is_main_model in (False, True) if host.config.speculative_config else (True,):
+        host.is_main_model = is_main_model
         for variant in (each for each in host.variants() if each.options.graph_mode != "ge"):
             target = NpuTarget(variant.options, guarded=False)
             host.configure(target, variant)

@@ -1,0 +1,72 @@
+"""Spawned workers and `vllm serve` on the emulated card. Their card's events are read from the record."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.generated_docs import ROOT
+from tests.npu.engines import TOLERANCE, model_of
+from tests.vllm.engines import word_tokenizer
+from tests.vllm.test_serve import server
+
+
+def events_of_each_process(record, start=0):
+    counts = {}
+    for line in record.read_text().splitlines()[start:]:
+        event = json.loads(line)
+        counts.setdefault(event["pid"], Counter()).update((event["kind"], event["name"]))
+    return list(counts.values())
+
+
+def test_vllm_serve_on_two_spawned_ranks_decodes_with_no_host_update(tmp_path, monkeypatch):
+    model, record = model_of("qwen3"), tmp_path / "record.jsonl"
+    model.save_pretrained(tmp_path), word_tokenizer().save_pretrained(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    environment = {**os.environ, "ASCEND_COMPILE_EMULATOR_RECORD": str(record), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    del environment["VLLM_ENABLE_V1_MULTIPROCESSING"]
+    prompts = [random.Random(size).choices(range(3, 256), k=size) for size in (9, 126)]
+    with server(tmp_path, tmp_path / "log", "--tensor-parallel-size=2", environment=environment) as client:
+        start = len(record.read_text().splitlines())
+        settings = {"max_tokens": 6, "temperature": 0, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+        choices = client.post("/v1/completions", json={"prompt": prompts, **settings}).json()["choices"]
+    model.float()
+    for prompt, choice in zip(prompts, choices, strict=True):
+        expected = model(torch.tensor([prompt + choice["token_ids"]])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        chosen = expected[range(6), choice["token_ids"]]
+        assert (chosen - torch.tensor(choice["logprobs"]["token_logprobs"])).abs().max() < TOLERANCE
+    ranks = events_of_each_process(record, start)
+    assert len(ranks) == 2
+    for seen in ranks:
+        assert seen["host_update"] == 0 and seen["triton::attend_tiles"] == 2 * seen["replay"] >= 10
+
+
+_ONE_RANK_DISAGREES = """
+import sys
+from pathlib import Path
+from ascend_compile.targets.npu.kernels import paged_attention
+from tests.npu import engines
+
+attend = paged_attention.attend
+paged_attention.attend = lambda query, *rest, **cores: attend(query, *rest, **cores) * (1 + query.device.index)
+
+if __name__ == "__main__":
+    model, settings = engines.model_of("qwen3"), {"tensor_parallel_size": 2, "options": {"cache_dir": None}}
+    with engines.engine(model, Path(sys.argv[1]), **settings) as llm:
+        assert engines.worst_error(engines.generate(llm, [[(9, 4)]]), model) < engines.TOLERANCE
+        for report in llm.collective_rpc("ascend_report"):
+            assert report["host_updates"] == 2 and "wrong numbers" in report["notes"][0], report
+"""
+
+
+@pytest.mark.sweep
+def test_a_kernel_that_is_wrong_on_one_rank_is_dropped_by_both(tmp_path):
+    (script := tmp_path / "ranks.py").write_text(_ONE_RANK_DISAGREES)
+    environment = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    environment["PYTHONPATH"] += os.pathsep + str(ROOT)
+    subprocess.run([sys.executable, script, tmp_path], env=environment, check=True)

@@ -1,0 +1,132 @@
+"""Which attention the real vllm-ascend engine ends up with: other routes, the option, and the start-up check."""
+
+import re
+import sys
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.npu.engines import (
+    FLASH_PACKAGE,
+    TOLERANCE,
+    assert_decodes_with_no_host_update,
+    counted,
+    engine,
+    generate,
+    in_a_process,
+    model_of,
+    worst_error,
+)
+
+
+@in_a_process
+def test_each_full_graph_gets_its_own_flash_schedule(tmp_path):
+    sys.path.append(FLASH_PACKAGE)
+    compilation = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [1, 2, 4, 8, 32, 64]}
+    with engine(model := model_of("qwen3"), tmp_path, compilation=compilation) as llm:
+        assert_decodes_with_no_host_update(llm, model, "flash_attn_with_kvcache")
+
+
+def assert_keeps_the_platform_s_attention(llm, model):
+    with counted() as seen:
+        assert worst_error(generate(llm, [[(9, 6), (130, 6)]]), model) < TOLERANCE
+    (report,) = llm.collective_rpc("ascend_report")
+    assert report["host_updates"] == 2 and seen["host_update"] == 2 * 5
+    return report
+
+
+@in_a_process
+def test_the_platform_s_attention_can_be_kept_and_its_host_updates_are_counted(tmp_path):
+    options, compilation = {"attention_route": "platform", "strict": True}, {"cudagraph_mode": "FULL_AND_PIECEWISE"}
+    with engine(model := model_of("qwen3"), tmp_path, options=options, compilation=compilation) as llm:
+        assert assert_keeps_the_platform_s_attention(llm, model)["fused"]["rope"] == 2
+
+
+@pytest.mark.sweep
+@in_a_process
+def test_a_route_can_be_forced(tmp_path):
+    options = {"attention_route": "constant_length_attention"}
+    with engine(model := model_of("qwen3"), tmp_path, options=options, max_model_len=512) as llm:
+        assert_decodes_with_no_host_update(llm, model, "constant_length_attention")
+
+
+@pytest.mark.sweep
+@in_a_process
+def test_a_forced_route_that_does_not_fit_is_an_error_that_says_why(tmp_path):
+    with (
+        pytest.raises(Exception, match=r"'constant_length_attention' cannot serve .* block\*pages <= 8192"),
+        engine(model_of("qwen3"), tmp_path, options={"attention_route": "constant_length_attention"}),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("deepseek_v3", marks=pytest.mark.sweep)])
+@in_a_process
+def test_ge_mode_starts_converts_and_answers(tmp_path, family):
+    # GE takes a cache of fewer than 2^31 elements a layer.
+    with engine(model := model_of(family), tmp_path, options={"graph_mode": "ge"}, num_gpu_blocks_override=300) as llm:
+        assert worst_error(generate(llm, [[(9, 4), (130, 4)]]), model) < TOLERANCE
+        (report,) = llm.collective_rpc("ascend_report")
+    assert any("tensor_length" in route for route in report["routes"]) and report["fallbacks"] == []
+
+
+def wrong(attend):
+    return lambda query, *rest, **cores: attend(query, *rest, **cores) * 1.2
+
+
+def uncompilable(_):
+    return mock.Mock(side_effect=RuntimeError("MLIRCompilationError: ub overflow"))
+
+
+def delayed(function, seconds):
+    """The delay is a launch, so a replay has it too."""
+    from ascend_compile.emulator import graphs
+
+    def run(*args, **kwargs):
+        graphs.launch("delay", lambda: time.sleep(seconds))
+        return function(*args, **kwargs)
+
+    return run
+
+
+@in_a_process
+def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_slow(tmp_path):
+    from ascend_compile.integrations.vllm.ascend import route_trials, startup_check
+    from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
+    from ascend_compile.targets.npu.kernels import paged_attention
+
+    attend, logger = paged_attention.attend, mock.Mock()
+    paged_attention.attend, startup_check.logger = wrong(attend), logger
+    with engine(model := model_of("qwen3"), tmp_path, max_num_seqs=2) as llm:
+        report = assert_keeps_the_platform_s_attention(llm, model)
+        assert re.search(r"triton_attention is not used: it gives wrong numbers: its error is 0\.2", report["notes"][0])
+        assert report["notes"][0] in logger.warning.call_args.args
+        assert "triton_attention was dropped at start-up" in report["fallbacks"][0]["reason"]
+        config = llm.llm_engine.vllm_config
+        options = config.compilation_config.inductor_compile_config["ascend"]
+
+        def verdict(kernel, **changes):
+            paged_attention.attend = kernel
+            WORKER.reset()
+            with mock.patch.dict(options, changes):
+                startup_check.drop_bad_routes(config)
+            return WORKER.dropped_routes.get("triton_attention")
+
+        assert "wrong numbers" in verdict(attend), "the verdict is cached"
+        assert verdict(wrong(attend), attention_route="triton_attention") is None
+        options["cache_dir"] = None
+        assert "failed to compile or run (RuntimeError: MLIRCompilationError: ub overflow)" in verdict(
+            uncompilable(attend)
+        )
+
+        # As on a card, where the times count. Each delay is far longer than the emulated work beside it.
+        route_trials.is_emulated, route_trials._LONG_CONTEXT, route_trials._TIMED_REPLAYS = lambda: False, 384, 1
+        figures = r"[\d.]+ ms against [\d.]+ for 2 requests of 256 positions, and [\d.]+ ms against .* of 384 positions"
+        assert re.search(
+            f"slower than vllm-ascend's attention with its host updates: {figures}", verdict(delayed(attend, 0.3))
+        )
+        update = torch.npu.graph_task_update_end
+        torch.npu.graph_task_update_end = lambda stream: time.sleep(1.5) or update(stream)
+        assert verdict(attend) is None

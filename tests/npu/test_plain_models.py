@@ -1,0 +1,53 @@
+"""`torch.compile(model.npu(), backend="ascend")`, beside the plan that a machine without torch_npu makes."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.models import tiny
+from tests.npu.support import environment_without_a_card
+from tests.support import compiled, counting
+from tests.test_models import decode, decode_report
+
+MODELS = {
+    "llama": lambda: tiny("llama", torch.bfloat16, initializer_range=0.08),
+    "llama, attention written out": lambda: tiny("llama", torch.bfloat16, attention="eager", initializer_range=0.08),
+    "gemma3": lambda: tiny("gemma3_text", torch.bfloat16, layer_types=["full_attention"] * 2, initializer_range=0.08),
+    "qwen3_moe": lambda: tiny("qwen3_moe", torch.float16, initializer_range=0.08),
+    "deepseek_v3": lambda: tiny("deepseek_v3", torch.float16, initializer_range=0.08),
+    "deepseek_v2, attention written out": lambda: tiny(
+        "deepseek_v2", torch.float16, attention="eager", initializer_range=0.08
+    ),
+}
+
+
+def plan(model):
+    report = decode_report(model, batch=2, target="npu")
+    return {key: report[key] for key in ("fused", "routes", "fallbacks", "launches", "host_updates")}
+
+
+@pytest.fixture(scope="module")
+def plans_without_torch_npu():
+    command = [sys.executable, "-m", __name__]
+    return json.loads(subprocess.run(command, env=environment_without_a_card(), capture_output=True, check=True).stdout)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_on_the_card_fuses_as_planned_replays_and_is_right(name, plans_without_torch_npu):
+    tokens, model = torch.randint(3, 256, (2, 8)), MODELS[name]()
+    expected = decode(model.float(), model, tokens)
+    model = MODELS[name]().npu()
+    with counting() as counts:
+        actual = decode(compiled(model, strict=True), model, tokens.npu()).cpu()
+    assert (counts["replays"], counts["host_updates"]) == (3, 0)
+    assert (actual - expected).abs().max() < 0.04 * expected.abs().max()
+    assert plan(model) == plans_without_torch_npu[name]
+
+
+if __name__ == "__main__":
+    assert not hasattr(torch, "npu")
+    with torch.no_grad():
+        print(json.dumps({name: plan(make()) for name, make in MODELS.items()}))
