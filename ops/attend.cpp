@@ -13,6 +13,9 @@ constexpr int64_t kFewestKeysPerPart = 64, kFewestPanelRows = 2 * kLanes;
 static_assert(kKeysPerTile % kColumnGrain == 0 && kColumnGrain % kPanelColumns == 0 &&
               kKeysPerTile % kLanes == 0);
 
+// As in ascend_compile/ops/attention.py.
+constexpr float kAbsorbingBias = 256;
+
 using Scores = float[kScoreStride];
 
 // A unit of work: some queries of one sequence, with all the query heads of one KV head.
@@ -21,6 +24,8 @@ struct Item {
   int64_t kv_head;
   Range queries, keys;
 };
+
+constexpr int64_t queries_per_item(int64_t group) { return std::max<int64_t>(1, kRowsPerItem / group); }
 
 // The running softmax of one row; its weighted sum of values follows it in memory.
 struct alignas(64) Running {
@@ -31,8 +36,11 @@ struct alignas(64) Running {
 template <typename T>
 class Worker {
  public:
-  explicit Worker(const Attention& attention)
+  // A worker skips the keys that no query of an item sees; a `thorough` one, only those that no query of the
+  // whole sequence sees.
+  Worker(const Attention& attention, bool thorough)
       : a_(attention),
+        thorough_(thorough),
         group_(a_.query.sizes[2] / a_.keys.sizes[2]),
         depth_(a_.query.width()),
         rotary_depth_(a_.rotary_query ? a_.rotary_query.width() : 0),
@@ -41,7 +49,8 @@ class Worker {
         width_(a_.values.width()),
         row_floats_(sizeof(Running) / sizeof(float) + round_up(width_, 16)) {}
 
-  int64_t queries_per_item() const { return std::max<int64_t>(1, kRowsPerItem / group_); }
+  int64_t queries_per_item() const { return ascend::queries_per_item(group_); }
+  bool stayed_finite() const { return sum(zero_if_finite_) == 0; }
   int64_t state_floats(int64_t queries) const { return queries * group_ * row_floats_; }
 
   // `following` is the item that this worker takes next, if any.
@@ -87,17 +96,23 @@ class Worker {
       Running& merged = running(state, row);
       for (int64_t part = 1; part < parts; ++part) {
         Running& other = running(state + part * stride, row);
-        if (other.total == 0) continue;
         raise_largest(merged, other.largest);
-        const float weight = std::exp(other.largest - merged.largest);
+        // A weight of 0 still passes on a NaN among the part's values.
+        const float weight = other.total == 0 ? 0 : std::exp(other.largest - merged.largest);
         merged.total += weight * other.total;
         for (int64_t i = 0; i < width_; ++i) merged.sums()[i] += weight * other.sums()[i];
       }
       const int64_t head = head_of(item, row);
       if (a_.sinks) merged.total += std::exp(read_float(a_.sinks.dtype, a_.sinks.at(head)) - merged.largest);
-      // A row that sees no key gives zeros, as torch's attention does.
-      const float total = merged.total == 0 ? 1 : merged.total;
-      for (int64_t i = 0; i < width_; i += kLanes) store(merged.sums() + i, load(merged.sums() + i) / total);
+      // A row whose keys are all hidden gives zeros in torch's SDPA, and 0 / 0 in a plain softmax.
+      const bool gives_nan = a_.plain_softmax && item.sequence->key_count > 0;
+      const float total = merged.total == 0 && !gives_nan ? 1 : merged.total;
+      Vec zero_if_finite{};
+      for (int64_t i = 0; i < width_; i += kLanes) {
+        zero_if_finite += load(merged.sums() + i) * 0.f;
+        store(merged.sums() + i, load(merged.sums() + i) / total);
+      }
+      zero_if_finite_ += zero_if_finite;
       const int64_t token = item.sequence->first_query + query_of(item, row);
       narrow(merged.sums(), width_, a_.out.dtype, a_.out.at(item.sequence->batch, token, head));
       if (a_.log_sums) {
@@ -199,7 +214,8 @@ class Worker {
   }
 
   // Marks the keys that any row sees. Says whether the mask also changes any score.
-  bool read_mask(const Item& item, Range keys, uint8_t* __restrict seen) const {
+  bool read_mask(Item item, Range keys, uint8_t* __restrict seen) const {
+    if (thorough_) item.queries = {0, item.sequence->query_count};
     const int64_t count = keys.end - keys.begin, stride = a_.mask.strides[3];
     uint8_t plain = 1;
     std::fill_n(seen, count, 0);
@@ -285,6 +301,35 @@ class Worker {
     state.largest = largest;
   }
 
+  // masked_fill replaces a hidden score. SDPA adds -inf to it, which leaves a NaN.
+  void hide_scores(const char* mask, float* __restrict scores) const {
+    const int64_t count = tile_->count, *positions = tile_->positions;
+    char gathered[kKeysPerTile];
+    const char* seen = gathered;
+    if (has_byte_mask() && positions[count - 1] - positions[0] < count) {
+      seen = mask + positions[0];
+    } else {
+      for (int64_t i = 0; i < count; ++i) gathered[i] = mask[positions[i] * a_.mask.strides[3]];
+    }
+    if (a_.plain_softmax) {
+      for (int64_t i = 0; i < count; ++i) scores[i] = seen[i] ? scores[i] : -kInfinity;
+    } else {
+      for (int64_t i = 0; i < count; ++i) scores[i] += seen[i] ? 0 : -kInfinity;
+    }
+  }
+
+  void add_biases(const char* mask, float* __restrict scores) const {
+    const float absorbing = a_.plain_softmax ? kAbsorbingBias : kInfinity;
+    with_float_type(a_.mask.dtype, [&](auto type) {
+      using Bias = decltype(type);
+      for (int64_t i = 0, count = tile_->count, stride = a_.mask.strides[3]; i < count; ++i) {
+        const float bias = *reinterpret_cast<const Bias*>(mask + tile_->positions[i] * stride);
+        const float biased = scores[i] + bias;
+        scores[i] = std::abs(bias) > absorbing ? float(Bias(biased)) : biased;
+      }
+    });
+  }
+
   // Turns a row's dot products into softmax weights.
   void weigh(const Item& item, int64_t row, float* scores, Running& state) const {
     const int64_t padded = round_up(tile_->count, kLanes), query = query_of(item, row);
@@ -294,13 +339,7 @@ class Worker {
     }
     if (tile_->masked) {
       const char* mask = mask_row(item, row);
-      if (has_byte_mask() && tile_->positions[tile_->count - 1] - tile_->positions[0] < tile_->count) {
-        const char* __restrict seen = mask + tile_->positions[0];
-        for (int64_t i = 0, count = tile_->count; i < count; ++i) scores[i] += seen[i] ? 0 : -kInfinity;
-      } else {
-        for (int64_t i = 0; i < tile_->count; ++i)
-          scores[i] += bias_at(mask + tile_->positions[i] * a_.mask.strides[3]);
-      }
+      a_.mask.dtype == DType::kBool ? hide_scores(mask, scores) : add_biases(mask, scores);
     }
     const Range visible = visible_keys(a_, *item.sequence, {query, query + 1});
     for (int64_t i = 0; i < tile_->count && tile_->positions[i] < visible.begin; ++i) scores[i] = -kInfinity;
@@ -362,6 +401,8 @@ class Worker {
   }
 
   const Attention& a_;
+  const bool thorough_;
+  Vec zero_if_finite_{};
   const int64_t group_, depth_, rotary_depth_, vectors_, rotary_vectors_, width_, row_floats_;
   Tile tiles_[2], *tile_ = &tiles_[0], *coming_ = &tiles_[1];
   const Item* gathered_ = nullptr;  // whose keys the coming tile has
@@ -371,11 +412,13 @@ class Worker {
   const float* widened_[kKeysPerTile];
 };
 
+// Says whether all of this thread's weighted sums were finite.
 template <typename T>
-void attend_as(const Attention& attention, const std::vector<Sequence>& sequences, Team& team) {
+bool attend_once(const Attention& attention, const std::vector<Sequence>& sequences, bool thorough,
+                 Team& team) {
   static thread_local Scratch scratch;
   static thread_local std::vector<Item> items;
-  Worker<T> worker(attention);
+  Worker<T> worker(attention, thorough);
   items.clear();
   int64_t most_keys = 0, most_queries = 0;
   for (const Sequence& sequence : sequences) {
@@ -406,11 +449,34 @@ void attend_as(const Attention& attention, const std::vector<Sequence>& sequence
     worker.accumulate(own[turn], turn + 1 < own.size() ? &own[turn + 1] : nullptr, state);
     if (parts == 1) worker.finish(own[turn], state, 1, 0);
   }
-  if (parts == 1) return;
+  if (parts == 1) return worker.stayed_finite();
   team.barrier();
   for (int64_t index = team.rank; index < count; index += team.size) {
     worker.finish(items[index], states + index * parts * stride, parts, stride);
   }
+  return worker.stayed_finite();
+}
+
+bool holds_for_all(bool own, Team& team) {
+  // The shared floats are in use before and after.
+  team.barrier();
+  float* answers = team.shared_floats(team.size);
+  answers[team.rank] = own;
+  team.barrier();
+  const bool all = std::count(answers, answers + team.size, 0.f) == 0;
+  team.barrier();
+  return all;
+}
+
+template <typename T>
+void attend_as(const Attention& attention, const std::vector<Sequence>& sequences, Team& team) {
+  const bool finite = attend_once<T>(attention, sequences, false, team);
+  // In eager, a NaN or an infinity that one query sees also reaches the others, through their weights of 0.
+  // Items that skipped that key must then read it after all.
+  const int64_t queries = attention.query.sizes[1],
+                group = attention.query.sizes[2] / attention.keys.sizes[2];
+  const bool items_differ = attention.mask && queries > queries_per_item(group);
+  if (items_differ && !holds_for_all(finite, team)) attend_once<T>(attention, sequences, true, team);
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ struct Attention {
   bool causal = false;
   int64_t window = 0;  // a query sees keys fewer than this many positions away; 0 is no limit
   float softcap = 0;
+  bool plain_softmax = false;  // see `attention` in ascend_compile/ops/attention.py
 
   void check() const;
 };

@@ -55,6 +55,7 @@ ASCEND_KERNEL(attention) {
   const CacheWrite write{attention.keys, attention.values, tensors.at(7), tensors.at(8), tensors.at(9)};
   attention.scale = arguments.scalars.at(0);
   attention.causal = arguments.scalars.at(1);
+  attention.plain_softmax = arguments.scalars.at(2);
   attention.check();
   const auto& shape = attention.query.sizes;
   const int64_t length = attention.keys.sizes[1];

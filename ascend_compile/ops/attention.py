@@ -9,11 +9,27 @@ from torch import Tensor
 
 from ascend_compile.ops.definition import op, wide
 
+ABSORBING_BIAS = 256
+"""Added in 16 bits, a bias larger than this rounds the score away, as a finite mask value is meant to."""
+
 
 def _result(query: Tensor, value: Tensor) -> Tensor:
     """Token-major, so that the transpose and reshape which models do next are views."""
     batch, heads, tokens, _ = query.shape
     return query.new_empty((batch, tokens, heads, value.shape[-1])).transpose(1, 2)
+
+
+def _written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+    scores = query @ key.mT * scale
+    if causal:
+        mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if mask is not None and mask.is_floating_point():
+        biased = scores + mask
+        scores = torch.where(mask.abs() > ABSORBING_BIAS, biased.to(mask.dtype), biased).to(scores.dtype)
+    elif mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf)
+    return scores.softmax(-1) @ value
 
 
 def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
@@ -34,8 +50,23 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     key="B H L D",
     value="B H L Dv",
 )
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    """torch's scaled_dot_product_attention with grouped heads. The mask has four dimensions and broadcasts."""
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    plain_softmax: bool = False,
+) -> Tensor:
+    """torch's scaled_dot_product_attention with grouped heads. The mask has four dimensions and broadcasts.
+
+    With `plain_softmax` it is attention as written out, which differs in three ways. A row whose keys are all hidden
+    gives NaN, not zeros. A bool mask replaces hidden scores, so a NaN among them is lost. A score with a large bias
+    is rounded to the mask's dtype.
+    """
+    if plain_softmax:
+        return _result(query, value).copy_(_written_out(wide(query), wide(key), wide(value), mask, scale, causal))
     if mask is not None and mask.is_floating_point():
         mask = mask.to(wide(query).dtype)
     attended = F.scaled_dot_product_attention(
@@ -95,8 +126,9 @@ def attention_kv_write(
     mask: Tensor | None,
     scale: float,
     causal: bool,
+    plain_softmax: bool = False,
 ) -> Tensor:
     """`dense_write`, then `attention` to the caches."""
     dense_write.reference(key, value, key_cache, value_cache, positions)
-    attended: Tensor = attention.reference(query, key_cache, value_cache, mask, scale, causal)
+    attended: Tensor = attention.reference(query, key_cache, value_cache, mask, scale, causal, plain_softmax)
     return attended

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,9 @@ from ascend_compile._torch import OpOverload
 _LIBRARY = torch.library.Library("ascend", "DEF")
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _QUANTISED_TOLERANCE = 5e-2
+
+# These parameters mean the same in every op that has them.
+_INDICES = ("positions", "slots", "places", "block_table", "lengths", "query_starts", "experts", "adapters")
 
 Samples = Callable[[torch.dtype], Iterator[tuple[Any, ...]]]
 
@@ -36,12 +39,15 @@ class Op:
         writes: tuple[str, ...],
         real_rows: Callable[..., Any],
         steps: Callable[..., Any] | None,
+        int8: tuple[str, ...],
         shapes: Mapping[str, str],
     ) -> None:
-        self.real_rows, self.steps = real_rows, steps
+        self.real_rows, self.steps, self.int8 = real_rows, steps, int8
         self.name = reference.__name__
         self.reference, self.fake, self.samples, self.writes, self.shapes = reference, fake, samples, writes, shapes
-        self.parameters = list(inspect.signature(reference).parameters)
+        declared = inspect.signature(reference).parameters
+        self.parameters = list(declared)
+        self.defaults = {name: each.default for name, each in declared.items() if each.default is not each.empty}
         self.written = [self.parameters.index(name) for name in writes]
         schema = torch.library.infer_schema(reference, mutates_args=writes)
         self.functional = self.in_place = _define(self.name + "_" * bool(writes), schema, reference, fake)
@@ -56,6 +62,24 @@ class Op:
                 self._on_copies(fake, torch.empty_like),
             )
         OPS[self.functional] = OPS[self.in_place] = self
+
+    def refusal(self, args: Sequence[Any]) -> str | None:
+        """Why the op is not defined for these arguments, if it is not. A target may have limits of its own."""
+        for name, value in zip(self.parameters, args, strict=False):
+            if isinstance(value, Tensor) and (needed := self._other_dtype_needed(name, value.dtype)):
+                return f"{name} is {value.dtype}, and {self.name} needs {needed}"
+        return None
+
+    def _other_dtype_needed(self, parameter: str, dtype: torch.dtype) -> str | None:
+        if parameter in _INDICES:
+            return None if dtype in (torch.int32, torch.int64) else "int32 or int64"
+        if dtype.is_floating_point:
+            return None
+        if parameter == "mask":
+            return None if dtype == torch.bool else "a float or bool"
+        if parameter in self.int8:
+            return None if dtype == torch.int8 else "a float or int8"
+        return "a float"
 
     def _on_copies(self, function: Callable[..., Any], copy: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
         def functional(*args: Any) -> tuple[Tensor, ...]:
@@ -89,15 +113,17 @@ def op(
     writes: tuple[str, ...] = (),
     real_rows: Callable[..., Any] = lambda *_: ...,
     steps: Callable[..., Any] | None = None,
+    int8: tuple[str, ...] = (),
     **shapes: str,
 ) -> Callable[[Callable[..., Any]], Op]:
     """Make an op of its reference.
 
     `real_rows` gives the index of the results' rows that are not padding. `shapes` names each tensor's
     dimensions, for targets to state their limits in. `steps(run, *args)` spells a fusion as calls of
-    `run(op, *args)`, for a target that has no kernel for the whole.
+    `run(op, *args)`, for a target that has no kernel for the whole. Tensors are floats, except for indices, a bool
+    mask, and the parameters that `int8` names, which may be quantised.
     """
-    return lambda reference: Op(reference, fake, samples, writes, real_rows, steps, shapes)
+    return lambda reference: Op(reference, fake, samples, writes, real_rows, steps, int8, shapes)
 
 
 def run_reference(step: Op, *args: Any) -> Any:
@@ -125,7 +151,8 @@ class Call:
     args: tuple[Any, ...]
 
     def __getitem__(self, parameter: str) -> Any:
-        return self.args[self.op.parameters.index(parameter)]
+        index = self.op.parameters.index(parameter)
+        return self.args[index] if index < len(self.args) else self.op.defaults[parameter]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -143,7 +170,8 @@ class Call:
     def sizes(self) -> dict[str, Any]:
         """The value of each named dimension and integer argument. `rows` stands for a leading `...`."""
         sizes: dict[str, Any] = {}
-        for name, value in zip(self.op.parameters, self.args, strict=True):
+        for name in self.op.parameters:
+            value = self[name]
             if isinstance(value, int | float):
                 sizes[name] = value
             elif value is not None and name in self.op.shapes:

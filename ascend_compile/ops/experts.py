@@ -28,7 +28,7 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     yield *routed(3, random_int8(6, 96, 64), random_int8(6, 64, 48)), "silu", None, None, *scales
 
 
-@op(fake=like_input, samples=_samples, x="T D", gate_up="E N D", down="E D I", experts="T K")
+@op(fake=like_input, samples=_samples, int8=("gate_up", "down"), x="T D", gate_up="E N D", down="E D I", experts="T K")
 def moe(
     x: Tensor,
     gate_up: Tensor,

@@ -50,10 +50,11 @@ def latent_attention(
     mask: Tensor | None,
     scale: float,
     causal: bool,
+    plain_softmax: bool = False,
 ) -> Tensor:
     """`attention`, with queries and keys that come in two parts."""
     joined = torch.cat((query, rotary_query), dim=-1), torch.cat((latents, rotary_keys), dim=-1)
-    return attention.reference(*joined, latents, mask, scale, causal)
+    return attention.reference(*joined, latents, mask, scale, causal, plain_softmax)
 
 
 def _paged_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:

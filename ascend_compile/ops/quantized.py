@@ -112,6 +112,7 @@ def _linear_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
         (*x.shape[:-1], weight.shape[0]), dtype=dtype
     ),
     samples=_linear_samples,
+    int8=("x", "weight"),
     x="... K",
     weight="N K",
 )

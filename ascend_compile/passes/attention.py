@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ascend_compile import ops
 from ascend_compile.passes.cache_writes import operands_of_writes, write_of
-from ascend_compile.passes.formulas import reshape
+from ascend_compile.passes.formulas import behind_steps, narrowest_dtype, reshape
 from ascend_compile.rewrite.emit import Emit, Refused, require
 from ascend_compile.rewrite.nodes import calls, fake, operand, tensor
-from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Scalar, Value
+from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value, constant_of, fits_float32, is_symbolic_number
 from ascend_compile.rewrite.rule import rule
 from ascend_compile.rewrite.sizes import inverse, is_one
 
@@ -21,12 +22,47 @@ query, key, value, mask, scale, causal = map(Argument, ("query", "key", "value",
 
 _product = Call(aten.bmm.default, query, Argument("transposed_key"))
 _scores = (_product | reshape(_product)).named("scores")
-_scaled = _scores * Scalar("factor") | _scores / Scalar("divisor") | _scores
+_scaled = _scores * Argument("factor") | _scores / Argument("divisor") | _scores
 _masked = _scaled + Value("bias") | Call(aten.masked_fill.Scalar, _scaled, Argument("hidden"), -torch.inf) | _scaled
 _softmax = Call(aten._softmax.default, _masked, Argument("dim")).named("weights")
 
 
-@rule(Call(aten.bmm.default, _softmax | reshape(_softmax), value))
+def _steps_before_softmax(steps: list[str]) -> str | None:
+    if "cat" in steps:
+        found = "columns are concatenated to the scores, as attention sinks are"
+    else:
+        found = f"the scores go through {', '.join(steps)}"
+    return f"{found}, and the kernel takes only one scale and then one added or masked_fill mask"
+
+
+def _steps_after_softmax(steps: list[str]) -> str:
+    return f"the softmax's result goes through {', '.join(steps)}, and the kernel multiplies it by the values as it is"
+
+
+_any_scores = behind_steps(Call(aten.bmm.default), _steps_before_softmax)
+_any_softmax = (
+    Call(aten._softmax.default, _masked)
+    | Call(aten._softmax.default, _any_scores)
+    | Call(aten.exp.default, _masked | _any_scores, where=lambda _: "the softmax is spelled with exp, not softmax")
+)
+
+
+def _constant_scale(emit: Emit, scale: Any, head_size: Any) -> float:
+    """A scale that follows from the head size becomes a constant under a guard, since a layer's head size is fixed."""
+    if is_symbolic_number(scale) and set(free_symbols(fake(scale))) <= set(free_symbols(head_size)):
+        hint = head_size.node.hint if isinstance(head_size, torch.SymInt) else head_size
+        if hint is not None and emit.sizes.holds(head_size == hint):
+            return float(fake(scale).node.hint)
+    require(not is_symbolic_number(scale), "the scale varies between calls, and the kernel needs a constant")
+    if (constant := constant_of(scale)) is None:
+        raise Refused("the scores are scaled by a tensor, and the kernel needs a constant")
+    return constant
+
+
+@rule(
+    Call(aten.bmm.default, _softmax | reshape(_softmax), value),
+    resembles=Call(aten.bmm.default, behind_steps(_any_softmax, _steps_after_softmax)),
+)
 def attention(
     emit: Emit,
     query: Node,
@@ -35,8 +71,8 @@ def attention(
     scores: Node,
     weights: Node,
     dim: int,
-    factor: float | None,
-    divisor: float | None,
+    factor: Any,
+    divisor: Any,
     bias: Node | None,
     hidden: Node | None,
 ) -> Node:
@@ -46,9 +82,13 @@ def attention(
     require(emit.sizes.equal(tensor(weights).shape, shape), "the mask broadcasts the scores")
     require(emit.sizes.equal(tensor(value).shape[:2], (flat, length)), "the weights are regrouped")
     require(dim % len(shape) == len(shape) - 1, f"the softmax is over dimension {dim}, not the keys")
+    factor, divisor = (1 if each is None else _constant_scale(emit, each, depth) for each in (factor, divisor))
     require(divisor != 0, "the scores are divided by 0")
+    require(fits_float32(factor / divisor), f"the scale is {factor / divisor}, and the kernel needs a finite float32")
     heads = [1, *shape[:-2]][-2:]
     query, transposed_key, value = emit.promoted(query, transposed_key, value)
+    # A bias takes the dtype that the sum is rounded to. So a bool adds 0 or 1, as in eager, and hides nothing.
+    bias = bias and emit.cast(bias, narrowest_dtype(operand(weights)))
     mask = emit(aten.logical_not.default, hidden) if hidden else bias
     attended = emit(
         ops.attention,
@@ -56,8 +96,9 @@ def attention(
         emit.permute(emit.reshape(transposed_key, (*heads, depth, length)), (0, 1, 3, 2)),
         emit.reshape(value, (*heads, *tensor(value).shape[1:])),
         mask and emit.reshape(mask, [1, 1, 1, 1, *tensor(mask).shape][-4:]),
-        (1.0 if factor is None else factor) / (divisor or 1),
+        factor / divisor,
         False,
+        True,
     )
     return emit.reshape(attended, tensor(emit.root).shape)
 
@@ -119,6 +160,7 @@ _paged_keys, _paged_values = (Call(operator.getitem, _paged_write, index) for in
     name="attention_kv_write",
 )
 def paged_kv_write(emit: Emit, call: Node, write: Node, keys: Node, values: Node) -> Node:
+    require(call.args[1:3] == (keys, values), "the cache is cast before attention reads it")
     readers = [user for user in keys.users if user.target is call.target]
     if min(readers) is not call:
         raise Refused("an earlier layer shares this cache")

@@ -1,15 +1,23 @@
 """Pieces of formula that several rules share."""
 
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from ascend_compile import ops
+from ascend_compile.rewrite.detour import Detour
 from ascend_compile.rewrite.emit import Emit
-from ascend_compile.rewrite.nodes import arguments, calls, tensor
+from ascend_compile.rewrite.nodes import arguments, calls, is_aten, is_cast, operand, packet, tensor
 from ascend_compile.rewrite.pattern import Call, Inverse, Pattern
+from ascend_compile.rewrite.rule import label
 
 aten = torch.ops.aten
+
+_MATMULS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._grouped_mm, aten.convolution)
+_ROW_BY_ROW = (operator.getitem, *(op.functional for op in (ops.quick_gelu, ops.gated_activation, ops.rms_norm)))
 
 
 def exp(x: Pattern) -> Pattern:
@@ -30,6 +38,29 @@ def power(x: Pattern, exponent: float) -> Pattern:
 
 def reshape(x: Pattern) -> Pattern:
     return Call(aten.reshape.default, x)
+
+
+def behind_steps(x: Pattern, reason: Callable[[list[str]], str | None]) -> Pattern:
+    """x behind any steps but a matmul. `reason` takes their names, without casts and reshapes, if any are left."""
+
+    def crosses(node: Node) -> bool:
+        return node.target in _ROW_BY_ROW or (is_aten(node) and packet(node) not in _MATMULS)
+
+    def reason_for(steps: Sequence[Node]) -> str | None:
+        work = [node for node in steps if not is_cast(node) and not calls(node, aten.reshape.default, operator.getitem)]
+        return reason(list(dict.fromkeys(map(label, work)))) if work else None
+
+    return Detour(x, crosses, reason_for)
+
+
+def narrowest_dtype(*nodes: Node) -> torch.dtype:
+    """Of these values and of those that they were cast from, which a pattern looks through."""
+    dtypes = []
+    for node in nodes:
+        dtypes.append(tensor(node).dtype)
+        if is_cast(node):
+            dtypes.append(narrowest_dtype(operand(node)))
+    return min(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def result_of(call: Node, index: int) -> Node | None:

@@ -9,10 +9,10 @@ from torch.fx import Node
 from ascend_compile import ops
 from ascend_compile.passes.formulas import joined_halves
 from ascend_compile.rewrite.emit import Emit, Refused, require
-from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, is_view, operand, tensor
-from ascend_compile.rewrite.pattern import Argument, Call
+from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, operand, tensor
+from ascend_compile.rewrite.pattern import LOGICAL_VIEWS, Argument, Call
 from ascend_compile.rewrite.rule import rule
-from ascend_compile.rewrite.sizes import provably_equal
+from ascend_compile.rewrite.sizes import is_one, provably_equal
 
 aten = torch.ops.aten
 
@@ -34,7 +34,8 @@ def patch_embedding(emit: Emit, x: Node, weight: Node, bias: Node | None, convol
     stride, padding, dilation, transposed, _, groups = arguments(convolution)[3:]
     (batch, channels, *image), (_, _, *patch) = tensor(x).shape, tensor(weight).shape
     counts = tensor(convolution).shape[2:]
-    require(not transposed and groups == 1 and not any(padding) and set(dilation) == {1}, "it is not a plain one")
+    is_dense = not any(padding) and all(map(is_one, dilation))
+    require(not transposed and groups == 1 and is_dense, "it is not a plain one")
     require(provably_equal(stride, patch) and min(stride) > 1, "its windows are not patches")
     require(emit.sizes.equal(image, [n * size for n, size in zip(counts, patch, strict=True)]), "a border is left over")
     require(tensor(weight).is_contiguous(), "the weight is not contiguous")
@@ -51,7 +52,7 @@ def patch_embedding(emit: Emit, x: Node, weight: Node, bias: Node | None, convol
 
 def _joinable(projection: Node) -> bool:
     """Its weights are there from the start, and its readers are ours, which take rows with gaps between them."""
-    readers = [user for alias in aliases(projection) for user in alias.users if not is_view(user)]
+    readers = [user for alias in aliases(projection) for user in alias.users if user.target not in LOGICAL_VIEWS]
     weights = [each for each in projection.args[1:] if isinstance(each, Node)]
     return all(each.op == "placeholder" for each in weights) and all(
         user.target in ops.OPS and base_of(projection) not in _written_by(user) for user in readers

@@ -89,7 +89,7 @@ def mla_prolog(
     sin: Node,
     pairing: int,
 ) -> Node:
-    query, rotary_query, latents, rotary_keys, *rest = arguments(call)
+    query, rotary_query, latents, rotary_keys = (operand(call, index) for index in range(4))
     dtype, key_up = tensor(x).dtype, operand(absorbed, 1)
     written = arguments(write) if write else operands_of_writes(emit, latents, rotary_keys, 2, dtype)
     latent, rotary_key, *caches, places = written
@@ -108,6 +108,11 @@ def mla_prolog(
         require(emit.sizes.holds(start + count <= tensor(weight).shape[0]), _MIXED_UP)
         return emit(aten.slice.Tensor, weight, 0, start, start + count, 1)
 
+    def require_whole(norm: Node, used: Node) -> None:
+        """A part of a norm's result could straddle two of its rows."""
+        require(emit.sizes.holds(tensor(norm).numel() == tensor(used).numel()), _MIXED_UP)
+
+    require_whole(kv_norm, latent)
     kv_start = start_of(latent, kv_down, 1, rank)
     found = (
         start_of(query, absorbed, heads, rank, rank),
@@ -121,6 +126,7 @@ def mla_prolog(
     )
     lowering: list[Any] = [None, None]
     if query_down and query_norm:
+        require_whole(query_norm, operand(query_up))
         view, query_rank = _selected(emit, operand(query_up), query_down), tensor(query_norm).shape[-1]
         require(view.dim() > 1 and emit.sizes.holds(view.shape[-1] == query_rank), _MIXED_UP)
         with emit.context.fake_mode:
@@ -140,4 +146,5 @@ def mla_prolog(
     *queries, new_latents, new_rotary_keys = emit.unpack(emit(ops.mla_prolog, *inputs, *scalars))
     emit.replace(latents, new_latents)
     emit.replace(rotary_keys, new_rotary_keys)
-    return emit(call.target, *(emit.permute(each, order) for each in queries), new_latents, new_rotary_keys, *rest)
+    queries = [emit.permute(each, order) for each in queries]
+    return emit(call.target, *queries, new_latents, new_rotary_keys, *call.args[4:])

@@ -1,14 +1,15 @@
 """Fuse a mixture of experts: from the chosen experts, through both projections, to the weighted sum."""
 
 import operator
+from collections.abc import Callable
 
 import torch
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile.passes.formulas import reshape
+from ascend_compile.passes.formulas import behind_steps, narrowest_dtype, reshape
 from ascend_compile.rewrite.emit import Emit, require
-from ascend_compile.rewrite.nodes import arguments, calls, tensor
+from ascend_compile.rewrite.nodes import arguments, calls, operand, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern
 from ascend_compile.rewrite.rule import rule
 
@@ -17,8 +18,8 @@ aten = torch.ops.aten
 # Rows are sorted by expert, multiplied in groups, and put back in order.
 _sort = Call(aten.sort.default, Argument("experts"), ..., False)
 _sorted, _order = (Call(operator.getitem, _sort, index) for index in (0, 1))
-_counts = Call(aten.histc.default, _sorted | Call(aten._to_copy.default, _sorted).named("keys")).named("counts")
-_ends = Call(aten.cumsum.default, _counts)
+_counts = Call(aten.histc.default, _sorted | Call(aten._to_copy.default, _sorted)).named("counts")
+_ends = Call(aten.cumsum.default, _counts).named("ends")
 _each_row = Argument("each_row")
 _inverse_order = Call(aten.index_put.default, Call(aten.empty_like.default, _order), [_order], _each_row, False)
 
@@ -35,7 +36,25 @@ _shares = reshape(Call(aten.index.Tensor, Argument("shares"), [_order])).named("
 _by_token = reshape(Call(aten.index.Tensor, _grouped(_hidden, "down") * _shares, [_inverse_order])).named("by_token")
 
 
-@rule(Call(aten.sum.dim_IntList, _by_token, [1], False))
+def _steps_between_matmuls(steps: list[str]) -> str:
+    found = f"between the experts' two matmuls there is {', '.join(steps)}"
+    return f"{found}, and the rule needs only a SiLU or GELU of the first half times the second, with no bias"
+
+
+def _steps_beside_matmuls(place: str) -> Callable[[list[str]], str]:
+    return lambda steps: f"{place} there is {', '.join(steps)}, and the rule needs no bias or other step there"
+
+
+_any_rows = behind_steps(_rows, _steps_beside_matmuls("before the experts' first matmul")) | Argument("rows")
+_any_gate_up = _grouped(_any_rows, "gate_up")
+_any_hidden = Call(ops.gated_activation.functional, _any_gate_up, None) | behind_steps(
+    _any_gate_up, _steps_between_matmuls
+)
+_any_down = behind_steps(_grouped(_any_hidden, "down"), _steps_beside_matmuls("after the experts' second matmul"))
+_any_experts = Call(aten.index.Tensor, _any_down * _shares | _any_down, [_inverse_order])
+
+
+@rule(Call(aten.sum.dim_IntList, _by_token, [1], False), resembles=_any_experts)
 def moe(
     emit: Emit,
     x: Node,
@@ -45,8 +64,8 @@ def moe(
     shares: Node,
     choices: int,
     activation: str,
-    keys: Node | None,
     counts: Node,
+    ends: Node,
     column: Node,
     each_row: Node,
     by_token: Node,
@@ -63,10 +82,9 @@ def moe(
         "there is not one expert and one weight for each choice",
     )
     require(emit.sizes.equal(arguments(counts)[1:], (expert_count, 0, expert_count - 1)), "the groups are not experts")
-    require(keys is None or tensor(keys).dtype.itemsize >= 4, "the experts' numbers are rounded")
-    require(not tensor(experts).is_floating_point(), "the experts' numbers are not integers")
+    counted_in = narrowest_dtype(operand(counts), operand(ends))
+    require(counted_in.itemsize >= 4, f"the experts are counted in {counted_in}, and exact counts need 32 bits")
     require(tensor(x).dtype == tensor(gate_up).dtype == tensor(down).dtype, "the dtypes differ")
-    require(tensor(shares).is_floating_point(), f"the routing weights are {tensor(shares).dtype}")
     weights = [emit.permute(each, (0, 2, 1)) for each in (gate_up, down)]
     routing = [emit.reshape(each, (tokens, choices)) for each in (experts, shares)]
     require(tensor(x).dtype == emit.dtype or _is_only_rounded(emit.root, tensor(x).dtype), "the sum stays wide")

@@ -108,6 +108,7 @@ def int8_linear(
     bias: Node | None,
 ) -> Node:
     weight = weight or emit.permute(columns, (1, 0))
+    require(tensor(emit.root).dim() > 0, "the result has no dimensions, and the kernel gives rows")
     *leading, width = tensor(emit.root).shape
     require(tensor(x).dtype == tensor(weight).dtype == torch.int8, "the operands are not int8")
     require(tensor(sums).dtype == torch.int32, "the sums are not int32")

@@ -55,7 +55,8 @@ def rms_norm(
         shape = tensor(weight).shape
         per_channel = len(shape) <= len(leading) + 1 and emit.sizes.equal(shape, (*[1] * (len(shape) - 1), width))
         require(per_channel and tensor(weight).is_floating_point(), "the weight is not one float for each channel")
-        require(tensor(weight).dtype.itemsize in (2, 4) or tensor(weight).dtype == emit.dtype, "the weight's dtype")
+        dtype = tensor(weight).dtype
+        require(dtype.itemsize in (2, 4) or dtype == emit.dtype, f"the weight is {dtype}, and needs 16 or 32 bits")
         weight = emit.reshape(weight, [width])
     return emit(ops.rms_norm, *emit.promoted(x), weight, float(eps), offset or 0.0)
 

@@ -6,7 +6,7 @@ from torch.fx import Node
 from ascend_compile import ops
 from ascend_compile.passes.formulas import joined_halves, last_dim_slice, reshape
 from ascend_compile.rewrite.emit import Emit, Refused, require
-from ascend_compile.rewrite.nodes import arguments, calls, operand, tensor, unwidened
+from ascend_compile.rewrite.nodes import arguments, calls, is_tensor, operand, tensor, unwidened
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value
 from ascend_compile.rewrite.rule import rule
 
@@ -65,7 +65,6 @@ def _rotate(emit: Emit, x: Node, cos: Node, sin: Node, pairing: int) -> Node:
     for table in (tensor(cos), tensor(sin)):
         per_channel = table.dim() > 0 and emit.sizes.holds(table.shape[-1] == shape[-1])
         require(per_channel and emit.sizes.broadcasts(table.shape, shape), "cos and sin do not fit the input")
-        require(table.is_floating_point(), f"cos or sin is {table.dtype}")
     return emit(ops.rope, *emit.promoted(x), cos, sin, pairing)
 
 
@@ -115,7 +114,7 @@ _as_complex = Call(aten.view_as_complex.default, Argument("paired"))
 
 @rule(reshape(Call(aten.view_as_real.default, _as_complex * Argument("turns")).named("pairs")), name="rope")
 def rope_of_complex_pairs(emit: Emit, paired: Node, turns: Node, pairs: Node) -> Node:
-    require(isinstance(turns, Node) and tensor(turns).is_complex(), "the factor is not complex")
+    require(is_tensor(turns) and tensor(turns).is_complex(), "the factor is not complex")
     require(not tensor(turns).is_conj(), "the factor is conjugated")
     require(emit.sizes.equal(tensor(pairs).shape, tensor(paired).shape), "cos and sin do not fit the input")
     parts = emit(aten.view_as_real.default, turns)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch.fx import Graph, Node
@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate
 
 from ascend_compile._torch import FakeTensorMode, is_erased
 from ascend_compile.rewrite.nodes import aliases, base_of, escapes, fake, is_view, tensor
+from ascend_compile.rewrite.pattern import LOGICAL_VIEWS
 from ascend_compile.rewrite.sizes import Sizes, inverse, memory_order, plain, provably_equal, same_layout
 
 aten = torch.ops.aten
@@ -51,17 +52,17 @@ class Context:
             self.ignores_layout(user, alias)
             for alias in aliases(node)
             for user in alias.users
-            if not (is_view(user) and user.target in _LAYOUT_FREE_VIEWS)
+            if user.target not in LOGICAL_VIEWS
         )
 
 
-_LAYOUT_FREE_VIEWS = {
-    aten.reshape.default,
-    aten.permute.default,
-    aten.slice.Tensor,
-    aten.select.int,
-    aten.expand.default,
-}
+@runtime_checkable
+class DeclaredOp(Protocol):
+    """An op that says which operands it is defined for, whatever the target."""
+
+    functional: Any
+
+    def refusal(self, args: Sequence[Any]) -> str | None: ...
 
 
 class Emit:
@@ -78,8 +79,11 @@ class Emit:
         return tensor(self.root).dtype
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        target = getattr(target, "functional", target)
         args = map_aggregate(args, plain)
+        if isinstance(target, DeclaredOp):
+            if reason := target.refusal(fake(args)):
+                raise Refused(reason)
+            target = target.functional
         if reason := self.context.refusal(target, fake(args)):
             raise Hindered(reason)
         with self.context.fake_mode:
@@ -105,9 +109,10 @@ class Emit:
         """The operands in the one dtype that holds each of them and the result."""
         dtype = self.dtype
         for node in nodes:
-            require(tensor(node).is_floating_point(), f"an operand is {tensor(node).dtype}")
-            require(tensor(node).dtype.itemsize > 1, f"an operand is {tensor(node).dtype}")
-            dtype = torch.promote_types(dtype, tensor(node).dtype)
+            found = tensor(node).dtype
+            is_usable = found.is_floating_point and found.itemsize > 1
+            require(is_usable, f"an operand is {found}, and the kernel needs a float of 16 bits or more")
+            dtype = torch.promote_types(dtype, found)
         return [self.cast(node, dtype) for node in nodes]
 
     def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
@@ -122,6 +127,9 @@ class Emit:
             return
         wanted = tensor(old)
         require(self.sizes.equal(tensor(new).shape, wanted.shape), "an operand broadcasts the result to another shape")
+        made = tensor(new).dtype
+        only_rounds = made.is_floating_point and wanted.is_floating_point()
+        require(made == wanted.dtype or only_rounds, f"the result is {wanted.dtype}, and the kernel gives {made}")
         new = self.cast(new, wanted.dtype)
         if not (any_strides or self.context.layout_is_free(old) or same_layout(tensor(new), wanted, self.sizes.holds)):
             order = memory_order(wanted)

@@ -13,12 +13,15 @@ import torch
 from torch.fx import Node
 
 from ascend_compile._torch import OpOverload, outside_dispatch_modes, schema
-from ascend_compile.rewrite.nodes import arguments, calls, is_cast, is_tensor, is_view, operand, tensor, unwidened
+from ascend_compile.rewrite.nodes import arguments, calls, fake, is_cast, is_tensor, operand, tensor, unwidened
 
 aten = torch.ops.aten
 
 _MOST_FLAWS = 2
 _SIGN_DIFFERS = "a sign differs"
+
+LOGICAL_VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default)
+"""The views that pick elements by index. Others, such as `as_strided`, depend on where the elements lie in memory."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,15 @@ def constant_of(subject: Any) -> int | float | None:
         return torch.tensor(value, dtype=tensor(subject).dtype).item() if isinstance(value, int | float) else None
 
 
+def is_symbolic_number(subject: Any) -> bool:
+    return isinstance(fake(subject), torch.SymInt | torch.SymFloat)
+
+
+def fits_float32(number: float) -> bool:
+    """Kernels take their scalars as float32. NaN does not fit."""
+    return abs(number) <= torch.finfo(torch.float32).max
+
+
 @dataclass(frozen=True)
 class Value(Pattern):
     """A tensor, as it was before any widening cast."""
@@ -136,13 +148,18 @@ class Value(Pattern):
 
 @dataclass(frozen=True)
 class Scalar(Pattern):
-    """A constant number."""
+    """A finite constant. Any other number is a flaw."""
 
     name: str
 
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
-        if (value := constant_of(subject)) is not None:
+        value = constant_of(subject)
+        if value is not None and fits_float32(value):
             yield from match.bind(self.name, float(value))
+        elif value is not None:
+            yield from match.flawed(f"{self.name} is {value}, and the kernel needs a finite float32")
+        elif is_symbolic_number(subject):
+            yield from match.flawed(f"{self.name} varies between calls, and the kernel needs a constant")
 
 
 @dataclass(frozen=True)
@@ -209,12 +226,12 @@ class Named(Pattern):
 
 @dataclass(frozen=True)
 class Viewed(Pattern):
-    """A pattern behind any number of views. The rule must check what they select."""
+    """A pattern behind any number of logical views. The rule must check what they select."""
 
     pattern: Pattern
 
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
-        while is_tensor(subject) and (is_view(subject) or is_cast(subject)):
+        while calls(subject, *LOGICAL_VIEWS) or is_cast(subject):
             subject, match = operand(subject), match.through(subject)
         return self.pattern.match(subject, match)
 

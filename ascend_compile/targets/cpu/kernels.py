@@ -29,7 +29,8 @@ def _plain_operands(call: Call) -> str | None:
             return f"takes no {each.dtype} operand"
         if isinstance(each, Tensor) and each.device.type not in ("cpu", "meta"):
             return f"takes no tensor on {each.device}"
-    return None
+    reason = call.op.refusal(call.args)
+    return reason and f"is not defined here: {reason}"
 
 
 def _in_place(*parameters: str) -> Callable[[Call], str | None]:
@@ -212,14 +213,17 @@ def _dense_attention(
     keys: Tensor,
     values: Tensor,
     mask: Tensor | None,
-    *scalars: float,
+    scale: float,
+    causal: bool,
+    plain_softmax: bool = False,
+    *,
     rotary: Sequence[Any] = (None, None),
     write: Sequence[Any] = (None, None, None),
 ) -> Tensor:
     out: Tensor = ops.attention.fake(query, keys, values)
     mask = None if mask is None else mask.expand(*query.shape[:3], keys.shape[2])
     tensors = _token_major(out, *map(_rows, (query, keys, values)), mask, *map(_rows, (*rotary, *write[:2])))
-    launch("attention", (*tensors, write[2]), scalars)
+    launch("attention", (*tensors, write[2]), (scale, causal, plain_softmax))
     return out
 
 
@@ -228,8 +232,8 @@ def _has_heads(call: Call) -> str | None:
 
 
 @_lowering(ops.attention, _has_heads)
-def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    return _dense_attention(query, key, value, mask, scale, causal)
+def attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    return _dense_attention(query, key, value, *rest)
 
 
 @_lowering(ops.latent_attention, _has_heads)
@@ -242,7 +246,7 @@ def dense_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tens
     launch("dense_write", (*_token_major(key_cache, value_cache, _rows(key), _rows(value)), positions), ())
 
 
-@_lowering(ops.attention_kv_write, _in_place("key_cache", "value_cache"))
+@_lowering(ops.attention_kv_write, _has_heads, _in_place("key_cache", "value_cache"))
 def attention_kv_write(
     query: Tensor,
     key: Tensor,
@@ -250,11 +254,9 @@ def attention_kv_write(
     key_cache: Tensor,
     value_cache: Tensor,
     positions: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    causal: bool,
+    *rest: Any,
 ) -> Tensor:
-    return _dense_attention(query, key_cache, value_cache, mask, scale, causal, write=(key, value, positions))
+    return _dense_attention(query, key_cache, value_cache, *rest, write=(key, value, positions))
 
 
 @_lowering(ops.kv_write, _in_place("key_cache", "value_cache"))
