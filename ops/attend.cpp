@@ -301,12 +301,16 @@ class Worker {
     state.largest = largest;
   }
 
+  bool has_adjacent_keys() const {
+    return tile_->positions[tile_->count - 1] - tile_->positions[0] < tile_->count;
+  }
+
   // masked_fill replaces a hidden score. SDPA adds -inf to it, which leaves a NaN.
   void hide_scores(const char* mask, float* __restrict scores) const {
     const int64_t count = tile_->count, *positions = tile_->positions;
     char gathered[kKeysPerTile];
     const char* seen = gathered;
-    if (has_byte_mask() && positions[count - 1] - positions[0] < count) {
+    if (has_byte_mask() && has_adjacent_keys()) {
       seen = mask + positions[0];
     } else {
       for (int64_t i = 0; i < count; ++i) gathered[i] = mask[positions[i] * a_.mask.strides[3]];
@@ -319,13 +323,22 @@ class Worker {
   }
 
   void add_biases(const char* mask, float* __restrict scores) const {
-    const float absorbing = a_.plain_softmax ? kAbsorbingBias : kInfinity;
-    with_float_type(a_.mask.dtype, [&](auto type) {
-      using Bias = decltype(type);
-      for (int64_t i = 0, count = tile_->count, stride = a_.mask.strides[3]; i < count; ++i) {
-        const float bias = *reinterpret_cast<const Bias*>(mask + tile_->positions[i] * stride);
-        const float biased = scores[i] + bias;
-        scores[i] = std::abs(bias) > absorbing ? float(Bias(biased)) : biased;
+    const int64_t count = tile_->count, *positions = tile_->positions, stride = a_.mask.strides[3];
+    alignas(64) float biases[kKeysPerTile];
+    if (stride == size_of(a_.mask.dtype) && has_adjacent_keys()) {
+      widen(a_.mask.dtype, mask + positions[0] * stride, count, biases);
+    } else {
+      for (int64_t i = 0; i < count; ++i) biases[i] = read_float(a_.mask.dtype, mask + positions[i] * stride);
+      std::fill(biases + count, biases + round_up(count, kLanes), 0.f);
+    }
+    with_float_type(a_.plain_softmax ? a_.mask.dtype : DType::kFloat, [&](auto type) {
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const Vec bias = load(biases + i), biased = load(scores + i) + bias, size = bias < 0 ? -bias : bias;
+        store(scores + i, biased);
+        if (!(largest_of(size) > kAbsorbingBias)) continue;
+        decltype(type) rounded[kLanes];
+        store(rounded, biased);
+        store(scores + i, size > kAbsorbingBias ? load(rounded) : biased);
       }
     });
   }

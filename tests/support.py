@@ -113,6 +113,21 @@ def assert_as_accurate_as_eager(actual, model, *args):
     assert_as_accurate(actual, eager, in_float64(model, *args))
 
 
+def assert_like_eager(model, *args, **options):
+    """Compare with eager, NaN and infinity included, and give what `run` gave."""
+    result = run(model, *args, **options)
+    for ours, theirs in zip(*map(tree_leaves, (result.output, model(*copy.deepcopy(args)))), strict=True):
+        tolerance = ops.definition.TOLERANCE.get(theirs.dtype, 0)
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
+    return result
+
+
+def with_value(tensor, index, value):
+    changed = tensor.clone()
+    changed[index] = value
+    return changed
+
+
 def poison(pool):
     """Fill a pool's scratch memory with bytes that are NaN in every float dtype."""
     pool.scratch().fill_(0xFF)

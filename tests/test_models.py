@@ -84,6 +84,16 @@ def test_a_sliding_window_cache_replays_though_it_counts_in_python():
     torch.testing.assert_close(actual, decode(model, model, tokens), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_gpt_oss_is_told_why_its_attention_and_its_experts_are_not_fused():
+    model = tiny("gpt_oss", attention="eager", num_hidden_layers=1, layer_types=["full_attention"])
+    tokens = torch.randint(3, 256, (2, 5))
+    result = run(lambda tokens: model(tokens, use_cache=False).logits, tokens)
+    (attention,), (experts,) = result.refusals("attention"), result.refusals("moe")
+    assert "as attention sinks are" in attention and "clamp" in experts and "with no bias" in experts
+    torch.testing.assert_close(result.output, model(tokens).logits, rtol=1e-4, atol=1e-4)
+
+
 def test_a_clip_vision_tower_fuses_its_quick_gelu():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     tower = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**sizes, image_size=16, patch_size=4)).eval()

@@ -95,7 +95,8 @@ def dense_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tens
 
 def _write_then_attend(run: Callable[..., Any], query: Tensor, *args: Any) -> Any:
     run(dense_write, *args[:5])
-    return run(attention, query, *args[2:4], *args[5:])
+    # As in a traced call, a lowering gets `plain_softmax` only where it is set.
+    return run(attention, query, *args[2:4], *args[5:8], *filter(None, args[8:]))
 
 
 def _write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ascend_compile import ops
 from ascend_compile.passes import (
     attention,
     collectives,
@@ -19,7 +20,7 @@ from ascend_compile.passes import (
 from ascend_compile.passes.canonical import canonicalise
 from ascend_compile.report import Refusal, Report
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import source_line
+from ascend_compile.rewrite.nodes import arguments, source_line
 from ascend_compile.rewrite.rule import apply_rule
 from ascend_compile.rewrite.verify import Verifier
 
@@ -79,5 +80,13 @@ def fuse(context: Context, disabled: tuple[str, ...], report: Report, watch: Cal
             if rule.counted and index > 0:
                 report.refused += [Refusal(rule.name, reason, source_line(node)) for node, reason in outcome.refused]
     canonicalise(context, share_arithmetic=True)
+    _spell_out_defaults(context)
     verifier.check(_TIDYING)
     watch(_TIDYING)
+
+
+def _spell_out_defaults(context: Context) -> None:
+    """Once a call is lowered, what it writes is found by pairing its arguments with its op's schema."""
+    for node in context.graph.nodes:
+        if (op := ops.OPS.get(node.target)) and op.writes:
+            node.args, node.kwargs = tuple(arguments(node)), {}

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ascend_compile import ops
 from ascend_compile.passes.cache_writes import operands_of_writes, write_of
 from ascend_compile.passes.formulas import behind_steps, narrowest_dtype, reshape
 from ascend_compile.rewrite.emit import Emit, Refused, require
 from ascend_compile.rewrite.nodes import calls, fake, operand, tensor
-from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value, constant_of, fits_float32, is_symbolic_number
+from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value, constant_of, fits_float32, is_scalar
 from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.scalars import constant_given
 from ascend_compile.rewrite.sizes import inverse, is_one
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ _masked = _scaled + Value("bias") | Call(aten.masked_fill.Scalar, _scaled, Argum
 _softmax = Call(aten._softmax.default, _masked, Argument("dim")).named("weights")
 
 
-def _steps_before_softmax(steps: list[str]) -> str | None:
+def _steps_before_softmax(steps: list[str]) -> str:
     if "cat" in steps:
         found = "columns are concatenated to the scores, as attention sinks are"
     else:
@@ -40,28 +40,25 @@ def _steps_after_softmax(steps: list[str]) -> str:
 
 
 _any_scores = behind_steps(Call(aten.bmm.default), _steps_before_softmax)
-_any_softmax = (
-    Call(aten._softmax.default, _masked)
-    | Call(aten._softmax.default, _any_scores)
-    | Call(aten.exp.default, _masked | _any_scores, where=lambda _: "the softmax is spelled with exp, not softmax")
+_any_softmax = Call(aten._softmax.default, _masked) | Call(aten._softmax.default, _any_scores)
+_exponentials = behind_steps(
+    Call(aten.exp.default, behind_steps(Call(aten.bmm.default), lambda _: None)),
+    lambda _: "the softmax is spelled with exp, and the rule needs a call of softmax",
 )
 
 
 def _constant_scale(emit: Emit, scale: Any, head_size: Any) -> float:
     """A scale that follows from the head size becomes a constant under a guard, since a layer's head size is fixed."""
-    if is_symbolic_number(scale) and set(free_symbols(fake(scale))) <= set(free_symbols(head_size)):
-        hint = head_size.node.hint if isinstance(head_size, torch.SymInt) else head_size
-        if hint is not None and emit.sizes.holds(head_size == hint):
-            return float(fake(scale).node.hint)
-    require(not is_symbolic_number(scale), "the scale varies between calls, and the kernel needs a constant")
-    if (constant := constant_of(scale)) is None:
-        raise Refused("the scores are scaled by a tensor, and the kernel needs a constant")
+    constant = constant_of(scale)
+    if constant is None and (constant := constant_given(head_size, scale, emit.sizes)) is None:
+        found = "varies between calls" if is_scalar(scale) else "is a tensor with dimensions"
+        raise Refused(f"the scale {found}, and the kernel needs a constant")
     return constant
 
 
 @rule(
     Call(aten.bmm.default, _softmax | reshape(_softmax), value),
-    resembles=Call(aten.bmm.default, behind_steps(_any_softmax, _steps_after_softmax)),
+    resembles=Call(aten.bmm.default, behind_steps(_any_softmax, _steps_after_softmax) | _exponentials),
 )
 def attention(
     emit: Emit,

@@ -12,7 +12,7 @@ from ascend_compile import ops
 from ascend_compile._torch import outside_dispatch_modes
 from ascend_compile.passes.formulas import reshape, result_of
 from ascend_compile.rewrite.emit import Emit, require
-from ascend_compile.rewrite.nodes import arguments, calls, operand, tensor
+from ascend_compile.rewrite.nodes import aliases, arguments, calls, is_tensor, operand, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Scalar, Value
 from ascend_compile.rewrite.rule import rule
 from ascend_compile.rewrite.sizes import is_one
@@ -113,6 +113,8 @@ def int8_linear(
     require(tensor(x).dtype == tensor(weight).dtype == torch.int8, "the operands are not int8")
     require(tensor(sums).dtype == torch.int32, "the sums are not int32")
     require(floats is None or tensor(floats).is_floating_point(), "the sums are cast to other integers")
+    as_floats = [tensor(user).dtype for each in aliases(sums) for user in each.users if is_tensor(user)]
+    require(torch.float16 not in as_floats, "the sums can overflow float16, and the kernel scales them in float32")
     require(emit.sizes.equal((math.prod(leading), width), tensor(sums).shape), "the product is regrouped")
     require(
         all(each is None or tensor(each).is_floating_point() for each in (first, second, bias)),

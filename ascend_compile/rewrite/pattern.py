@@ -126,8 +126,11 @@ def constant_of(subject: Any) -> int | float | None:
         return torch.tensor(value, dtype=tensor(subject).dtype).item() if isinstance(value, int | float) else None
 
 
-def is_symbolic_number(subject: Any) -> bool:
-    return isinstance(fake(subject), torch.SymInt | torch.SymFloat)
+def is_scalar(subject: Any) -> bool:
+    """Whether this is a symbolic number, or a tensor without dimensions, which is how torch traces a float argument."""
+    return (
+        tensor(subject).dim() == 0 if is_tensor(subject) else isinstance(fake(subject), torch.SymInt | torch.SymFloat)
+    )
 
 
 def fits_float32(number: float) -> bool:
@@ -158,7 +161,7 @@ class Scalar(Pattern):
             yield from match.bind(self.name, float(value))
         elif value is not None:
             yield from match.flawed(f"{self.name} is {value}, and the kernel needs a finite float32")
-        elif is_symbolic_number(subject):
+        elif is_scalar(subject):
             yield from match.flawed(f"{self.name} varies between calls, and the kernel needs a constant")
 
 

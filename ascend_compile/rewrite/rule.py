@@ -1,7 +1,7 @@
 """Rules, and the driver that applies one to a graph."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ascend_compile._torch import is_erased
 from ascend_compile.rewrite.emit import Context, Emit, Hindered, Refused, require
 from ascend_compile.rewrite.nodes import holds_exactly, is_aten, is_cast, is_tensor, is_view, packet, tensor
-from ascend_compile.rewrite.pattern import Match, Pattern, is_symbolic_number
+from ascend_compile.rewrite.pattern import Match, Pattern, is_scalar
 
 aten = torch.ops.aten
 
@@ -72,7 +72,7 @@ def apply_rule(rule: Rule, context: Context) -> Outcome:
                 outcome.fired += 1
                 break
         else:
-            misses += sorted(tried or _resemblances(rule, root), key=lambda miss: miss.distance)[:1]
+            misses += sorted(tried or _resemblance(rule, root), key=lambda miss: miss.distance)[:1]
     # Many roots and spellings can miss one formula. Its closest miss speaks for all, unless part of it fused.
     covered: set[Node] = set()
     for _, work, root, reason in sorted(misses, key=lambda miss: (miss.distance, len(miss.work))):
@@ -91,9 +91,10 @@ def _flaws(match: Match) -> str:
     return "; ".join(dict.fromkeys(match.flaws))
 
 
-def _resemblances(rule: Rule, root: Node) -> Iterable[_Miss]:
-    matches = rule.resembles.match(root, Match()) if rule.resembles else ()
-    return (_Miss(inf, _work(match), root, _flaws(match)) for match in matches if match.flaws)
+def _resemblance(rule: Rule, root: Node) -> list[_Miss]:
+    match = next(rule.resembles.match(root, Match()), None) if rule.resembles else None
+    unknown = "it is spelled in a way that the rule does not know"
+    return [_Miss(inf, _work(match), root, _flaws(match) or unknown)] if match else []
 
 
 def _rewrite(rule: Rule, parameters: list[str], match: Match, emit: Emit) -> None:
@@ -111,7 +112,7 @@ def _check_operands(match: Match, emit: Emit) -> None:
         if not isinstance(node, Node):
             continue
         varies = f"{name} varies between calls, and the kernel needs a constant"
-        require(not emit.sizes.depends_on_data(node), varies if is_symbolic_number(node) else "a shape depends on data")
+        require(not emit.sizes.depends_on_data(node), varies if is_scalar(node) else "a shape depends on data")
         # Rules infer one size from the others and the number of elements, which tells nothing when it is 0.
         is_empty = is_tensor(node) and statically_known_true(tensor(node).numel() == 0)
         require(not is_empty, "a tensor is empty, and the kernel needs at least one element")

@@ -3,16 +3,28 @@ import torch
 import torch.nn.functional as F
 
 from ascend_compile import ops
-from tests.support import assert_as_accurate, compiled, run
+from tests.support import assert_as_accurate, assert_like_eager, compiled, run
 
 EXPERTS, CHOICES = 6, 2
 
 
-def grouped(x, gate_up, down, experts, shares, *, restore=True, bins=EXPERTS, keep_hidden=False):
+def grouped(
+    x,
+    gate_up,
+    down,
+    experts,
+    shares,
+    *,
+    restore=True,
+    bins=EXPERTS,
+    keep_hidden=False,
+    activation=F.silu,
+    count_in=torch.float32,
+):
     ids, order = experts.flatten().sort()
-    ends = torch.histc(ids.float(), bins=EXPERTS, min=0, max=bins - 1).cumsum(0, dtype=torch.int32)
+    ends = torch.histc(ids.float().to(count_in).float(), bins=EXPERTS, min=0, max=bins - 1).cumsum(0, dtype=torch.int32)
     gate, up = F.grouped_mm(x[order // CHOICES], gate_up.mT, offs=ends).chunk(2, -1)
-    hidden = F.silu(gate) * up
+    hidden = activation(gate) * up
     rows = F.grouped_mm(hidden, down.mT, offs=ends) * shares.flatten()[order][:, None]
     back = torch.empty_like(order)
     back[order] = torch.arange(len(order))
@@ -51,6 +63,19 @@ def test_a_look_alike_keeps_its_values(change, reasons):
     result = run(lambda *args: grouped(*args, **change), *args)
     assert "moe" not in result.fused and result.refusals("moe") == reasons
     torch.testing.assert_close(result.output, grouped(*args, **change), atol=0.03, rtol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"activation": F.relu}, "between the experts' two matmuls there is slice, relu, mul, and the rule needs"),
+        ({"count_in": torch.bfloat16}, "the experts are counted in torch.bfloat16, and exact counts need 32 bits"),
+    ],
+)
+def test_experts_that_compute_something_else_are_refused(change, reason):
+    result = assert_like_eager(lambda *args: grouped(*args, **change), *operands())
+    (found,) = result.refusals("moe")
+    assert found.startswith(reason) and "moe" not in result.fused
 
 
 def test_a_replay_follows_the_routing_reads_only_chosen_experts_and_checks_their_numbers():

@@ -126,6 +126,22 @@ def test_int8_products_are_exact_at_the_ends_of_the_range(rows):
     assert torch.equal(product.long(), x.long() @ weight.long().T)
 
 
+@pytest.mark.usefixtures("_instruction_set")
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("tokens", [2, 70])
+def test_a_plain_softmax_gives_nan_where_its_reference_does(threads, tokens):
+    torch.set_num_threads(threads)
+    query, keys, values = (torch.randn(1, heads, count, 20) for heads, count in ((2, tokens), (1, 300), (1, 300)))
+    keys[..., 0, 0], values[..., 299, 1] = torch.nan, torch.inf
+    seen = torch.rand(1, 1, tokens, 300) < 0.5
+    seen[..., [0, 299]] = False
+    seen[..., 0, :], seen[..., -1, 299] = False, True
+    hidden = torch.zeros(seen.shape).masked_fill(~seen, -1e4)
+    for mask, keys_read in ((seen, keys), (hidden.half(), keys.nan_to_num()), (hidden.mT.contiguous().mT, keys)):
+        args = query, keys_read, values, mask, 0.2, False, True
+        torch.testing.assert_close(LOWERINGS[ops.attention].run(*args), ops.attention.reference(*args), equal_nan=True)
+
+
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)
 def test_activations_over_the_whole_range(activation):
     x = torch.cat((torch.linspace(-120, 120, 4001), torch.tensor([0.0, 1e-30, 1e30, -1e10, torch.nan])))

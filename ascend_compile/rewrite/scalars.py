@@ -1,0 +1,47 @@
+"""Scalars that are computed from symbolic sizes. torch traces their arithmetic on tensors without dimensions."""
+
+from typing import Any
+
+import torch
+from torch import SymFloat, SymInt
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.node import map_aggregate
+
+from ascend_compile._torch import outside_dispatch_modes, tree_leaves
+from ascend_compile.rewrite.nodes import fake, has_tag, is_aten, is_tensor, packet, tensor
+from ascend_compile.rewrite.sizes import Sizes
+
+aten = torch.ops.aten
+
+_NOT_TAGGED_POINTWISE = (aten.scalar_tensor, aten._to_copy, aten.true_divide, aten.floor_divide)
+
+
+def constant_given(size: Any, scalar: Any, sizes: Sizes) -> float | None:
+    """The value of a scalar that depends on nothing but this size, which a guard then fixes."""
+    if not _follows_from(set(free_symbols(size)), scalar):
+        return None
+    if isinstance(size, SymInt) and (size.node.hint is None or not sizes.holds(size == size.node.hint)):
+        return None
+    with outside_dispatch_modes():
+        return float(_evaluate(scalar))
+
+
+def _follows_from(symbols: set[Any], scalar: Any) -> bool:
+    if isinstance(fake(scalar), SymInt | SymFloat):
+        return set(free_symbols(fake(scalar))) <= symbols
+    if not isinstance(scalar, Node):
+        return True
+    if not is_tensor(scalar) or not is_aten(scalar) or tensor(scalar).dim() or tensor(scalar).device.type != "cpu":
+        return False
+    is_arithmetic = has_tag(scalar, torch.Tag.pointwise) or packet(scalar) in _NOT_TAGGED_POINTWISE
+    is_repeatable = is_arithmetic and not has_tag(scalar, torch.Tag.nondeterministic_seeded)
+    return is_repeatable and all(_follows_from(symbols, each) for each in tree_leaves((scalar.args, scalar.kwargs)))
+
+
+def _evaluate(scalar: Any) -> Any:
+    if is_tensor(scalar):
+        args, kwargs = map_aggregate((scalar.args, scalar.kwargs), _evaluate)
+        return scalar.target(*args, **kwargs)
+    value = fake(scalar)
+    return value.node.hint if isinstance(value, SymInt | SymFloat) else value

@@ -1,0 +1,113 @@
+"""Attention keeps the meaning of its own spelling for odd masks, scales and values, or is refused with the reason."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.passes.test_attention import WRITE, operands, step_with, written_out
+from tests.support import assert_like_eager, compiled, run, with_value
+
+FUTURE = torch.ones(6, 6, dtype=torch.bool).triu(1)
+ONLY_A_SCALE_AND_A_MASK = ", and the kernel takes only one scale and then one added or masked_fill mask"
+
+
+def heads(dtype=torch.float32, tokens=6, head_size=16):
+    return [torch.randn(2, 2, tokens, head_size, dtype=dtype) for _ in range(3)]
+
+
+def added(q, k, v, bias):
+    return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+
+def added_in_place(q, k, v, bias):
+    return (q @ k.mT / 4).add_(bias).softmax(-1) @ v
+
+
+def filled(q, k, v, hidden):
+    return (q @ k.mT / 4).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("bias", [FUTURE, FUTURE.to(torch.int8), 3 * FUTURE[0].long(), torch.tensor(2.0).double()])
+def test_a_bias_of_any_dtype_is_added(bias):
+    assert assert_like_eager(added, *heads(), bias).fused == {"attention": 1}
+
+
+@pytest.mark.parametrize(
+    ("attend", "dtype", "mask"),
+    [
+        (filled, torch.float32, torch.tensor(True)),
+        (added, torch.float32, torch.tensor(-torch.inf)),
+        (added, torch.float16, torch.tensor(torch.finfo(torch.float16).min).half()),
+        (added, torch.bfloat16, torch.tensor(-1e4).bfloat16()),
+        (added_in_place, torch.bfloat16, torch.tensor(torch.finfo(torch.float32).min)),
+    ],
+)
+def test_a_row_with_every_key_masked(attend, dtype, mask):
+    one_row = with_value(mask.new_zeros(6, 1), 1, mask)
+    assert assert_like_eager(attend, *heads(dtype), one_row).fused == {"attention": 1}
+
+
+@pytest.mark.parametrize("tokens", [6, 150])
+@pytest.mark.parametrize("spelling", ["filled", "added", "sdpa"])
+def test_what_is_not_finite_spreads_from_a_partly_hidden_key_as_in_eager(spelling, tokens):
+    future = torch.ones(tokens, tokens, dtype=torch.bool).triu(1)
+    attend, mask = {
+        "filled": (filled, future),
+        "added": (added, torch.zeros(future.shape).masked_fill(future, -torch.inf)),
+        "sdpa": (F.scaled_dot_product_attention, ~future),
+    }[spelling]
+    q, k, v = heads(tokens=tokens)
+    k[0, :, -2, 3] = v[1, :, -2, 3] = torch.tensor([torch.nan, torch.inf])
+    assert "attention" in assert_like_eager(attend, q, k, v, mask).ops
+
+
+def test_a_key_that_no_query_sees_is_not_read():
+    q, k, v = heads(tokens=150)
+    unused = torch.arange(150) >= 140
+    q[0, 0, 0] = torch.nan
+    poisoned = (with_value(each, (..., unused, slice(None)), torch.nan) for each in (k, v))
+    torch.testing.assert_close(compiled(filled)(q, *poisoned, unused), filled(q, k, v, unused), equal_nan=True)
+
+
+def test_joining_the_cache_write_keeps_the_plain_softmax():
+    step = step_with(WRITE["setitem"], written_out)
+    # The first query comes before every key.
+    result = assert_like_eager(step, *operands()[:-1], torch.tensor([-1, 4, 4]))
+    assert result.fused["attention_kv_write"] == 1 and result.output[:, 0].isnan().all()
+
+
+@pytest.mark.parametrize("scaled", [lambda s, n: s / n**0.5, lambda s, n: s * (1 / math.sqrt(n)), lambda s, n: s / n])
+def test_a_scale_made_from_a_symbolic_head_size_is_fused_and_guarded(scaled):
+    def attend(q, k, v):
+        return scaled(q @ k.mT, q.shape[-1]).softmax(-1) @ v
+
+    assert run(attend, *heads(), dynamic=True).ops.keys() <= {"attention", "aten.clone.default"}
+    function = compiled(attend, dynamic=True)
+    for args in (heads(), heads(tokens=9), heads(head_size=4)):
+        torch.testing.assert_close(function(*args), attend(*args))
+
+
+def _with_sinks(scores):
+    return torch.cat((scores, scores.new_ones(2, 2, 6, 1)), -1).softmax(-1)[..., :-1]
+
+
+@pytest.mark.parametrize(
+    ("weights", "reason"),
+    [
+        (lambda s: (s / s.shape[-1] ** 0.5).softmax(-1), "the scale varies between calls"),
+        (lambda s: (s * torch.inf).softmax(-1), "the scale is inf"),
+        (lambda s: s.tanh().softmax(-1), "the scores go through tanh" + ONLY_A_SCALE_AND_A_MASK),
+        (lambda s: s.div(4, rounding_mode="floor").softmax(-1), "the scores go through div"),
+        (lambda s: s.add(FUTURE, alpha=2).softmax(-1), "a term is scaled by 2"),
+        (lambda s: s.masked_fill(FUTURE, -1e9).softmax(-1), "a constant is -1000000000.0, not -inf"),
+        (_with_sinks, "columns are concatenated to the scores, as attention sinks are" + ONLY_A_SCALE_AND_A_MASK),
+        (lambda s: s.softmax(-1).square(), "the softmax's result goes through pow"),
+        (lambda s: (e := s.exp()) / e.sum(-1, keepdim=True), "the softmax is spelled with exp"),
+    ],
+)
+def test_a_look_alike_keeps_its_values_and_says_why(weights, reason):
+    result = assert_like_eager(lambda q, k, v: weights(q @ k.mT) @ v, *heads(), dynamic="varies" in reason)
+    (found,) = result.refusals("attention")
+    assert found.startswith(reason) and result.fused == {}
