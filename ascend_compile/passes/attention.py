@@ -39,7 +39,8 @@ def _steps_after_softmax(steps: list[str]) -> str:
     return f"the softmax's result goes through {', '.join(steps)}, and the kernel multiplies it by the values as it is"
 
 
-_any_scores = behind_steps(Call(aten.bmm.default), _steps_before_softmax)
+_baddbmm = Call(aten.baddbmm.default, where=lambda _: "the scores come from baddbmm, and the rule needs a plain matmul")
+_any_scores = behind_steps(Call(aten.bmm.default) | _baddbmm, _steps_before_softmax)
 _any_softmax = Call(aten._softmax.default, _masked) | Call(aten._softmax.default, _any_scores)
 _exponentials = behind_steps(
     Call(aten.exp.default, behind_steps(Call(aten.bmm.default), lambda _: None)),

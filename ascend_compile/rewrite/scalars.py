@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 
 from ascend_compile._torch import outside_dispatch_modes, tree_leaves
 from ascend_compile.rewrite.nodes import fake, has_tag, is_aten, is_tensor, packet, tensor
+from ascend_compile.rewrite.pattern import constant_of
 from ascend_compile.rewrite.sizes import Sizes
 
 aten = torch.ops.aten
@@ -30,7 +31,7 @@ def constant_given(size: Any, scalar: Any, sizes: Sizes) -> float | None:
 def _follows_from(symbols: set[Any], scalar: Any) -> bool:
     if isinstance(fake(scalar), SymInt | SymFloat):
         return set(free_symbols(fake(scalar))) <= symbols
-    if not isinstance(scalar, Node):
+    if not isinstance(scalar, Node) or constant_of(scalar) is not None:
         return True
     if not is_tensor(scalar) or not is_aten(scalar) or tensor(scalar).dim() or tensor(scalar).device.type != "cpu":
         return False
@@ -40,6 +41,8 @@ def _follows_from(symbols: set[Any], scalar: Any) -> bool:
 
 
 def _evaluate(scalar: Any) -> Any:
+    if is_tensor(scalar) and (constant := constant_of(scalar)) is not None:
+        return torch.tensor(constant, dtype=tensor(scalar).dtype)
     if is_tensor(scalar):
         args, kwargs = map_aggregate((scalar.args, scalar.kwargs), _evaluate)
         return scalar.target(*args, **kwargs)

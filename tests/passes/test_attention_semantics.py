@@ -89,6 +89,19 @@ def test_a_scale_made_from_a_symbolic_head_size_is_fused_and_guarded(scaled):
         torch.testing.assert_close(function(*args), attend(*args))
 
 
+def test_a_scale_computed_from_a_constant_tensor_is_fused():
+    result = assert_like_eager(lambda q, k, v: (q @ k.mT / torch.tensor(16).sqrt()).softmax(-1) @ v, *heads())
+    assert result.fused == {"attention": 1}
+
+
+def test_scores_from_baddbmm_are_refused():
+    def attend(q, k, v, bias):
+        return bias.baddbmm(q, k.mT, alpha=0.25).softmax(-1) @ v
+
+    result = assert_like_eager(attend, *(each[0] for each in heads()), torch.randn(6, 6))
+    assert result.refusals("attention") == ["the scores come from baddbmm, and the rule needs a plain matmul"]
+
+
 def _with_sinks(scores):
     return torch.cat((scores, scores.new_ones(2, 2, 6, 1)), -1).softmax(-1)[..., :-1]
 
