@@ -8,11 +8,12 @@ from torch.fx import Node
 
 from ascend_compile import ops
 from ascend_compile.passes.cache_writes import operands_of_writes, write_of
-from ascend_compile.passes.formulas import reshape
+from ascend_compile.passes.formulas import behind_steps, narrowest_dtype, reshape
 from ascend_compile.rewrite.emit import Emit, Refused, require
 from ascend_compile.rewrite.nodes import calls, fake, operand, tensor
-from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Scalar, Value
+from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value, constant_of, fits_float32, is_scalar
 from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.scalars import constant_given
 from ascend_compile.rewrite.sizes import inverse, is_one
 
 aten = torch.ops.aten
@@ -21,12 +22,45 @@ query, key, value, mask, scale, causal = map(Argument, ("query", "key", "value",
 
 _product = Call(aten.bmm.default, query, Argument("transposed_key"))
 _scores = (_product | reshape(_product)).named("scores")
-_scaled = _scores * Scalar("factor") | _scores / Scalar("divisor") | _scores
+_scaled = _scores * Argument("factor") | _scores / Argument("divisor") | _scores
 _masked = _scaled + Value("bias") | Call(aten.masked_fill.Scalar, _scaled, Argument("hidden"), -torch.inf) | _scaled
 _softmax = Call(aten._softmax.default, _masked, Argument("dim")).named("weights")
 
 
-@rule(Call(aten.bmm.default, _softmax | reshape(_softmax), value))
+def _steps_before_softmax(steps: list[str]) -> str:
+    if "cat" in steps:
+        found = "columns are concatenated to the scores, as attention sinks are"
+    else:
+        found = f"the scores go through {', '.join(steps)}"
+    return f"{found}, and the kernel takes only one scale and then one added or masked_fill mask"
+
+
+def _steps_after_softmax(steps: list[str]) -> str:
+    return f"the softmax's result goes through {', '.join(steps)}, and the kernel multiplies it by the values as it is"
+
+
+_baddbmm = Call(aten.baddbmm.default, where=lambda _: "the scores come from baddbmm, and the rule needs a plain matmul")
+_any_scores = behind_steps(Call(aten.bmm.default) | _baddbmm, _steps_before_softmax)
+_any_softmax = Call(aten._softmax.default, _masked) | Call(aten._softmax.default, _any_scores)
+_exponentials = behind_steps(
+    Call(aten.exp.default, behind_steps(Call(aten.bmm.default), lambda _: None)),
+    lambda _: "the softmax is spelled with exp, and the rule needs a call of softmax",
+)
+
+
+def _constant_scale(emit: Emit, scale: Any, head_size: Any) -> float:
+    """A scale that follows from the head size becomes a constant under a guard, since a layer's head size is fixed."""
+    constant = constant_of(scale)
+    if constant is None and (constant := constant_given(head_size, scale, emit.sizes)) is None:
+        found = "varies between calls" if is_scalar(scale) else "is a tensor with dimensions"
+        raise Refused(f"the scale {found}, and the kernel needs a constant")
+    return constant
+
+
+@rule(
+    Call(aten.bmm.default, _softmax | reshape(_softmax), value),
+    resembles=Call(aten.bmm.default, behind_steps(_any_softmax, _steps_after_softmax) | _exponentials),
+)
 def attention(
     emit: Emit,
     query: Node,
@@ -35,8 +69,8 @@ def attention(
     scores: Node,
     weights: Node,
     dim: int,
-    factor: float | None,
-    divisor: float | None,
+    factor: Any,
+    divisor: Any,
     bias: Node | None,
     hidden: Node | None,
 ) -> Node:
@@ -46,9 +80,13 @@ def attention(
     require(emit.sizes.equal(tensor(weights).shape, shape), "the mask broadcasts the scores")
     require(emit.sizes.equal(tensor(value).shape[:2], (flat, length)), "the weights are regrouped")
     require(dim % len(shape) == len(shape) - 1, f"the softmax is over dimension {dim}, not the keys")
+    factor, divisor = (1 if each is None else _constant_scale(emit, each, depth) for each in (factor, divisor))
     require(divisor != 0, "the scores are divided by 0")
+    require(fits_float32(factor / divisor), f"the scale is {factor / divisor}, and the kernel needs a finite float32")
     heads = [1, *shape[:-2]][-2:]
     query, transposed_key, value = emit.promoted(query, transposed_key, value)
+    # A bias takes the dtype that the sum is rounded to. So a bool adds 0 or 1, as in eager, and hides nothing.
+    bias = bias and emit.cast(bias, narrowest_dtype(operand(weights)))
     mask = emit(aten.logical_not.default, hidden) if hidden else bias
     attended = emit(
         ops.attention,
@@ -56,8 +94,9 @@ def attention(
         emit.permute(emit.reshape(transposed_key, (*heads, depth, length)), (0, 1, 3, 2)),
         emit.reshape(value, (*heads, *tensor(value).shape[1:])),
         mask and emit.reshape(mask, [1, 1, 1, 1, *tensor(mask).shape][-4:]),
-        (1.0 if factor is None else factor) / (divisor or 1),
+        factor / divisor,
         False,
+        True,
     )
     return emit.reshape(attended, tensor(emit.root).shape)
 
@@ -119,6 +158,7 @@ _paged_keys, _paged_values = (Call(operator.getitem, _paged_write, index) for in
     name="attention_kv_write",
 )
 def paged_kv_write(emit: Emit, call: Node, write: Node, keys: Node, values: Node) -> Node:
+    require(call.args[1:3] == (keys, values), "the cache is cast before attention reads it")
     readers = [user for user in keys.users if user.target is call.target]
     if min(readers) is not call:
         raise Refused("an earlier layer shares this cache")
