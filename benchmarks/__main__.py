@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import decode, engine, npu_plans, pretrained, startup
+from benchmarks import decode, engine, npu_counts, pretrained, startup
 from benchmarks.timing import plot, publish
 
 _PARTS = ("steps", "engine", "startup", "pretrained", "npu")
@@ -43,7 +43,7 @@ def main() -> None:
         "engine": engine.measure(given.rounds),
         "startup": startup.measure(),
         "pretrained": pretrained.measure(given.rounds),
-        "npu": npu_plans.measure(),
+        "npu": npu_counts.measure(),
     }
     for part in given.parts:
         rows = []

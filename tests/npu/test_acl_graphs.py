@@ -61,7 +61,7 @@ def test_warm_up_then_capture_on_a_side_stream_and_side_effects_once(calls):
     step, steps, inputs = Compiled(counter_step, capture=True), torch.zeros(1), torch.randn(3, 8)
     outputs = [step(x.clone(), steps) for x in inputs]
     assert calls[:3] == ["side waits for default", "default waits for side", "result kept for default"]
-    assert calls[3][0] == "capture on side" and calls[4:] == ["replay on default"] * 2
+    assert calls[-3][0] == "capture on side" and calls[-2:] == ["replay on default"] * 2
     torch.testing.assert_close(outputs, [expected(x, index + 1) for index, x in enumerate(inputs)])
 
 

@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+import torch_npu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -274,4 +275,4 @@ def test_derived_weights_of_the_mla_prolog_stay_in_the_nz_format(chip):
         assert (actual - expected).abs().max() < 0.04 * expected.abs().max()
         model.model.layers[0].self_attn.q_a_proj.weight.neg_()
     assert compiled.report["routes"]["mla_prolog_v3"] == 1
-    assert torch.ops.npu.get_npu_format(torch.ops.npu.npu_format_cast(expected[0], 29)) != 29, "the setting is restored"
+    assert torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"disable"

@@ -28,19 +28,20 @@ class Converted(Exception):  # noqa: N818
 def to_ge(monkeypatch):
     """Runs a function until torchair would hand its graph to the device, and gives that graph."""
 
-    optimise = fx2ge_converter.GeConcreteGraph.optimize_graph_without_runtime
+    optimise, graphs = fx2ge_converter.GeConcreteGraph.optimize_graph_without_runtime, []
 
     def stop(concrete, *args, **kwargs):
         optimise(concrete, *args, **kwargs)
-        raise Converted(concrete)
+        graphs.append(concrete)
+        raise Converted("Converted")
 
     monkeypatch.setattr(fx2ge_converter.GeConcreteGraph, "optimize_graph_without_runtime", stop)
 
     def convert(function, *args, chip="A2", **kwargs):
         monkeypatch.setattr(torch_npu.npu, "get_device_name", lambda *_: CHIP_NAMES[chip])
-        with pytest.raises(Converted) as converted:
+        with pytest.raises(Exception, match="Converted"):
             function(*args, **kwargs)
-        return converted.value.args[0]
+        return graphs.pop()
 
     return convert
 

@@ -104,3 +104,9 @@ def npu_moe_token_unpermute(rows: Tensor, places: Tensor, weights: Tensor | None
     if weights is None:
         return restored
     return (restored.unflatten(0, weights.shape).float() * weights[..., None]).sum(1).to(rows.dtype)
+
+
+@stand_in("aten::histc")
+def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    """Models count each expert's tokens with it. The card's takes integers, and the CPU's does not."""
+    return torch.histc(x.double(), bins, low, high).to(x.dtype)

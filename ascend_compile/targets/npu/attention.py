@@ -51,9 +51,25 @@ def _hidden(mask: Tensor, shape: list[int]) -> Tensor:
     return mask.expand(shape).logical_not().contiguous()
 
 
+@once_a_step
+def _sees_no_key(mask: Tensor) -> Tensor:
+    return (mask == -torch.inf if mask.is_floating_point() else mask.logical_not()).all(-1, keepdim=True)
+
+
+def _finished(attended: Tensor, mask: Tensor | None, plain_softmax: bool) -> Tensor:
+    """The operators give zeros for a row whose keys are all hidden, where a plain softmax gives NaN."""
+    return torch.where(_sees_no_key(mask), torch.nan, attended) if plain_softmax and mask is not None else attended
+
+
 @lowering(ops.attention, **_FIA)
 def fused_infer_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    plain_softmax: bool = False,
 ) -> Tensor:
     batch, heads, tokens, _ = query.shape
     one_token, masking = is_one(tokens), {}
@@ -78,7 +94,7 @@ def fused_infer_attention(
         input_layout="BNSD" if one_token else "BNSD_BSND",
         **masking,
     )[0]
-    return attended if one_token else attended.transpose(1, 2)
+    return _finished(attended if one_token else attended.transpose(1, 2), mask, plain_softmax)
 
 
 def _sdpa_result(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
@@ -95,16 +111,33 @@ def sdpa_body(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
 sdpa = vendor.define("scaled_dot_product_attention", _sdpa_result, sdpa_body)
 
 
+@once_a_step
+def _in_dtype(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A finite mask value stays finite, since a row of them is not a row that sees nothing."""
+    if mask.dtype == dtype:
+        return mask
+    return torch.where(mask.isinf(), mask, mask.float().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)).to(dtype)
+
+
 @lowering(ops.attention, **_SDPA)
-def torch_npu_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *scalars: Any) -> Tensor:
+def torch_npu_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    plain_softmax: bool = False,
+) -> Tensor:
+    given = mask
     if mask is not None and mask.is_floating_point():
-        mask = mask.to(query.dtype)
-    (batch, heads, tokens, _), (_, causal) = query.shape, scalars
+        mask = _in_dtype(mask, query.dtype)
+    batch, heads, tokens, _ = query.shape
     if is_one(tokens) and not causal and (mask is None or is_one(mask.shape[1])):
         # Heads that share a KV head become its tokens, so that no key is repeated. Latent attention needs that.
-        grouped = sdpa(query.reshape(batch, key.shape[1], heads // key.shape[1], -1), key, value, mask, *scalars)
-        return grouped.reshape(batch, heads, 1, value.shape[-1])
-    return sdpa(query, key, value, mask, *scalars)
+        grouped = sdpa(query.reshape(batch, key.shape[1], heads // key.shape[1], -1), key, value, mask, scale, causal)
+        return _finished(grouped.reshape(batch, heads, 1, value.shape[-1]), given, plain_softmax)
+    return _finished(sdpa(query, key, value, mask, scale, causal), given, plain_softmax)
 
 
 @lowering(ops.latent_attention, source=f"{_SDPA['source']}, after a copy that joins the cache's two parts")
