@@ -1,8 +1,11 @@
 """The Triton kernels of paged attention: flash-decoding, with a stream-K schedule that is made on the device.
 
-A task is one tile of a request's tokens and query heads, and it takes one step for each tile of keys. The steps of
-all tasks are laid end to end, and each core takes an equal run of them. A task that falls on several cores leaves a
-partial result on each, and `merge_splits` combines them.
+A task is one tile of a request's tokens and of one KV head's query heads. Its rows hold TILE_HEADS heads of each
+token in turn, and it takes one step for each tile of keys. The steps of all tasks are laid end to end, and each core
+takes an equal run of them. A task that falls on several cores leaves a partial result on each, for `merge_splits`.
+
+Every load and store is two-dimensional at most, with affine addresses and a rectangular mask. The vendor's compiler
+turns those into block copies. It fails on a reshaped matmul operand, and a gather there reads outside its mask.
 """
 
 import triton
@@ -19,8 +22,8 @@ ZEROS_PER_STORE = tl.constexpr(4096)
 @triton.jit
 def _read_request(
     lengths: tl.tensor, query_starts: tl.tensor, request: tl.tensor, begin: tl.tensor, tokens: tl.tensor,
-    max_length: tl.tensor,
-    HEAD_TILES: tl.constexpr, WINDOW: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_KEYS: tl.constexpr,
+    max_length: tl.tensor, HEAD_TILES: tl.constexpr, WINDOW: tl.constexpr, TILE_TOKENS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Return a request's end token, length, task count, first key tile and steps a task. Padding has no tasks."""
     # Padding requests may hold stale values, so both are clamped to what the tensors hold.
@@ -29,7 +32,7 @@ def _read_request(
     count = end - begin
     tasks = tl.where(count <= length, (count + (TILE_TOKENS - 1)) // TILE_TOKENS * HEAD_TILES, 0)
     first_tile = 0
-    if WINDOW:
+    if WINDOW > 0:
         first_tile = tl.maximum(length - count - (WINDOW - 1), 0) // TILE_KEYS
     steps = tl.maximum((length + (TILE_KEYS - 1)) // TILE_KEYS - first_tile, 1)
     return end, length, tasks, first_tile, steps
@@ -45,42 +48,60 @@ def _zero_tokens(out: tl.tensor, begin: tl.tensor, end: tl.tensor, TOKEN_SIZE: t
 
 
 @triton.jit
-def _query_tile(
-    start: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
-    TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, SIZE: tl.constexpr,
-    TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_SIZE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Return the pointers and mask of a task's queries or results.
-
-    Tokens and heads get an axis each, because the vendor's compiler makes a block copy only of affine addresses.
-    """
-    head, channel = tl.arange(0, TILE_HEADS)[:, None], tl.arange(0, TILE_SIZE)[None, :]
-    offsets, mask = head * HEAD_STRIDE + channel, head < heads
-    if SIZE < TILE_SIZE:
-        mask = mask & (channel < SIZE)
-    if TILE_TOKENS > 1:
-        token = tl.arange(0, TILE_TOKENS)[:, None, None]
-        offsets, mask = token * TOKEN_STRIDE + offsets[None, :, :], (token < tokens) & mask[None, :, :]
-    return start + offsets, mask
+def _load_queries(
+    start: tl.tensor, tokens: tl.tensor, heads: tl.tensor, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+    SIZE: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    offsets, in_head = row * HEAD_STRIDE + channel, channel < SIZE
+    if TILE_TOKENS == 1:
+        queries = tl.load(start + offsets, mask=(row < heads) & in_head, other=0.0)
+    else:
+        gathered = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
+        for token in range(tokens):
+            first_row = token * TILE_HEADS
+            mask = (row >= first_row) & (row < first_row + heads) & in_head
+            row_zero = start + token * (TOKEN_STRIDE - TILE_HEADS * HEAD_STRIDE)
+            gathered += tl.load(row_zero + offsets, mask=mask, other=0.0).to(tl.float32)
+        queries = gathered.to(start.dtype.element_ty)
+    return queries
 
 
 @triton.jit
 def _store_result(
-    start: tl.tensor, result: tl.tensor, tokens: tl.tensor, heads: tl.tensor,
-    HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_VALUE: tl.constexpr,
+    start: tl.tensor, result: tl.tensor, tokens: tl.tensor, heads: tl.tensor, HEADS: tl.constexpr,
+    SIZE: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    pointers, mask = _query_tile(
-        start, tokens, heads, HEADS * VALUE_SIZE, VALUE_SIZE, VALUE_SIZE, TILE_TOKENS, TILE_HEADS, TILE_VALUE
-    )
-    tl.store(pointers, result.to(start.dtype.element_ty).reshape(pointers.shape), mask=mask)
+    row, channel = tl.arange(0, result.shape[0])[:, None], tl.arange(0, result.shape[1])[None, :]
+    offsets, in_head = row * SIZE + channel, channel < SIZE
+    rounded = result.to(start.dtype.element_ty)
+    if TILE_TOKENS == 1:
+        tl.store(start + offsets, rounded, mask=(row < heads) & in_head)
+    else:
+        for token in range(tokens):
+            first_row = token * TILE_HEADS
+            mask = (row >= first_row) & (row < first_row + heads) & in_head
+            tl.store(start + token * ((HEADS - TILE_HEADS) * SIZE) + offsets, rounded, mask=mask)
+
+
+@triton.jit
+def _load_sinks(
+    start: tl.tensor, heads: tl.tensor, row_token: tl.tensor, TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr
+) -> tl.tensor:
+    row = tl.arange(0, row_token.shape[0])
+    sinks = tl.load(start + row, mask=row < heads, other=0.0).to(tl.float32)
+    if TILE_TOKENS > 1:
+        row_head = row.to(tl.float32) - row_token * TILE_HEADS
+        sinks = tl.max(tl.where(row_head[:, None] == row.to(tl.float32)[None, :], sinks[None, :], MASKED), 1)
+    return sinks
 
 
 @triton.jit(do_not_specialize=["tokens", "requests", "blocks", "max_length", "table_stride"])
 def attend_tiles(
     query: tl.tensor, key_cache: tl.tensor, value_cache: tl.tensor, block_table: tl.tensor, lengths: tl.tensor,
-    query_starts: tl.tensor, sinks: tl.tensor, out: tl.tensor, partials: tl.tensor, log_sums: tl.tensor,
-    records: tl.tensor,
+    query_starts: tl.tensor, sinks: tl.tensor, out: tl.tensor,
+    partials: tl.tensor, log_sums: tl.tensor, records: tl.tensor,
     tokens: tl.tensor, requests: tl.tensor, blocks: tl.tensor, max_length: tl.tensor, table_stride: tl.tensor,
     scale: tl.tensor,
     QUERY_TOKEN_STRIDE: tl.constexpr, QUERY_HEAD_STRIDE: tl.constexpr,
@@ -89,46 +110,45 @@ def attend_tiles(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
-    TILE_KEY: tl.constexpr, TILE_VALUE: tl.constexpr,
+    ROWS: tl.constexpr, KEY_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run this core's steps. Without `partials`, a task runs whole on the core that has its first step."""
-    ROWS: tl.constexpr = TILE_TOKENS * TILE_HEADS
+    SPLIT: tl.constexpr = partials is not None
     GROUP_TILES: tl.constexpr = (GROUP + TILE_HEADS - 1) // TILE_HEADS
     HEAD_TILES: tl.constexpr = HEADS // GROUP * GROUP_TILES
     core, cores = tl.program_id(0), tl.num_programs(0)
 
+    # The first pass over the requests counts the steps, and zeroes the padding between the real tokens.
     first_token = tl.minimum(tl.maximum(tl.load(query_starts).to(tl.int32), 0), tokens)
-    begin, written, all_steps = first_token, 0, 0
+    begin, last_real_end, all_steps = first_token, 0, 0
     for request in range(requests):
         end, _, tasks, _, steps = _read_request(
             lengths, query_starts, request, begin, tokens, max_length, HEAD_TILES, WINDOW, TILE_TOKENS, TILE_KEYS
         )
         if tasks > 0:
-            if written < begin:
-                _zero_tokens(out, written, begin, HEADS * VALUE_SIZE)
-            written = end
+            if last_real_end < begin:
+                _zero_tokens(out, last_real_end, begin, HEADS * VALUE_SIZE)
+            last_real_end = end
             all_steps += tasks * steps
         begin = end
-    _zero_tokens(out, written, tokens, HEADS * VALUE_SIZE)
+    _zero_tokens(out, last_real_end, tokens, HEADS * VALUE_SIZE)
 
-    slot = tl.arange(0, TILE_KEYS)[:, None]
-    key_channel, value_channel = tl.arange(0, TILE_KEY)[None, :], tl.arange(0, TILE_VALUE)[None, :]
+    slot, row = tl.arange(0, TILE_KEYS)[:, None], tl.arange(0, ROWS)
+    key_channel, value_channel = tl.arange(0, KEY_COLUMNS)[None, :], tl.arange(0, VALUE_COLUMNS)[None, :]
     key_offsets, value_offsets = slot * KEY_SLOT_STRIDE + key_channel, slot * VALUE_SLOT_STRIDE + value_channel
     # A2 and A3 compare integers on the scalar unit and floats on the vector unit, so scores are masked by floats.
     column = tl.arange(0, TILE_KEYS).to(tl.float32)[None, :]
-    row = tl.arange(0, ROWS)
-    if TILE_TOKENS > 1:
-        row_token = tl.floor(row.to(tl.float32) * (1 / TILE_HEADS))
+    row_token = tl.floor((row.to(tl.float32) + 0.5) * (1 / TILE_HEADS))
 
-    share = tl.maximum((all_steps + cores - 1) // cores, 1)
     # This core's steps run from `low` up to `low + share`, counted from the current request's first step.
+    share = tl.maximum((all_steps + cores - 1) // cores, 1)
     low, begin = core * share, first_token
     later_parts, split_offset, split_tokens, split_heads = 0, 0, 0, 0
     for request in range(requests):
         end, length, tasks, first_tile, steps = _read_request(
             lengths, query_starts, request, begin, tokens, max_length, HEAD_TILES, WINDOW, TILE_TOKENS, TILE_KEYS
         )
-        first_task = tl.maximum(low if partials is not None else low + steps - 1, 0) // steps
+        first_task = tl.maximum(low if SPLIT else low + steps - 1, 0) // steps
         end_task = tl.minimum((low + share + steps - 1) // steps, tasks)
         for task in range(first_task, end_task):
             # Token tiles vary fastest, so that each core gets early and late ones of a causal prefill.
@@ -140,34 +160,32 @@ def attend_tiles(
 
             position = length - (end - token)
             first_key, end_key = 0, length
-            if WINDOW:
+            if WINDOW > 0:
                 first_key = tl.maximum(position - (WINDOW - 1), 0)
             if CAUSAL:
                 end_key = position + task_tokens
-            elif WINDOW:
+            elif WINDOW > 0:
                 end_key = tl.minimum(position + task_tokens + (WINDOW - 1), length)
-            first_step = 0
-            if partials is not None:
+            if SPLIT:
                 first_step = low - task * steps
-                end_step = first_step + share
-                first_key = tl.maximum(first_key, (first_tile + first_step) * TILE_KEYS)
-                end_key = tl.minimum(end_key, (first_tile + tl.minimum(end_step, steps)) * TILE_KEYS)
+                end_step = tl.minimum(first_step + share, steps)
+                first_key = tl.maximum(first_key, (first_tile + tl.maximum(first_step, 0)) * TILE_KEYS)
+                end_key = tl.minimum(end_key, (first_tile + end_step) * TILE_KEYS)
 
-            pointers, mask = _query_tile(
+            queries = _load_queries(
                 query + (token * QUERY_TOKEN_STRIDE + head * QUERY_HEAD_STRIDE), task_tokens, task_heads,
-                QUERY_TOKEN_STRIDE, QUERY_HEAD_STRIDE, KEY_SIZE, TILE_TOKENS, TILE_HEADS, TILE_KEY,
+                QUERY_TOKEN_STRIDE, QUERY_HEAD_STRIDE, KEY_SIZE, TILE_TOKENS, TILE_HEADS, ROWS, KEY_COLUMNS,
             )  # fmt: skip
-            queries = tl.load(pointers, mask=mask, other=0.0).reshape(ROWS, TILE_KEY)
             # The softmax starts from one key with no value. That is the sink, or else a key that any other outweighs.
             maximum = tl.full([ROWS], NO_MAXIMUM, tl.float32)
-            if sinks is not None:
-                in_tile = tl.arange(0, TILE_HEADS)
-                sink = tl.load(sinks + head + in_tile, mask=in_tile < task_heads, other=0.0).to(tl.float32)
-                sink = sink[None, :].broadcast_to(TILE_TOKENS, TILE_HEADS).reshape(ROWS)
-                # Only the first part of a split task counts the sink.
-                maximum = tl.maximum(maximum, sink + tl.where(first_step > 0, MASKED, 0.0))
             total = tl.full([ROWS], 1.0, tl.float32)
-            weighted = tl.full([ROWS, TILE_VALUE], 0.0, tl.float32)
+            weighted = tl.full([ROWS, VALUE_COLUMNS], 0.0, tl.float32)
+            if sinks is not None:
+                sink = _load_sinks(sinks + head, task_heads, row_token, TILE_TOKENS, TILE_HEADS)
+                if SPLIT:
+                    # Only the first part of a split task counts the sink.
+                    sink += tl.where(first_step > 0, MASKED, 0.0)
+                maximum = tl.maximum(maximum, sink)
 
             pages = block_table + request * table_stride
             keys_of_head = key_cache + kv_head.to(tl.int64) * KEY_HEAD_STRIDE
@@ -176,34 +194,35 @@ def attend_tiles(
                 # Only slots that this task can see are read, since a weight of 0 would not cancel a NaN.
                 start = tile * TILE_KEYS
                 count = tl.minimum(end_key - start, TILE_KEYS)
-                if WINDOW:
+                if WINDOW > 0:
                     skipped = tl.maximum(first_key - start, 0)
                     start, count = start + skipped, count - skipped
-                block = tl.minimum(tl.maximum(tl.load(pages + start // BLOCK_SIZE).to(tl.int32), 0), blocks - 1)
-                block, in_block = block.to(tl.int64), start % BLOCK_SIZE
                 key_mask = slot < count
                 value_mask = key_mask
-                if KEY_SIZE < TILE_KEY:
+                if KEY_SIZE < KEY_COLUMNS:
                     key_mask = key_mask & (key_channel < KEY_SIZE)
-                if VALUE_SIZE < TILE_VALUE:
+                if VALUE_SIZE < VALUE_COLUMNS:
                     value_mask = value_mask & (value_channel < VALUE_SIZE)
+                # A padding request with a stale length reads table entries that may name no block.
+                block = tl.minimum(tl.maximum(tl.load(pages + start // BLOCK_SIZE).to(tl.int32), 0), blocks - 1)
+                block, in_block = block.to(tl.int64), start % BLOCK_SIZE
                 key_start = keys_of_head + (block * KEY_BLOCK_STRIDE + in_block * KEY_SLOT_STRIDE)
                 value_start = values_of_head + (block * VALUE_BLOCK_STRIDE + in_block * VALUE_SLOT_STRIDE)
                 keys = tl.load(key_start + key_offsets, mask=key_mask, other=0.0)
                 values = tl.load(value_start + value_offsets, mask=value_mask, other=0.0)
 
                 scores = tl.dot(queries, tl.trans(keys))
-                if SOFTCAP:
-                    # This is SOFTCAP * tanh(scaled / SOFTCAP). Stock Triton has no portable tanh.
+                if SOFTCAP > 0:
+                    # This is SOFTCAP * tanh(scaled scores / SOFTCAP). Triton has no tanh that every backend knows.
                     scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (scale * (2 / SOFTCAP))) + 1.0)
                 else:
                     scores = scores * scale
-                scores = tl.where(column < count.to(tl.float32), scores, MASKED)
+                scores += tl.where(column < count.to(tl.float32), 0.0, MASKED)
                 if TILE_TOKENS > 1:
                     ahead = column - (row_token + (position - start).to(tl.float32))[:, None]
                     if CAUSAL:
                         scores = tl.where(ahead <= 0.0, scores, MASKED)
-                    if WINDOW:
+                    if WINDOW > 0:
                         scores = tl.where(tl.abs(ahead) < WINDOW * 1.0, scores, MASKED)
 
                 new_maximum = tl.maximum(maximum, tl.max(scores, 1))
@@ -213,31 +232,23 @@ def attend_tiles(
                 weighted = weighted * rescale[:, None] + tl.dot(weights.to(values.dtype), values)
                 maximum = new_maximum
 
-            result = weighted / total[:, None]
-            offset = (token * HEADS + head) * VALUE_SIZE
-            if partials is not None:
-                is_whole = (first_step <= 0) & (end_step >= steps)
-                if not is_whole:
+            result, offset = weighted / total[:, None], (token * HEADS + head) * VALUE_SIZE
+            is_partial = False
+            if SPLIT:
+                is_partial = (first_step > 0) | (end_step < steps)
+                if is_partial:
                     part = (core * 2 + tl.where(first_step > 0, 0, 1)) * ROWS
-                    tl.store(partials + part * TILE_VALUE + (row[:, None] * TILE_VALUE + value_channel), result)
+                    tl.store(partials + part * VALUE_COLUMNS + (row[:, None] * VALUE_COLUMNS + value_channel), result)
                     tl.store(log_sums + part + row, maximum + tl.log(total))
-                else:
-                    _store_result(
-                        out + offset, result, task_tokens, task_heads,
-                        HEADS, VALUE_SIZE, TILE_TOKENS, TILE_HEADS, TILE_VALUE,
-                    )  # fmt: skip
-                # Only a core's last task can go on in later cores, so the last of these assignments is the one.
-                later_parts = tl.where(first_step > 0, 0, (tl.maximum(steps - end_step, 0) + share - 1) // share)
+                # Only a core's last task can go on in later cores, so the last of these values are the ones to keep.
+                later_parts = tl.where(first_step > 0, 0, (steps - end_step + share - 1) // share)
                 split_offset, split_tokens, split_heads = offset, task_tokens, task_heads
-            else:
-                _store_result(
-                    out + offset, result, task_tokens, task_heads,
-                    HEADS, VALUE_SIZE, TILE_TOKENS, TILE_HEADS, TILE_VALUE,
-                )  # fmt: skip
+            if not is_partial:
+                _store_result(out + offset, result, task_tokens, task_heads, HEADS, VALUE_SIZE, TILE_TOKENS, TILE_HEADS)
         low -= tasks * steps
         begin = end
 
-    if partials is not None:
+    if SPLIT:
         record = records + core * RECORD_SIZE
         tl.store(record, later_parts)
         tl.store(record + 1, split_offset)
@@ -248,31 +259,27 @@ def attend_tiles(
 @triton.jit(do_not_specialize=["cores"])
 def merge_splits(
     partials: tl.tensor, log_sums: tl.tensor, records: tl.tensor, out: tl.tensor, cores: tl.tensor,
-    HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_VALUE: tl.constexpr,
+    HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr,
+    ROWS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each core that started a task and did not finish it, average the parts by their softmax denominators."""
-    ROWS: tl.constexpr = TILE_TOKENS * TILE_HEADS
     for core in range(tl.program_id(0), cores, tl.num_programs(0)):
         record = records + core * RECORD_SIZE
         later_parts = tl.load(record)
         if later_parts > 0:
             row = tl.arange(0, ROWS)
-            offsets = row[:, None] * TILE_VALUE + tl.arange(0, TILE_VALUE)[None, :]
+            offsets = row[:, None] * VALUE_COLUMNS + tl.arange(0, VALUE_COLUMNS)[None, :]
             first_part = (core * 2 + 1) * ROWS
-            weighted = tl.load(partials + first_part * TILE_VALUE + offsets)
+            weighted = tl.load(partials + first_part * VALUE_COLUMNS + offsets)
             maximum = tl.load(log_sums + first_part + row)
             total = tl.full([ROWS], 1.0, tl.float32)
             for later in range(later_parts):
                 part = (core + 1 + later) * (2 * ROWS)
-                log_sum = tl.load(log_sums + part + row)
+                partial, log_sum = tl.load(partials + part * VALUE_COLUMNS + offsets), tl.load(log_sums + part + row)
                 new_maximum = tl.maximum(maximum, log_sum)
                 rescale, weight = tl.exp(maximum - new_maximum), tl.exp(log_sum - new_maximum)
-                partial = tl.load(partials + part * TILE_VALUE + offsets)
                 weighted = weighted * rescale[:, None] + partial * weight[:, None]
                 total = total * rescale + weight
                 maximum = new_maximum
-            _store_result(
-                out + tl.load(record + 1), weighted / total[:, None], tl.load(record + 2), tl.load(record + 3),
-                HEADS, VALUE_SIZE, TILE_TOKENS, TILE_HEADS, TILE_VALUE,
-            )  # fmt: skip
+            start, tokens, heads = out + tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+            _store_result(start, weighted / total[:, None], tokens, heads, HEADS, VALUE_SIZE, TILE_TOKENS, TILE_HEADS)

@@ -29,21 +29,20 @@ TASKS_PER_CORE = 4
 
 
 class Tile(NamedTuple):
-    """How many tokens, query heads and keys one pair of matmuls takes. Each is a power of two."""
+    """What one pair of matmuls takes. The rows hold `heads` query heads of each of `tokens` tokens."""
 
+    rows: int
     tokens: int
     heads: int
     keys: int
 
 
-def choose_tile(tokens: int, requests: int, group: int, block_size: int) -> Tile:
-    """Take few distinct tiles over the token counts of one model, since each is compiled separately."""
-    heads = min(triton.next_power_of_2(group), MAX_ROWS)
-    keys = math.gcd(block_size, MAX_KEYS)
-    if tokens <= requests:
-        return Tile(1, max(heads, MIN_ROWS), keys)
-    rows = MIN_ROWS if tokens * heads <= requests * MIN_ROWS else MAX_ROWS
-    return Tile(rows // heads, heads, keys)
+def choose_tile(tokens: int, requests: int, group: int, head_size: int, block_size: int) -> Tile:
+    """Give one model at most three tiles over all its batch sizes, since each is compiled separately."""
+    fits_few_rows = max(tokens, requests) * group <= requests * MIN_ROWS
+    rows = MIN_ROWS if fits_few_rows or head_size > MAX_HEAD_SIZE // 2 else MAX_ROWS
+    heads = min(group, rows)
+    return Tile(rows, 1 if tokens <= requests else rows // heads, heads, math.gcd(block_size, MAX_KEYS))
 
 
 def attend(
@@ -74,25 +73,26 @@ def attend(
     if tokens == 0:
         return out
 
-    tile = choose_tile(tokens, requests, group, block_size)
+    tile = choose_tile(tokens, requests, group, max(key_size, value_size), block_size)
     query_tiles = max(min(tokens, requests), triton.cdiv(tokens, tile.tokens))
     tasks = query_tiles * kv_heads * triton.cdiv(group, tile.heads)
     max_keys = min(max_length, window) if window else max_length
     split = cores > 1 and max_keys > 2 * tile.keys and tasks < TASKS_PER_CORE * cores
 
-    rows, value_tile = tile.tokens * tile.heads, triton.next_power_of_2(value_size)
+    value_columns = triton.next_power_of_2(value_size)
     partials = log_sums = records = None
     if split:
         # A core shares at most two tasks with other cores: its first and its last.
-        partials = query.new_empty((cores, 2, rows, value_tile), dtype=torch.float32)
-        log_sums = query.new_empty((cores, 2, rows), dtype=torch.float32)
+        partials = query.new_empty((cores, 2, tile.rows, value_columns), dtype=torch.float32)
+        log_sums = query.new_empty((cores, 2, tile.rows), dtype=torch.float32)
         records = query.new_empty((cores, RECORD_SIZE.value), dtype=torch.int32)
     output_layout = {
         "HEADS": heads,
         "VALUE_SIZE": value_size,
         "TILE_TOKENS": tile.tokens,
         "TILE_HEADS": tile.heads,
-        "TILE_VALUE": value_tile,
+        "ROWS": tile.rows,
+        "VALUE_COLUMNS": value_columns,
     }
     attend_tiles[(cores,)](
         query,
@@ -127,7 +127,7 @@ def attend(
         WINDOW=window,
         SOFTCAP=float(softcap),
         TILE_KEYS=tile.keys,
-        TILE_KEY=triton.next_power_of_2(key_size),
+        KEY_COLUMNS=triton.next_power_of_2(key_size),
         **output_layout,
     )
     if split:
