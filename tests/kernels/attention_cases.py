@@ -7,6 +7,7 @@ import torch
 
 from ascend_compile import ops
 from ascend_compile.targets.npu.kernels.paged_attention import attend
+from tests.kernels.launches import poisoned_allocations
 
 FAR_OUTSIDE = 2**30
 
@@ -15,7 +16,7 @@ FAR_OUTSIDE = 2**30
 class Step:
     """One call of `attend`. A request is (tokens, length), and is padding if it has more tokens than its length."""
 
-    requests: tuple[tuple[int, int], ...] = ((1, 700), (1, 129), (0, 0), (1, 1), (2, 0))
+    requests: tuple[tuple[int, int], ...]
     unowned: tuple[int, int] = (0, 0)
     kv_heads: int = 2
     group: int = 4
@@ -82,7 +83,8 @@ class Step:
         return [each.unflatten(1, (self.block_size, self.kv_heads, -1)) for each in pages]
 
     def launch(self, operands):
-        return attend(*operands, cores=self.cores, vector_cores=2 * self.cores)
+        with poisoned_allocations():
+            return attend(*operands, cores=self.cores, vector_cores=2 * self.cores)
 
     def check(self, operands, result):
         query, key_cache, value_cache, table, lengths, starts, *rest = operands
@@ -96,3 +98,25 @@ class Step:
         rounding = torch.finfo(result.dtype).eps
         torch.testing.assert_close(result, expected, atol=rounding, rtol=rounding)
         assert not result[~expected.any(-1)].any(), "padding must be exactly zero"
+
+
+DECODE = ((1, 700), (1, 129), (0, 0), (1, 1), (1, 0))
+SPECULATION = ((3, 400), (1, 130), (2, 2), (2, 1))
+PREFILL = ((37, 300), (9, 9), (5, 0))
+EVERY_OPTION = {"window": 290, "softcap": 3.0, "sinks": torch.bfloat16}
+
+CASES = {
+    "decode": Step(DECODE),
+    "decode_unsplit": Step(DECODE, cores=2, unowned=(1, 1), sinks=torch.float32),
+    "decode_mha_head_64": Step(DECODE, group=1, head_size=64, block_size=16, index_dtype=torch.int64),
+    "decode_group_71": Step(DECODE, kv_heads=1, group=71, head_size=96, **EVERY_OPTION),
+    "decode_head_256": Step(DECODE, group=16, head_size=256, block_size=1024, **EVERY_OPTION),
+    "speculation": Step(SPECULATION, unowned=(0, 2), page_padding=64),
+    "speculation_mha": Step(SPECULATION, group=1, head_size=80, block_size=48, sinks=torch.float32),
+    "prefill_group_7": Step(PREFILL, group=7, cores=24, **EVERY_OPTION),
+    "prefill_head_256": Step(PREFILL, group=2, head_size=256, cores=24, **EVERY_OPTION),
+    "prefill_not_causal": Step(PREFILL, group=3, head_size=192, value_size=128, causal=False, window=20, cores=2),
+}
+
+# The pool of this step spans more than 2^31 elements, and only its last blocks are touched.
+HUGE_CACHE = Step(DECODE, first_block=2**15)

@@ -20,8 +20,10 @@ from ascend_compile.targets.npu.kernels.flash_decoding import RECORD_SIZE, atten
 MAX_HEAD_SIZE = 256
 SIZE_MULTIPLE = 16
 
-# The cube unit multiplies 16 rows at a time. The upper bounds keep a tile within the 192 KiB of UB on A2 and A3.
-MIN_ROWS = 16
+# The cube unit multiplies 16 rows at a time, but the softmax costs by the row. Eight float32s fill a 32-byte UB block.
+MIN_ROWS = 8
+CUBE_ROWS = 16
+# These bounds keep a tile within the 192 KiB of UB on A2 and A3.
 MAX_ROWS = 32
 MAX_KEYS = 128
 # With this many tasks for each core, whole tasks fill the cores, and the merge's launch is saved.
@@ -39,10 +41,13 @@ class Tile(NamedTuple):
 
 def choose_tile(tokens: int, requests: int, group: int, head_size: int, block_size: int) -> Tile:
     """Give one model at most three tiles over all its batch sizes, since each is compiled separately."""
-    fits_few_rows = max(tokens, requests) * group <= requests * MIN_ROWS
-    rows = MIN_ROWS if fits_few_rows or head_size > MAX_HEAD_SIZE // 2 else MAX_ROWS
-    heads = min(group, rows)
-    return Tile(rows, 1 if tokens <= requests else rows // heads, heads, math.gcd(block_size, MAX_KEYS))
+    max_rows = MAX_ROWS if head_size <= MAX_HEAD_SIZE // 2 else CUBE_ROWS
+    keys = math.gcd(block_size, MAX_KEYS)
+    if tokens <= requests:
+        rows = min(max(triton.next_power_of_2(group), MIN_ROWS), max_rows)
+        return Tile(rows, 1, min(group, rows), keys)
+    rows = CUBE_ROWS if tokens * group <= requests * CUBE_ROWS else max_rows
+    return Tile(rows, max(rows // group, 1), min(group, rows), keys)
 
 
 def attend(

@@ -1,0 +1,54 @@
+"""Run a case in stock Triton's interpreter, checking every address that its kernels touch."""
+
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime.interpreter import interpreter_builder
+
+from tests.kernels.launches import record_launches
+
+# The interpreter holds bfloat16 as integers, and multiplies those.
+DTYPE = torch.float16
+
+
+def _span(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
+
+
+def _run(launch):
+    spans = [_span(each) for each in launch.arguments.values() if torch.is_tensor(each) and each.numel()]
+    loaded = Counter()
+
+    def checked(name, mask_position):
+        access = getattr(interpreter_builder, name)
+
+        def call(pointers, *rest):
+            addresses = pointers.data[np.broadcast_to(rest[mask_position].data, pointers.data.shape)]
+            if addresses.size:
+                low, high = addresses.min(), addresses.max()
+                assert any(first <= low and high <= last for first, last in spans), f"{name} is out of bounds"
+            if name == "create_masked_load":
+                loaded[interpreter_builder.grid_idx[0]] += addresses.size
+            return access(pointers, *rest)
+
+        return mock.patch.object(interpreter_builder, name, call)
+
+    with checked("create_masked_load", 0), checked("create_masked_store", 1), np.errstate(over="ignore"):
+        launch.kernel[(launch.programs,)](**launch.arguments)
+    return [loaded[program] for program in range(launch.programs)]
+
+
+def interpret(case, operands):
+    """Return the result, and for each launch the number of elements that each program loaded."""
+    result, launches = record_launches(case.launch, operands)
+    return result, [_run(launch) for launch in launches]
+
+
+def assert_agrees_with_reference(case):
+    operands = case.operands(DTYPE)
+    result, loads = interpret(case, operands)
+    case.check(operands, result)
+    return loads

@@ -1,0 +1,45 @@
+"""The vendor's compiler takes each kernel, for each chip."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.kernels.attention_cases import DECODE, Step
+from tests.kernels.catalogue import CASES
+from tests.kernels.launches import record_launches
+from tests.kernels.toolchain import CHIPS, CompilerError, linalg_ir, planned_ub_bytes
+
+each_chip = pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
+
+
+def launches_of(case, dtype=torch.bfloat16):
+    return record_launches(case.launch, case.operands(dtype))[1]
+
+
+@each_chip
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.sweep)], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_each_kernel_fits_on_chip(name, dtype, chip):
+    sizes = [planned_ub_bytes(launch, chip) for launch in launches_of(CASES[name], dtype)]
+    assert 0 < min(sizes) <= max(sizes) <= chip.ub_bytes
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_load_and_store_is_a_block_copy(name):
+    # The compiler's fallback for other accesses is slow, and it reads outside the mask.
+    assert [launch.name for launch in launches_of(CASES[name]) if "Discrete" in linalg_ir(launch)] == []
+
+
+@each_chip
+def test_an_oversized_tile_is_refused(chip):
+    launch = launches_of(Step(DECODE))[0]
+    with pytest.raises(CompilerError, match="ub overflow"):
+        planned_ub_bytes(replace(launch, arguments={**launch.arguments, "ROWS": 256}), chip)
+
+
+def test_attention_compiles_few_variants_over_all_batch_sizes():
+    steps = [Step(((count, 16),) * requests, cores=24) for requests in range(1, 65) for count in (1, 2, 3, 5, 16)]
+    launches = [launch for step in steps for launch in launches_of(step) if launch.name == "attend_tiles"]
+    # There are three tiles, each with and without a split.
+    assert len({tuple(launch.constants.items()) for launch in launches}) == 6
