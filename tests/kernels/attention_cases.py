@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
+from hypothesis import strategies as st
 
 from ascend_compile import ops
 from ascend_compile.targets.npu.kernels.paged_attention import attend
@@ -98,6 +99,35 @@ class Step:
         rounding = torch.finfo(result.dtype).eps
         torch.testing.assert_close(result, expected, atol=rounding, rtol=rounding)
         assert not result[~expected.any(-1)].any(), "padding must be exactly zero"
+
+
+@st.composite
+def steps(draw):
+    block_size = draw(st.sampled_from([16, 32, 48, 128, 1024]))
+    tile = min(block_size, 128)
+    near_an_edge = st.builds(lambda tiles, off: max(0, tiles * tile + off), st.integers(0, 4), st.integers(-1, 2))
+    lengths = near_an_edge | st.integers(0, 4 * tile)
+    group = draw(st.sampled_from([1, 2, 3, 4, 7, 8, 20, 71]))
+    counts = st.integers(0, draw(st.sampled_from([1, 3, max(2, 40 // group)])))
+    head_sizes = st.integers(4, 16).map(lambda multiple: 16 * multiple)
+    return Step(
+        tuple(draw(st.lists(st.tuples(counts, lengths), min_size=1, max_size=4))),
+        unowned=draw(st.sampled_from([(0, 0), (0, 0), (0, 3), (2, 1)])),
+        kv_heads=draw(st.integers(1, 3 if group < 20 else 1)),
+        group=group,
+        head_size=draw(head_sizes),
+        value_size=draw(st.none() | head_sizes),
+        block_size=block_size,
+        max_length=draw(st.sampled_from([32768, 1])),
+        page_padding=draw(st.sampled_from([0, 80])),
+        causal=draw(st.booleans()),
+        window=draw(st.just(0) | st.integers(1, 8) | lengths),
+        softcap=draw(st.sampled_from([0.0, 2.0, 50.0])),
+        sinks=draw(st.sampled_from([None, torch.float32, torch.float16])),
+        index_dtype=draw(st.sampled_from([torch.int32, torch.int64])),
+        cores=draw(st.sampled_from([5, 2, 3, 8, 1])),
+        seed=draw(st.integers(0, 2**16)),
+    )
 
 
 DECODE = ((1, 700), (1, 129), (0, 0), (1, 1), (1, 0))

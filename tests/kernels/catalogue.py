@@ -3,7 +3,14 @@
 A case has `operands(dtype)`, `launch(operands)`, which calls the real launcher, and `check(operands, result)`.
 """
 
+from hypothesis import HealthCheck, settings
+
 from tests.kernels import attention_cases
 
 KERNELS = {"attention": attention_cases.CASES}
 CASES = {f"{kernel}-{name}": case for kernel, cases in KERNELS.items() for name, case in cases.items()}
+
+
+def examples(count):
+    """Settings for a property test that draws the same cases on every run."""
+    return settings(max_examples=count, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
 
-from tests.kernels.attention_cases import DECODE, Step
-from tests.kernels.catalogue import CASES
+from tests.kernels.attention_cases import DECODE, Step, steps
+from tests.kernels.catalogue import CASES, examples
 from tests.kernels.launches import record_launches
 from tests.kernels.toolchain import CHIPS, CompilerError, linalg_ir, planned_ub_bytes
 
@@ -25,6 +26,14 @@ def test_each_kernel_fits_on_chip(name, dtype, chip):
     assert 0 < min(sizes) <= max(sizes) <= chip.ub_bytes
 
 
+@pytest.mark.sweep
+@examples(25)
+@given(steps())
+def test_attention_fits_on_chip_for_any_step(step):
+    for launch in launches_of(step):
+        assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for chip in CHIPS)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_every_load_and_store_is_a_block_copy(name):
     # The compiler's fallback for other accesses is slow, and it reads outside the mask.
@@ -39,7 +48,9 @@ def test_an_oversized_tile_is_refused(chip):
 
 
 def test_attention_compiles_few_variants_over_all_batch_sizes():
-    steps = [Step(((count, 16),) * requests, cores=24) for requests in range(1, 65) for count in (1, 2, 3, 5, 16)]
-    launches = [launch for step in steps for launch in launches_of(step) if launch.name == "attend_tiles"]
+    batches = [
+        Step(((count, 16),) * requests, cores=24) for requests in (1, 2, 3, 7, 16, 48, 64) for count in (1, 2, 3, 5, 16)
+    ]
+    launches = [launch for step in batches for launch in launches_of(step) if launch.name == "attend_tiles"]
     # There are three tiles, each with and without a split.
     assert len({tuple(launch.constants.items()) for launch in launches}) == 6

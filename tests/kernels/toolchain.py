@@ -91,7 +91,7 @@ def planned_ub_bytes(launch, chip):
         log = build("--enable-tuning-mode")
         # Every build fails for want of `hivmc`, so acceptance shows as the file that `hivmc` would read.
         if not (folder / "stages/module.hivm.opt.mlir").exists():
-            raise CompilerError(re.sub(r"loc\(.*?\): ", "", log + build()))
+            raise CompilerError(re.sub(r"loc\(.*?\): ", "", build() if chip.is_a5 else log))
         if chip.is_a5:
             return max(int(bits) for bits in re.findall(r"UB size = (\d+) bits", log)) // 8
         plans = json.loads((folder / "memory_info_aiv.json").read_text())["Record"]

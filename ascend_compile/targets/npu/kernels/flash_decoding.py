@@ -90,10 +90,14 @@ def _load_sinks(
     start: tl.tensor, heads: tl.tensor, row_token: tl.tensor, TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr
 ) -> tl.tensor:
     row = tl.arange(0, row_token.shape[0])
-    sinks = tl.load(start + row, mask=row < heads, other=0.0).to(tl.float32)
-    if TILE_TOKENS > 1:
+    if TILE_TOKENS == 1:
+        sinks = tl.load(start + row, mask=row < heads, other=0.0).to(tl.float32)
+    else:
         row_head = row.to(tl.float32) - row_token * TILE_HEADS
-        sinks = tl.max(tl.where(row_head[:, None] == row.to(tl.float32)[None, :], sinks[None, :], MASKED), 1)
+        sinks = tl.full(row.shape, 0.0, tl.float32)
+        for head in range(heads):
+            sinks = tl.where(row_head == 0.0, tl.load(start + head).to(tl.float32), sinks)
+            row_head -= 1.0
     return sinks
 
 
@@ -110,7 +114,7 @@ def attend_tiles(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
-    ROWS: tl.constexpr, KEY_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, SLOTS: tl.constexpr, KEY_COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Run this core's steps. Without `partials`, a task runs whole on the core that has its first step."""
     SPLIT: tl.constexpr = partials is not None
@@ -133,11 +137,11 @@ def attend_tiles(
         begin = end
     _zero_tokens(out, last_real_end, tokens, HEADS * VALUE_SIZE)
 
-    slot, row = tl.arange(0, TILE_KEYS)[:, None], tl.arange(0, ROWS)
+    slot, row = tl.arange(0, SLOTS)[:, None], tl.arange(0, ROWS)
     key_channel, value_channel = tl.arange(0, KEY_COLUMNS)[None, :], tl.arange(0, VALUE_COLUMNS)[None, :]
     key_offsets, value_offsets = slot * KEY_SLOT_STRIDE + key_channel, slot * VALUE_SLOT_STRIDE + value_channel
     # A2 and A3 compare integers on the scalar unit and floats on the vector unit, so scores are masked by floats.
-    column = tl.arange(0, TILE_KEYS).to(tl.float32)[None, :]
+    column = tl.arange(0, SLOTS).to(tl.float32)[None, :]
     row_token = tl.floor((row.to(tl.float32) + 0.5) * (1 / TILE_HEADS))
 
     # This core's steps run from `low` up to `low + share`, counted from the current request's first step.

@@ -2,7 +2,7 @@
 
 Limits:
 - The query and both caches are all bfloat16 or all float16, with unit stride along the head.
-- Head sizes are multiples of 16 up to 256, and the block size is a multiple of 16.
+- Head sizes are multiples of 16 from 64 to 256, and the block size is a multiple of 16.
 - The block table, lengths and query starts are int32 or int64. They and the sinks have unit stride in their last
   dimension.
 - The caches may have any size. The query, the result and the block table each span fewer than 2^31 elements.
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ascend_compile.targets.npu.kernels.flash_decoding import RECORD_SIZE, attend_tiles, merge_splits
 
+MIN_HEAD_SIZE = 64
 MAX_HEAD_SIZE = 256
 SIZE_MULTIPLE = 16
 
@@ -26,6 +27,8 @@ CUBE_ROWS = 16
 # These bounds keep a tile within the 192 KiB of UB on A2 and A3.
 MAX_ROWS = 32
 MAX_KEYS = 128
+# A5's compiler crashes on a matmul with 16 keys, so such a tile is padded.
+MIN_SLOTS = 32
 # With this many tasks for each core, whole tasks fill the cores, and the merge's launch is saved.
 TASKS_PER_CORE = 4
 
@@ -132,6 +135,7 @@ def attend(
         WINDOW=window,
         SOFTCAP=float(softcap),
         TILE_KEYS=tile.keys,
+        SLOTS=max(tile.keys, MIN_SLOTS),
         KEY_COLUMNS=triton.next_power_of_2(key_size),
         **output_layout,
     )
