@@ -2,7 +2,7 @@
 
 Limits:
 - The query and both caches are all bfloat16 or all float16, with unit stride along the head.
-- Head sizes are multiples of 16 up to 256, and the block size is a multiple of 16.
+- Head sizes are multiples of 16 from 64 to 256, and the block size is a multiple of 16.
 - The block table, lengths and query starts are int32 or int64. They and the sinks have unit stride in their last
   dimension.
 - The caches may have any size. The query, the result and the block table each span fewer than 2^31 elements.
@@ -17,33 +17,40 @@ from torch import Tensor
 
 from ascend_compile.targets.npu.kernels.flash_decoding import RECORD_SIZE, attend_tiles, merge_splits
 
+MIN_HEAD_SIZE = 64
 MAX_HEAD_SIZE = 256
 SIZE_MULTIPLE = 16
 
-# The cube unit multiplies 16 rows at a time. The upper bounds keep a tile within the 192 KiB of UB on A2 and A3.
-MIN_ROWS = 16
+# The cube unit multiplies 16 rows at a time, but the softmax costs by the row. Eight float32s fill a 32-byte UB block.
+MIN_ROWS = 8
+CUBE_ROWS = 16
+# These bounds keep a tile within the 192 KiB of UB on A2 and A3.
 MAX_ROWS = 32
 MAX_KEYS = 128
+# A5's compiler crashes on a matmul with 16 keys, so such a tile is padded.
+MIN_SLOTS = 32
 # With this many tasks for each core, whole tasks fill the cores, and the merge's launch is saved.
 TASKS_PER_CORE = 4
 
 
 class Tile(NamedTuple):
-    """How many tokens, query heads and keys one pair of matmuls takes. Each is a power of two."""
+    """What one pair of matmuls takes. The rows hold `heads` query heads of each of `tokens` tokens."""
 
+    rows: int
     tokens: int
     heads: int
     keys: int
 
 
-def choose_tile(tokens: int, requests: int, group: int, block_size: int) -> Tile:
-    """Take few distinct tiles over the token counts of one model, since each is compiled separately."""
-    heads = min(triton.next_power_of_2(group), MAX_ROWS)
+def choose_tile(tokens: int, requests: int, group: int, head_size: int, block_size: int) -> Tile:
+    """Give one model at most three tiles over all its batch sizes, since each is compiled separately."""
+    max_rows = MAX_ROWS if head_size <= MAX_HEAD_SIZE // 2 else CUBE_ROWS
     keys = math.gcd(block_size, MAX_KEYS)
     if tokens <= requests:
-        return Tile(1, max(heads, MIN_ROWS), keys)
-    rows = MIN_ROWS if tokens * heads <= requests * MIN_ROWS else MAX_ROWS
-    return Tile(rows // heads, heads, keys)
+        rows = min(max(triton.next_power_of_2(group), MIN_ROWS), max_rows)
+        return Tile(rows, 1, min(group, rows), keys)
+    rows = CUBE_ROWS if tokens * group <= requests * CUBE_ROWS else max_rows
+    return Tile(rows, max(rows // group, 1), min(group, rows), keys)
 
 
 def attend(
@@ -74,25 +81,26 @@ def attend(
     if tokens == 0:
         return out
 
-    tile = choose_tile(tokens, requests, group, block_size)
+    tile = choose_tile(tokens, requests, group, max(key_size, value_size), block_size)
     query_tiles = max(min(tokens, requests), triton.cdiv(tokens, tile.tokens))
     tasks = query_tiles * kv_heads * triton.cdiv(group, tile.heads)
     max_keys = min(max_length, window) if window else max_length
     split = cores > 1 and max_keys > 2 * tile.keys and tasks < TASKS_PER_CORE * cores
 
-    rows, value_tile = tile.tokens * tile.heads, triton.next_power_of_2(value_size)
+    value_columns = triton.next_power_of_2(value_size)
     partials = log_sums = records = None
     if split:
         # A core shares at most two tasks with other cores: its first and its last.
-        partials = query.new_empty((cores, 2, rows, value_tile), dtype=torch.float32)
-        log_sums = query.new_empty((cores, 2, rows), dtype=torch.float32)
+        partials = query.new_empty((cores, 2, tile.rows, value_columns), dtype=torch.float32)
+        log_sums = query.new_empty((cores, 2, tile.rows), dtype=torch.float32)
         records = query.new_empty((cores, RECORD_SIZE.value), dtype=torch.int32)
     output_layout = {
         "HEADS": heads,
         "VALUE_SIZE": value_size,
         "TILE_TOKENS": tile.tokens,
         "TILE_HEADS": tile.heads,
-        "TILE_VALUE": value_tile,
+        "ROWS": tile.rows,
+        "VALUE_COLUMNS": value_columns,
     }
     attend_tiles[(cores,)](
         query,
@@ -127,7 +135,8 @@ def attend(
         WINDOW=window,
         SOFTCAP=float(softcap),
         TILE_KEYS=tile.keys,
-        TILE_KEY=triton.next_power_of_2(key_size),
+        SLOTS=max(tile.keys, MIN_SLOTS),
+        KEY_COLUMNS=triton.next_power_of_2(key_size),
         **output_layout,
     )
     if split:
