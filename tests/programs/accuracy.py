@@ -1,0 +1,159 @@
+"""Judge values against float64, element by element.
+
+A program cannot simply be run on float64 inputs: a cast that copied would alias, and `view(dtype)` would read other
+bits. So it runs as written, and each storage has a float64 shadow on which every op is repeated.
+
+Eager's own error at one element may be small by luck. So the shadow is also run with a rounding error of random size
+at each op that rounds. That spreads widely after a cancellation or at a step of a quantiser, and not at all for a value
+that was only moved.
+"""
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from tests.programs.defined import written_operand
+from tests.programs.memory import storage_id
+
+aten = torch.ops.aten
+
+MOST_SAMPLES = 40
+
+_ELEMENTWISE = {
+    *("add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "sqrt", "rsqrt", "exp", "sigmoid", "tanh", "silu"),
+    *("gelu", "leaky_relu", "index_add", "accumulate", "doubled"),
+}
+# Their terms may cancel, so their error is in proportion to their operands and not to their result.
+_SUMMING = {
+    *("sum", "mean", "cumsum", "mm", "bmm", "addmm", "mv", "addmv", "dot", "convolution", "_grouped_mm"),
+    *("_softmax", "_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu"),
+}
+_CASTS = {"_to_copy": 0, "copy": 1}
+
+
+def _is_inexact(dtype):
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _wide(dtype):
+    return torch.promote_types(dtype, torch.float64) if _is_inexact(dtype) else dtype
+
+
+def _rounding_error(dtype):
+    """Half a unit in the last place for 16 bits. In float32, the kernels' exp and long sums lose a little more."""
+    return torch.finfo(dtype).eps * (0.5 if dtype.itemsize == 2 else 2)
+
+
+def _grouped_mm(rows, weights, ends):
+    """ATen has none for float64."""
+    experts = torch.searchsorted(ends, torch.arange(len(rows)), right=True).clamp(max=len(weights) - 1)
+    return torch.einsum("tk,tkn->tn", rows, weights[experts])
+
+
+class Float64Shadow(TorchDispatchMode):
+    """With a seed, each op that rounds errs at random by as much as its dtype's rounding can."""
+
+    def __init__(self, seed=None):
+        super().__init__()
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
+        self._shadows = {}
+
+    def of(self, tensor):
+        key = storage_id(tensor)
+        if key not in self._shadows:
+            flat = tensor.new_empty(0).set_(tensor.untyped_storage())
+            self._shadows[key] = flat, flat.to(_wide(flat.dtype), copy=True)
+        flat, shadow = self._shadows[key]
+        if flat.dtype != tensor.dtype:
+            bits = shadow.to(flat.dtype).untyped_storage()
+            flat = tensor.new_empty(0).set_(tensor.untyped_storage())
+            shadow = tensor.new_empty(0).set_(bits).to(_wide(flat.dtype))
+            self._shadows[key] = flat, shadow
+        view = shadow.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return view.conj() if tensor.is_conj() else view
+
+    def _perturbed(self, value, dtype, magnitude=None):
+        if self._generator is None or not (_is_inexact(dtype) and _is_inexact(value.dtype)):
+            return value
+        middle = 0.5 + 0.5j if value.is_complex() else 0.5
+        noise = torch.rand(value.shape, dtype=value.dtype, generator=self._generator) - middle
+        magnitude = (value if magnitude is None else magnitude).abs().nan_to_num(0, 0, 0)
+        return value + noise * magnitude * (2 * _rounding_error(dtype))
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        name, target = op._opname.rstrip("_"), written_operand(op, args)
+
+        def widened(value):
+            if isinstance(value, Tensor):
+                # Only the target may be written through, and only it must be the shadow's current form.
+                return self.of(value) if value is not target else value
+            return _wide(value) if isinstance(value, torch.dtype) else value
+
+        wide_args, wide_kwargs = tree_map(widened, (list(args), kwargs))
+        wide_args = tree_map(lambda each: self.of(each) if each is target is not None else each, wide_args)
+        results = op(*args, **kwargs)
+        outputs = [each for each in tree_leaves(results) if isinstance(each, Tensor)]
+        if not outputs and target is None:
+            return results
+        dtype = (outputs[0] if target is None else target).dtype
+        if name in _SUMMING:
+            wide_args = tree_map_only(Tensor, lambda each: self._perturbed(each, dtype), wide_args)
+        wide_results = (_grouped_mm if name == "_grouped_mm" else op)(*wide_args, **wide_kwargs)
+        pairs = list(zip(outputs, tree_leaves(wide_results), strict=False))
+        for output, value in pairs if outputs else [(target, wide_args[0])]:
+            if name in _CASTS and _is_inexact(output.dtype):
+                source = _CASTS[name]
+                # A cast of an exact value has one right answer. After arithmetic, a kernel may skip it.
+                rounded = value if output.dtype.itemsize > args[source].itemsize else self._perturbed(value, dtype)
+                rounded = value if output.dtype == args[source].dtype else rounded
+                value = torch.where(wide_args[source] == args[source], output, rounded)
+            elif name in _ELEMENTWISE or name in _SUMMING:
+                # GELU's negative tail is a cancellation inside the op.
+                value = self._perturbed(value, dtype)
+                value = self._perturbed(value, torch.float32, wide_args[0]) if name == "gelu" else value
+            self._store(output, value)
+        return results
+
+    def _store(self, output, value):
+        if output.numel() and output.shape == value.shape:
+            self.of(output).copy_(value)
+
+
+def same_values(first, second):
+    """Elementwise, with NaN equal to NaN."""
+    return (first == second) | (first.isnan() & second.isnan())
+
+
+def _distance(first, second):
+    """NaN and each infinity are infinitely far from anything else."""
+    dtype = torch.promote_types(second.dtype, torch.float64)
+    distance = (first.to(dtype) - second.to(dtype)).abs().nan_to_num(torch.inf, torch.inf)
+    return distance.masked_fill(same_values(first, second), 0)
+
+
+def inaccurate_elements(actual, eager, evaluate):
+    """For each tensor by name, a mask of the elements that err by more than twice what eager does or could.
+
+    `evaluate` runs the program under a mode and gives its tensors by the same names.
+    """
+    wrong = {name: ~same_values(actual[name], eager[name]) for name in eager}
+    wrong = {name: mask for name, mask in wrong.items() if mask.any()}
+
+    def shadowed(seed):
+        mode = Float64Shadow(seed)
+        tensors = evaluate(mode)
+        return {name: mode.of(tensors[name]) for name in wrong}
+
+    exact = shadowed(None) if wrong else {}
+    errors = {name: _distance(actual[name], exact[name]) for name in wrong}
+    for sample in range(MOST_SAMPLES + 1):
+        if not wrong:
+            break
+        other = shadowed(sample) if sample else eager
+        wrong = {name: mask & (errors[name] > 2 * _distance(other[name], exact[name])) for name, mask in wrong.items()}
+        wrong = {name: mask for name, mask in wrong.items() if mask.any()}
+    return wrong

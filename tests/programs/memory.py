@@ -1,0 +1,93 @@
+"""Turn the description of a call into tensors with data."""
+
+import torch
+
+from tests.programs.program import Input
+
+
+def element_indices(shape, strides, offset):
+    """Where in its storage each element of a view lies, as a flat tensor."""
+    indices = torch.tensor(offset)
+    for size, stride in zip(shape, strides, strict=True):
+        indices = indices[..., None] + torch.arange(size) * stride
+    return indices.flatten()
+
+
+def _normal(count, dtype, generator):
+    if dtype == torch.bool:
+        return torch.rand(count, generator=generator) < 0.6
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(count, generator=generator, dtype=dtype)
+    bound = 128 if dtype == torch.int8 else 10
+    return torch.randint(-bound, bound, (count,), generator=generator, dtype=dtype)
+
+
+def _values(given, count, generator):
+    values, width = _normal(count, given.dtype, generator), given.shape[-1] if given.shape else 1
+    match given.fill:
+        case "weight":
+            values /= width**0.5
+        case "scale":
+            values = values.abs() / 50 + 0.01
+        case "large":
+            values *= 40
+        case "zero row":
+            values[:width] = 0
+        case "nonfinite":
+            places = torch.randint(count, (2,), generator=generator)
+            values[places] = values.new_tensor([torch.nan, torch.inf, -torch.inf])[places % 3]
+        case "additive mask":
+            values = torch.zeros_like(values).masked_fill(values < -0.3, -torch.inf)
+        case "indices":
+            values = torch.randint(given.limit, (count,), generator=generator, dtype=given.dtype)
+        case "distinct indices":
+            values = torch.randperm(given.limit, generator=generator, dtype=given.dtype)[
+                torch.arange(count) % given.limit
+            ]
+    return values
+
+
+def random_storages(call, seed):
+    """The contents of each storage of a call, as flat tensors."""
+    generator, storages = torch.Generator().manual_seed(seed), {}
+    inputs = [each for each in call.values() if isinstance(each, Input)]
+    for each in sorted(inputs, key=lambda each: -each.end):
+        if each.storage not in storages:
+            storages[each.storage] = _normal(each.end, each.dtype, generator)
+        if each.fill != "normal" and 0 not in each.shape:
+            places = element_indices(each.shape, each.strides, each.offset).unique()
+            storages[each.storage][places] = _values(each, len(places), generator)
+    return storages
+
+
+def copies(storages):
+    return {name: storage.clone() for name, storage in storages.items()}
+
+
+def arguments(call, storages):
+    """The keyword arguments of a call, as views of these storages."""
+    model, values = torch.nn.Module(), {}
+    owners = [each.storage for each in call.values() if isinstance(each, Input)]
+    for name, given in call.items():
+        if not isinstance(given, Input):
+            values[name] = values[given] if isinstance(given, str) else given
+            continue
+        tensor = storages[given.storage].as_strided(given.shape, given.strides, given.offset)
+        if owners.count(given.storage) == 1 and tensor.numel() == given.end:
+            # Dynamo traces a view together with its base, and an ordinary input has none.
+            tensor = tensor.detach()
+        for dim in given.dynamic_dims:
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        for dim in given.unbacked_dims:
+            torch._dynamo.decorators.mark_unbacked(tensor, dim)
+        if given.role == "parameter":
+            model.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+        elif given.role == "buffer":
+            model.register_buffer(name, tensor)
+        else:
+            values[name] = tensor
+    return {"model": model, **values}
+
+
+def storage_id(tensor):
+    return tensor.untyped_storage()._cdata

@@ -1,0 +1,94 @@
+"""The oracle sees each sort of fault, allows for rounding, and prints a failure as a script that repeats it."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+from tests.programs import oracle
+from tests.programs.draws import for_each_program
+from tests.programs.program import Input
+
+CALL = {name: Input(name, torch.float32, (16, 16), (16, 1)) for name in ("x", "y")}
+
+
+def aspects(function, stand_in, call=CALL):
+    """How the oracle finds that `stand_in`, given as the compiled function, differs from `function`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "compile", lambda _: stand_in)
+        return {each.aspect for each in oracle.differences(function, [[call, call]])}
+
+
+def added(model, x, y):
+    return [x + y, x.clone()]
+
+
+def into_one_buffer():
+    buffer = torch.empty(16, 16)
+    return lambda model, x, y: [buffer.copy_(x + y), x.clone()]
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "aspect"),
+    [
+        (lambda model, x, y: [(x + y) * (1 + 1e-5), x.clone()], "values"),
+        (lambda model, x, y: [x + y, x.nextafter(y)], "values"),
+        (lambda model, x, y: [(x + y).fill_diagonal_(torch.nan), x.clone()], "values"),
+        (lambda model, x, y: [y.add_(x).clone(), x.clone()], "values"),
+        (into_one_buffer(), "values"),
+        (lambda model, x, y: [(x + y).double(), x.clone()], "dtype"),
+        (lambda model, x, y: [(x + y).mT.contiguous().mT, x.clone()], "strides"),
+        (lambda model, x, y: [x + y, x], "aliasing"),
+        (lambda model, x, y: [*torch.stack((x + y, x))], "aliasing"),
+        (lambda model, x, y: [x + y[:3]], "exception"),
+    ],
+    ids=[
+        "a small error",
+        "one bit of a copy",
+        "a NaN",
+        "a written input",
+        "an overwritten result",
+        "a dtype",
+        "strides",
+        "an input returned",
+        "results in one storage",
+        "an exception",
+    ],
+)
+def test_a_planted_fault_is_found(stand_in, aspect):
+    assert aspects(added, stand_in) == {aspect}
+
+
+def test_a_skipped_cast_is_found():
+    assert aspects(lambda model, x, y: [x.half().float()], lambda model, x, y: [x.clone()]) == {"values"}
+
+
+@pytest.mark.parametrize("finish", [lambda x: x, lambda x: (x * 20).round().int(), lambda x: x > 1, lambda x: 1 / x])
+def test_fewer_roundings_are_no_fault_even_at_a_step_or_a_pole(finish):
+    def stepwise(model, x, y):
+        return [finish(x * y - y * y)]
+
+    def fused(model, x, y):
+        return [finish((x.float() * y - y.float() * y).to(x.dtype))]
+
+    call = {name: dataclasses.replace(each, dtype=torch.bfloat16) for name, each in CALL.items()}
+    assert aspects(stepwise, fused, call) == set()
+
+
+def test_a_failure_shrinks_and_prints_as_a_script_that_repeats_it(monkeypatch):
+    scripts, checked = [], []
+
+    def has_no_clone(program):
+        if ".clone()" in program.source:
+            scripts.append(program.script())
+            raise AssertionError("there is a clone")
+
+    with pytest.raises(AssertionError, match="there is a clone") as failure:
+        for_each_program(has_no_clone, itertools.count())
+    printed = "\n".join(failure.value.__notes__)
+    assert all(line in printed for line in scripts[-1].splitlines())
+    assert len(scripts[-1]) < len(scripts[0])
+    monkeypatch.setattr(oracle, "check", lambda function, runs, dynamic: checked.append(function.__name__))
+    exec(scripts[-1], {})
+    assert checked == ["program"]

@@ -1,0 +1,58 @@
+"""The strategy reaches every rule, both where it fires and where it must not.
+
+The spellings in `passes/vendor_forms.py` call ops of torch_npu or vLLM, and the paged forms of `attention_kv_write`
+and `mla_prolog` arise only under vLLM. tests/npu and tests/vllm cover those.
+"""
+
+import pytest
+import torch
+
+from ascend_compile import passes
+from tests.programs import memory
+from tests.programs.draws import for_each_program
+from tests.programs.formulas import FORMULAS
+
+NEEDS_SEVERAL_RANKS = {"matmul_all_reduce"}
+"""tests/test_collectives.py covers it."""
+
+
+def test_every_rule_has_a_formula():
+    assert set(FORMULAS) == set(passes.RULE_NAMES) - NEEDS_SEVERAL_RANKS
+
+
+@pytest.fixture
+def fired(monkeypatch):
+    """The names of the rules that have fired. The report leaves out those that only tidy up."""
+    names, apply_rule = set(), passes.apply_rule
+
+    def recording(rule, *args):
+        outcome = apply_rule(rule, *args)
+        if outcome.fired:
+            names.add(rule.name)
+        return outcome
+
+    monkeypatch.setattr(passes, "apply_rule", recording)
+    return names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", FORMULAS)
+def test_a_formula_makes_its_rule_fire_and_a_near_miss_does_not(rule, fired):
+    wanted = {"an exact formula fires", "a near miss is left alone"}
+
+    def observe(program):
+        outcome = "a near miss is left alone" if program.near_misses else "an exact formula fires"
+        if outcome not in wanted or program.dynamic:
+            return
+        torch.compiler.reset()
+        fired.clear()
+        call = program.runs[0][0]
+        compiled = torch.compile(program.function(), backend="ascend", options={"cache_dir": None})
+        compiled(**memory.arguments(call, memory.random_storages(call, seed=0)))
+        if (rule in fired) != bool(program.near_misses):
+            wanted.remove(outcome)
+
+    for seed in range(10):
+        if wanted:
+            for_each_program(observe, [seed], rule=rule, shrink=False)
+    assert not wanted
