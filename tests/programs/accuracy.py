@@ -9,11 +9,12 @@ that was only moved.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tests.programs.defined import written_operand
 from tests.programs.memory import storage_id
 
 aten = torch.ops.aten
@@ -30,6 +31,7 @@ _SUMMING = {
     *("_softmax", "_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu"),
 }
 _CASTS = {"_to_copy": 0, "copy": 1}
+"""With the position of the source."""
 
 
 def _is_inexact(dtype):
@@ -81,46 +83,60 @@ class Float64Shadow(TorchDispatchMode):
         magnitude = (value if magnitude is None else magnitude).abs().nan_to_num(0, 0, 0)
         return value + noise * magnitude * (2 * _rounding_error(dtype))
 
+    def _widened(self, value):
+        if isinstance(value, Tensor):
+            return self.of(value)
+        return _wide(value) if isinstance(value, torch.dtype) else value
+
+    def _cast(self, source, wide_source, result, wide_result):
+        """A cast of an exact value has one right answer. After arithmetic, a kernel may skip it."""
+        if result.dtype != source.dtype and result.itemsize <= source.itemsize:
+            wide_result = self._perturbed(wide_result, result.dtype)
+        return torch.where(wide_source == source, result, wide_result)
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op.is_view or op is aten._unsafe_view.default or torch.Tag.inplace_view in op.tags:
+        if op.is_view or op is aten._unsafe_view.default:
             return op(*args, **kwargs)
-        name, target = op._opname.rstrip("_"), written_operand(op, args)
-
-        def widened(value):
-            if isinstance(value, Tensor):
-                # Only the target may be written through, and only it must be the shadow's current form.
-                return self.of(value) if value is not target else value
-            return _wide(value) if isinstance(value, torch.dtype) else value
-
-        wide_args, wide_kwargs = tree_map(widened, (list(args), kwargs))
-        wide_args = tree_map(lambda each: self.of(each) if each is target is not None else each, wide_args)
+        name = op._opname.rstrip("_")
+        wide_args, wide_kwargs = tree_map(self._widened, (args, kwargs))
         results = op(*args, **kwargs)
-        outputs = [each for each in tree_leaves(results) if isinstance(each, Tensor)]
-        if not outputs and target is None:
-            return results
-        dtype = (outputs[0] if target is None else target).dtype
         if name in _SUMMING:
+            dtype = tree_leaves(results)[0].dtype
             wide_args = tree_map_only(Tensor, lambda each: self._perturbed(each, dtype), wide_args)
         wide_results = (_grouped_mm if name == "_grouped_mm" else op)(*wide_args, **wide_kwargs)
-        pairs = list(zip(outputs, tree_leaves(wide_results), strict=False))
-        for output, value in pairs if outputs else [(target, wide_args[0])]:
-            if name in _CASTS and _is_inexact(output.dtype):
-                source = _CASTS[name]
-                # A cast of an exact value has one right answer. After arithmetic, a kernel may skip it.
-                rounded = value if output.dtype.itemsize > args[source].itemsize else self._perturbed(value, dtype)
-                rounded = value if output.dtype == args[source].dtype else rounded
-                value = torch.where(wide_args[source] == args[source], output, rounded)
+        pairs = list(zip(tree_leaves(results), tree_leaves(wide_results), strict=True))
+        if op._schema.is_mutable and results is not args[0]:
+            pairs.append((args[0], wide_args[0].clone()))
+        for result, value in pairs:
+            if not isinstance(result, Tensor):
+                continue
+            if name in _CASTS and _is_inexact(result.dtype):
+                value = self._cast(args[_CASTS[name]], wide_args[_CASTS[name]], result, value)
             elif name in _ELEMENTWISE or name in _SUMMING:
-                # GELU's negative tail is a cancellation inside the op.
-                value = self._perturbed(value, dtype)
-                value = self._perturbed(value, torch.float32, wide_args[0]) if name == "gelu" else value
-            self._store(output, value)
+                value = self._perturbed(value, result.dtype)
+            if name == "gelu":
+                # Its negative tail is a cancellation inside the op.
+                value = self._perturbed(value, torch.promote_types(result.dtype, torch.float32), wide_args[0])
+            self.of(result).copy_(value)
         return results
 
-    def _store(self, output, value):
-        if output.numel() and output.shape == value.shape:
-            self.of(output).copy_(value)
+
+class _HiddenKeysUnread(TorchFunctionMode):
+    """docs/options.md promises no NaN from a key that SDPA's mask hides from every query, though eager gives one."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function is F.scaled_dot_product_attention and not all(each.isfinite().all() for each in args[1:3]):
+            query, *keys_and_values = args
+            mask = kwargs.get("attn_mask")
+            seen = torch.ones(query.shape[-2], args[1].shape[-2], dtype=torch.bool)
+            seen = seen.tril() if kwargs.get("is_causal") else seen
+            if mask is not None:
+                seen = seen & (mask != -torch.inf if mask.is_floating_point() else mask)
+            read = seen.flatten(0, -2).any(0)[:, None]
+            args = query, *(each.masked_fill(~read, 0) for each in keys_and_values)
+        return function(*args, **kwargs)
 
 
 def same_values(first, second):
@@ -145,7 +161,8 @@ def inaccurate_elements(actual, eager, evaluate):
 
     def shadowed(seed):
         mode = Float64Shadow(seed)
-        tensors = evaluate(mode)
+        with _HiddenKeysUnread():
+            tensors = evaluate(mode)
         return {name: mode.of(tensors[name]) for name in wrong}
 
     exact = shadowed(None) if wrong else {}

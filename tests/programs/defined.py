@@ -1,15 +1,13 @@
 """Tell whether eager PyTorch defines what a piece of code does."""
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.programs.memory import element_indices, storage_id
 
-
-def written_operand(op, args):
-    """Every op that a program uses writes its first operand or none."""
-    return args[0] if op._schema.is_mutable else None
+FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def _bytes(tensor):
@@ -18,25 +16,34 @@ def _bytes(tensor):
     return element_indices((*tensor.shape, size), (*strides, 1), tensor.storage_offset() * size).tolist()
 
 
-class _RejectRaces(TorchDispatchMode):
+def _races(target, operands):
     """ATen rejects only some writes that overlap themselves or their source. The rest depend on its loop order."""
+    sources = [each for each in operands if isinstance(each, Tensor) and storage_id(each) == storage_id(target)]
+    if not sources and target.is_contiguous():
+        return False
+    written, read = _bytes(target), [place for source in sources for place in _bytes(source)]
+    return len(set(written)) < len(written) or not set(written).isdisjoint(read)
 
+
+def _overruns(query, key, value):
+    """ATen's flash attention takes for granted that each key has a value, and that its result's rows are contiguous."""
+    return key.shape[:3] != value.shape[:3] or torch.empty_like(query).stride(-1) != 1
+
+
+class _RejectUndefined(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if (target := written_operand(op, args)) is not None:
-            sources = [each for each in tree_leaves(args[1:]) if isinstance(each, Tensor)]
-            sources = [each for each in sources if storage_id(each) == storage_id(target)]
-            if sources or not target.is_contiguous():
-                written = _bytes(target)
-                read = [place for source in sources for place in _bytes(source)]
-                if len(set(written)) < len(written) or not set(written).isdisjoint(read):
-                    raise RuntimeError("the result depends on the order in which elements are written")
+        # Every op that a program uses writes its first operand or none.
+        if op._schema.is_mutable and _races(args[0], tree_leaves(args[1:])):
+            raise RuntimeError("the result depends on the order in which elements are written")
+        if op is FLASH_ATTENTION and _overruns(*args[:3]):
+            raise RuntimeError("the kernel would use memory that is not its operands'")
         return op(*args, **(kwargs or {}))
 
 
 def is_defined(function, *args, **kwargs):
     """Statements are drawn freely, and eager's own checks decide which of them make a program."""
     try:
-        with _RejectRaces():
+        with _RejectUndefined():
             function(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
         return False

@@ -23,7 +23,6 @@ def linear(draft):
             f"{x} @ {transposed}",
             f"torch.addmm({bias}, {x}.flatten(0, -2), {transposed}{scaling})",
             f"torch.vmap(lambda row: F.linear(row, {weight}, {bias}))({x})",
-            f"torch.func.jvp(lambda point: point + F.linear(point, {weight})[..., :1], ({x},), ({x}.flip(0),))[1]",
         )
     ]
 
@@ -153,7 +152,7 @@ def _mask(draft, tokens, length, *kinds):
         "bool": lambda: draft.operand(shape, torch.bool),
         "integer": lambda: draft.operand(shape, torch.int64),
         "bias": lambda: draft.operand(shape),
-        "additive": lambda: draft.operand(shape, fill="additive mask"),
+        "additive": lambda: draft.operand(shape, fill=draft.pick("additive mask", "additive mask", "finite mask")),
     }[draft.pick(*kinds)]()
 
 

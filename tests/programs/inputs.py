@@ -59,7 +59,9 @@ def _shared(writer, calls):
     pairs = [(a, b) for at, a in enumerate(names) for b in names[at + 1 :] if first[a].dtype == first[b].dtype]
     if not pairs:
         return calls
-    owner, guest = writer.pick(*pairs)
+    # Aliasing changes a result only through a write.
+    written = [pair for pair in pairs if any(map(writer.is_written, pair))]
+    owner, guest = writer.pick(*written or pairs)
     how = writer.pick("overlapping", "overlapping", "shifted", "adjacent", "identical")
     alike = all(call[owner].shape == call[guest].shape for call in calls)
     if how == "identical" and alike and first[owner].role == first[guest].role == "argument":
@@ -83,7 +85,7 @@ def _shifted(writer, calls):
 def draw_runs(writer, calls):
     """Two runs, made of the variants of a call. Each repeats a call often enough for it to be replayed."""
     first = _shared(writer, calls) if writer.chance(12) else calls
-    later = writer.pick(*[lambda *_: first] * 4, _shared, _shared, _shared, _shifted)(writer, calls)
+    later = writer.pick(*[lambda *_: first] * 6, _shared, _shared, _shared, _shifted)(writer, calls)
     # Dynamo does not guard on all aliasing, so within a run it is mostly the offsets that change.
     last = writer.pick(*[lambda *_: first] * 11, *[_shifted] * 4, _shared)(writer, first)
     if calls.count(calls[0]) == VARIANTS:

@@ -38,6 +38,8 @@ def _values(given, count, generator):
             values[places] = values.new_tensor([torch.nan, torch.inf, -torch.inf])[places % 3]
         case "additive mask":
             values = torch.zeros_like(values).masked_fill(values < -0.3, -torch.inf)
+        case "finite mask":
+            values = torch.zeros_like(values).masked_fill(values < -0.3, torch.finfo(given.dtype).min)
         case "indices":
             values = torch.randint(given.limit, (count,), generator=generator, dtype=given.dtype)
         case "distinct indices":

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 import traceback
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
@@ -109,7 +110,9 @@ def check(function, runs, dynamic=None):
     Returns None if torch's own `aot_eager` backend has every one of the differences too, as they are then not ours.
     """
     with tempfile.TemporaryDirectory() as cache_dir, counting() as counts:
-        found = list(differences(function, runs, backend="ascend", dynamic=dynamic, options={"cache_dir": cache_dir}))
+        # A later run is there to meet the cache, and some graphs are never stored.
+        useful = (run for index, run in enumerate(runs) if index == 0 or any(Path(cache_dir).iterdir()))
+        found = list(differences(function, useful, backend="ascend", dynamic=dynamic, options={"cache_dir": cache_dir}))
     if not found:
         return counts
     torchs = set(differences(function, runs, backend="aot_eager", dynamic=dynamic))

@@ -6,6 +6,7 @@ from tests.programs.inputs import ROWS
 from tests.programs.writer import FLOATS
 
 _DTYPES = (*FLOATS, torch.int64, torch.int32, torch.bool)
+_FLOAT_VARIANTS = (0.25, 0.5, 1.5), (2.0, 1.0, 0.0), (1.0, -0.5, 3.0)
 
 
 def new_input(writer):
@@ -21,15 +22,15 @@ def _dim(writer, x):
 def _number(writer, x):
     """A constant, or now and then an argument that changes."""
     floats = writer.example(x).is_floating_point()
-    if writer.chance(25):
+    if writer.chance(15):
         integers = (2, 3, 5), (3, 2, 1), (1, 0, -2), (True, False, True)
-        return writer.scalar(*writer.pick(*[(0.25, 0.5, 1.5), (2.0, 1.0, 0.0), (1.0, -0.5, 3.0)] * floats, *integers))
+        return writer.scalar(*writer.pick(*_FLOAT_VARIANTS * floats, *integers))
     return writer.pick(2, 1, 0, -3, *[0.5, 1.0] * floats)
 
 
 def _position(writer):
     return (
-        writer.scalar(*writer.pick((0, 1, 2), (2, 3, 1), (1, -1, 0))) if writer.chance(12) else writer.pick(1, 0, 2, -1)
+        writer.scalar(*writer.pick((0, 1, 2), (2, 3, 1), (1, -1, 0))) if writer.chance(8) else writer.pick(1, 0, 2, -1)
     )
 
 
@@ -186,6 +187,18 @@ def _reordered_writes(writer):
         writer.assign(view(writer, both[1]))
 
 
+def _changing_float(writer):
+    """Tracing turns some uses of a float argument into tensor arithmetic, and freezes its value for others."""
+    x, number = writer.variable(), writer.scalar(*writer.pick(*_FLOAT_VARIANTS))
+    uses = (
+        f"{x} * {number}",
+        f"{x}.clamp(max={number})",
+        f"{x}.masked_fill({x} < 0, {number})",
+        f"{x}.abs() ** {number}",
+    )
+    writer.assign(writer.pick(*uses) + writer.pick("", f" * {number}", f" + 2 * {number}"))
+
+
 def _graph_break(writer):
     writer.write("torch._dynamo.graph_break()")
 
@@ -199,6 +212,7 @@ _WEIGHTS = {
     _chain: 2,
     _reordered_writes: 2,
     _assigning(custom_op): 2,
+    _changing_float: 1,
     _graph_break: 1,
 }
 STATEMENTS = [statement for statement, weight in _WEIGHTS.items() for _ in range(weight)]

@@ -16,8 +16,11 @@ SHARDS, SHARD_BATCHES = 20, 28
 @pytest.fixture(autouse=True)
 def _fewer_collections():
     """Tracing makes much garbage, and each full collection would also walk all that has been imported."""
+    thresholds = gc.get_threshold()
     gc.freeze()
+    gc.set_threshold(50_000)
     yield
+    gc.set_threshold(*thresholds)
     gc.unfreeze()
 
 

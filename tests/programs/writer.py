@@ -33,10 +33,10 @@ class Writer:
         self._values = 0
         self.dtype = self.pick(*[torch.float32] * 6, torch.bfloat16, torch.bfloat16, torch.float16)
         self.rows, self.dynamic, self.marking = (self.pick(3, 3, 3, 2, 4, 4, 1),) * VARIANTS, None, None
-        if self.chance(12):
+        if self.chance(9):
             self.rows = self.pick((3, 5, 2), (3, 5, 2), (2, 3, 4), (4, 2, 1), (3, 2, 0))
             self.marking = self.pick(None, "dynamic_dims", "dynamic_dims", "dynamic_dims", "unbacked_dims")
-        if self.chance(5):
+        if self.chance(3):
             self.dynamic = True
 
     def pick(self, *choices):
@@ -52,6 +52,10 @@ class Writer:
     def _examples(self, name):
         owner, _, attribute = name.rpartition(".")
         return [getattr(scope[owner], attribute) if owner else scope[name] for scope in self._scopes]
+
+    def is_written(self, input_name):
+        scope = self._scopes[0]
+        return (scope[input_name] if input_name in scope else getattr(scope["model"], input_name))._version > 0
 
     def shape(self, name):
         """In terms of ROWS, or None if it changes in another way."""
