@@ -9,12 +9,11 @@ that was only moved.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from tests.programs.hidden_keys import HiddenKeysUnread
 from tests.programs.memory import storage_id
 
 aten = torch.ops.aten
@@ -60,6 +59,7 @@ class Float64Shadow(TorchDispatchMode):
         super().__init__()
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._shadows = {}
+        self.multiplied_infinities = False
 
     def of(self, tensor):
         key = storage_id(tensor)
@@ -101,6 +101,8 @@ class Float64Shadow(TorchDispatchMode):
         name = op._opname.rstrip("_")
         wide_args, wide_kwargs = tree_map(self._widened, (args, kwargs))
         results = op(*args, **kwargs)
+        if name in ("mm", "bmm", "addmm"):
+            self.multiplied_infinities |= any(bool(each.isinf().any()) for each in args)
         if name in _SUMMING:
             dtype = tree_leaves(results)[0].dtype
             wide_args = tree_map_only(Tensor, lambda each: self._perturbed(each, dtype), wide_args)
@@ -120,23 +122,6 @@ class Float64Shadow(TorchDispatchMode):
                 value = self._perturbed(value, torch.promote_types(result.dtype, torch.float32), wide_args[0])
             self.of(result).copy_(value)
         return results
-
-
-class _HiddenKeysUnread(TorchFunctionMode):
-    """docs/options.md promises no NaN from a key that SDPA's mask hides from every query, though eager gives one."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if function is F.scaled_dot_product_attention and not all(each.isfinite().all() for each in args[1:3]):
-            query, *keys_and_values = args
-            mask = kwargs.get("attn_mask")
-            seen = torch.ones(query.shape[-2], args[1].shape[-2], dtype=torch.bool)
-            seen = seen.tril() if kwargs.get("is_causal") else seen
-            if mask is not None:
-                seen = seen & (mask != -torch.inf if mask.is_floating_point() else mask)
-            read = seen.flatten(0, -2).any(0)[:, None]
-            args = query, *(each.masked_fill(~read, 0) for each in keys_and_values)
-        return function(*args, **kwargs)
 
 
 def same_values(first, second):
@@ -159,18 +144,23 @@ def inaccurate_elements(actual, eager, evaluate):
     wrong = {name: ~same_values(actual[name], eager[name]) for name in eager}
     wrong = {name: mask for name, mask in wrong.items() if mask.any()}
 
-    def shadowed(seed):
-        mode = Float64Shadow(seed)
-        with _HiddenKeysUnread():
+    def shadowed(mode):
+        with HiddenKeysUnread():
             tensors = evaluate(mode)
         return {name: mode.of(tensors[name]) for name in wrong}
 
-    exact = shadowed(None) if wrong else {}
+    reference = Float64Shadow()
+    exact = shadowed(reference) if wrong else {}
     errors = {name: _distance(actual[name], exact[name]) for name in wrong}
+    if reference.multiplied_infinities:
+        # Whether infinities cancel to NaN depends on the order of matmuls, which absorbing MLA's weights changes.
+        for name, error in errors.items():
+            either_is_nan = actual[name].isnan() | exact[name].isnan()
+            error.masked_fill_(either_is_nan & ~actual[name].isfinite() & ~exact[name].isfinite(), 0)
     for sample in range(MOST_SAMPLES + 1):
         if not wrong:
             break
-        other = shadowed(sample) if sample else eager
+        other = shadowed(Float64Shadow(sample)) if sample else eager
         wrong = {name: mask & (errors[name] > 2 * _distance(other[name], exact[name])) for name, mask in wrong.items()}
         wrong = {name: mask for name, mask in wrong.items() if mask.any()}
     return wrong

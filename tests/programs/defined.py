@@ -37,6 +37,8 @@ class _RejectUndefined(TorchDispatchMode):
             raise RuntimeError("the result depends on the order in which elements are written")
         if op is FLASH_ATTENTION and _overruns(*args[:3]):
             raise RuntimeError("the kernel would use memory that is not its operands'")
+        if op is torch.ops.aten._grouped_mm.default and (args[0].dim(), args[1].dim()) != (2, 3):
+            raise RuntimeError("the offsets count rows, and would be taken for another dimension's")
         return op(*args, **(kwargs or {}))
 
 
@@ -45,6 +47,8 @@ def is_defined(function, *args, **kwargs):
     try:
         with _RejectUndefined():
             function(*args, **kwargs)
+        # Under a dispatch mode, some composite ops take a path with fewer checks.
+        function(*args, **kwargs)
     except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
         return False
     return True

@@ -76,6 +76,17 @@ def test_fewer_roundings_are_no_fault_even_at_a_step_or_a_pole(finish):
     assert aspects(stepwise, fused, call) == set()
 
 
+@pytest.mark.parametrize(("hidden_from", "found"), [(slice(None), set()), (slice(1, None), {"values"})])
+def test_a_nan_may_be_lost_only_in_a_key_hidden_from_every_query(hidden_from, found):
+    def attend(model, x, y, poison=torch.nan):
+        mask = torch.zeros(16, 16)
+        mask[hidden_from, 0] = -torch.inf
+        key = y.index_fill(0, torch.tensor(0), poison)[None]
+        return [(x @ key.mT + mask).softmax(-1) @ key]
+
+    assert aspects(attend, lambda model, x, y: attend(model, x, y, poison=0)) == found
+
+
 def test_a_failure_shrinks_and_prints_as_a_script_that_repeats_it(monkeypatch):
     scripts, checked = [], []
 

@@ -1,0 +1,43 @@
+"""The one way in which docs/options.md lets attention differ from eager.
+
+A key that a mask hides from every query is not read, so a NaN in it does not spread. The float64 reference reads no
+such key either, and a result may agree with the reference or with eager.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+def _sdpa(query, key, value, *, attn_mask=None, is_causal=False, **settings):
+    seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool)
+    seen = seen.tril() if is_causal else seen
+    if attn_mask is not None:
+        seen = seen & (attn_mask != -torch.inf if attn_mask.is_floating_point() else attn_mask)
+    unread = ~seen.flatten(0, -2).any(0)[:, None]
+    if not (key.isfinite().all() and value.isfinite().all()):
+        key, value = key.masked_fill(unread, 0), value.masked_fill(unread, 0)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask=attn_mask, is_causal=is_causal, **settings)
+
+
+def _add_mask(first, second):
+    total = first + second
+    for mask in (first, second):
+        if isinstance(mask, Tensor) and mask.is_floating_point() and mask.dim() > 1 and total.dim() > 2:
+            total.masked_fill_((mask == -torch.inf).all(-2, keepdim=True), -torch.inf)
+    return total
+
+
+def _weigh_values(weights, value):
+    if weights.dim() > 2 and value.dim() > 1 and not value.isfinite().all():
+        value = torch.where((weights == 0).all(-2)[..., None], 0, value)
+    return weights @ value
+
+
+_STAND_INS = {F.scaled_dot_product_attention: _sdpa, Tensor.add: _add_mask, Tensor.matmul: _weigh_values}
+
+
+class HiddenKeysUnread(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return _STAND_INS.get(function, function)(*args, **(kwargs or {}))
