@@ -5,12 +5,11 @@ and `mla_prolog` arise only under vLLM. tests/npu and tests/vllm cover those.
 """
 
 import pytest
-import torch
 
 from ascend_compile import passes
-from tests.programs import memory
 from tests.programs.draws import for_each_program
 from tests.programs.formulas import FORMULAS
+from tests.programs.oracle import check
 
 NEEDS_SEVERAL_RANKS = {"matmul_all_reduce"}
 """tests/test_collectives.py covers it."""
@@ -44,12 +43,9 @@ def test_a_formula_makes_its_rule_fire_and_a_near_miss_does_not(rule, fired):
         outcome = "a near miss is left alone" if program.near_misses else "an exact formula fires"
         if outcome not in wanted or program.dynamic:
             return
-        torch.compiler.reset()
         fired.clear()
-        call = program.runs[0][0]
-        compiled = torch.compile(program.function(), backend="ascend", options={"cache_dir": None})
-        compiled(**memory.arguments(call, memory.random_storages(call, seed=0)))
-        if (rule in fired) != bool(program.near_misses):
+        compiled = check(program.function(), [program.runs[0][:1]]) is not None
+        if compiled and (rule in fired) != bool(program.near_misses):
             wanted.remove(outcome)
 
     for seed in range(10):
