@@ -17,6 +17,7 @@ if not torch.__version__.startswith("2.13."):
 
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.source import AttrSource, ConstantSource, DefaultsSource, FloatTensorSource, GlobalSource
+from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -26,6 +27,7 @@ from torch._library._out_variant import get_out_arg_names, to_out_variant
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import compute_required_storage_length
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
@@ -55,6 +57,7 @@ disable_autocast = torch._C._DisableAutocast
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 current_dispatch_mode = _get_current_dispatch_mode
 outside_dispatch_modes = _disable_current_modes
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
@@ -65,6 +68,11 @@ def is_composite(op: OpOverload) -> bool:
     """Whether the op is only a sequence of other ops."""
     name = op.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+
+
+def is_traced_through(op: OpOverload) -> bool:
+    """Whether tracing would record code that the op's author registered, in place of the op."""
+    return is_composite(op) or bool(op.py_kernels or op.python_key_table)
 
 
 def call_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -190,6 +198,46 @@ def changes_no_setting(node: Node) -> bool:
     )
 
 
+def inside_transform() -> bool:
+    """Whether the caller is inside a torch.func transform, or may hold dual tensors."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def has_dual_tensors(module: GraphModule) -> bool:
+    """Of Dynamo's graph, whose example values do not show a tangent."""
+    return bool(module.graph.find_nodes(op="call_function", target=torch._C._enter_dual_level))
+
+
+def tracing_settings() -> Any:
+    """The global switches that decide which ATen operators a call is traced to."""
+    attention = (
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_overrideable_sdp_enabled(),
+        torch._C._get_math_sdp_allow_fp16_bf16_reduction(),
+    )
+    einsum = torch.backends.opt_einsum.enabled, torch.backends.opt_einsum.strategy
+    return attention, einsum, torch._C._get_mkldnn_enabled(), functorch_config.decompose_custom_triton_ops
+
+
+def symbolic_item(value: Any) -> torch.SymInt | torch.SymFloat | None:
+    """The symbol for what a fake input holds, if it is one number. Dynamo passes a float that varies as a tensor."""
+    item = value.item_memo if isinstance(value, FakeTensor) else None
+    return item if isinstance(item, torch.SymInt | torch.SymFloat) and item.node.hint is not None else None
+
+
+def symbols_of(number: torch.SymInt | torch.SymFloat) -> set[Any]:
+    """Those that it was made of, even if a guard has since replaced them with constants."""
+    return set(number.node._expr.free_symbols)
+
+
+def view_offsets(node: Node) -> list[Any]:
+    """The storage offsets at which a functionalised custom op finds the views that it writes."""
+    is_custom_write = node.target in (auto_functionalized_v2, auto_functionalized_v2_dense)
+    return [each for name, each in node.kwargs.items() if name.endswith("_storage_offset")] if is_custom_write else []
+
+
 def float_origin(placeholder: Node) -> str | None:
     """For a float that is an input only because of `dynamic=True`: "argument", or "constant" for any other."""
     argument = placeholder.meta.get("grapharg")
@@ -208,6 +256,8 @@ class Convention:
     static_inputs: frozenset[int]
     aliasing_outputs: frozenset[int]
     """Outputs that the wrappers rebuild as views of an input."""
+    written_by_wrappers: frozenset[int]
+    """The graph's inputs whose new values it returns, for the wrappers to copy back."""
 
 
 def functionalise(
@@ -238,7 +288,8 @@ def functionalise(
         static = {index for index, node in enumerate(placeholders) if has_static_address(node)}
         for original, placeholder in zip(placeholders, functional.graph.find_nodes(op="placeholder"), strict=False):
             placeholder.meta.update(input_name=input_name(original), is_weight=is_weight(original))
-        compiled = compiler(functional, Convention(direct, frozenset(static), frozenset(aliasing)))
+        written = {len(metadata.tokens) + index for index in metadata.mutated_inp_runtime_indices}
+        compiled = compiler(functional, Convention(direct, frozenset(static), frozenset(aliasing), frozenset(written)))
 
         def boxed(args: list[Any]) -> Any:
             return compiled(*args)
@@ -255,6 +306,37 @@ def functionalise(
             fw_compiler=compile_functional,  # type: ignore[arg-type]
             keep_inference_input_mutations=True,
         )
+
+
+def with_separate_storages(inputs: Sequence[Any]) -> list[Any]:
+    """For `functionalise`: the inputs, with fakes that share no memory in place of those that do.
+
+    AOTAutograd would merge such inputs into one, and assume without a guard that every later call shares alike.
+    """
+    context = TracingContext.try_get()
+    separate, seen = list(inputs), set()
+    for index, each in enumerate(inputs):
+        if not is_plain(each) or context is None or (fake_mode := context.fake_mode) is None:
+            continue
+        if storage_id(each) in seen:
+            symbolic = context.tensor_to_context.get(each)
+            source = getattr(symbolic, "tensor_source", None)
+            like = fake_mode.from_tensor(each, symbolic_context=symbolic, source=source)
+            with fake_mode, torch.no_grad():
+                length = compute_required_storage_length(like.shape, like.stride(), like.storage_offset())
+                twin = like.new_empty(length).as_strided(like.shape, like.stride(), like.storage_offset()).detach()
+            torch._C._set_conj(twin, like.is_conj())
+            torch._C._set_neg(twin, like.is_neg())
+            separate[index] = twin
+        seen.add(storage_id(each))
+    return separate
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a dense tensor whose elements lie in a storage of its own, where its strides say."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return not (intercepts_ops(value) or value.is_nested or value.is_quantized or is_transformed(value))
 
 
 def intercepts_ops(tensor: torch.Tensor) -> bool:

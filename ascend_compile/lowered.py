@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 
 from ascend_compile._torch import OpOverload, outside_dispatch_modes, schema
 from ascend_compile.report import Report
+from ascend_compile.runtime.guard import InputGuard
 from ascend_compile.runtime.replay import Inputs
 
 
@@ -22,6 +23,7 @@ class Lowered:
     """Gives the calls whose results are the module's last inputs: see runtime/prologue.py."""
     inputs: Inputs | None
     """None if the graph cannot be captured."""
+    guard: InputGuard | None
     written_inputs: tuple[int, ...]
     report: Report
 

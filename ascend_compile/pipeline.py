@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from ascend_compile import passes, survey
 from ascend_compile._torch import (
@@ -19,7 +19,9 @@ from ascend_compile._torch import (
     disable_autocast,
     functionalise,
     input_name,
+    inside_transform,
     is_weight,
+    with_separate_storages,
 )
 from ascend_compile.cache import CompileCache
 from ascend_compile.costs import bytes_moved
@@ -30,7 +32,7 @@ from ascend_compile.lowered import Lowered
 from ascend_compile.ops import OPS, Call
 from ascend_compile.passes import integers
 from ascend_compile.passes.counters import batch_counters
-from ascend_compile.passes.in_place import write_in_place
+from ascend_compile.passes.in_place import write_in_place, write_inputs_last
 from ascend_compile.passes.layout import ignores_layout
 from ascend_compile.passes.retarget import retarget
 from ascend_compile.repeats import fold_repeats, unfold
@@ -38,6 +40,7 @@ from ascend_compile.report import Report
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import base_of, fake, is_aten, launches_kernel, source_line, written_operands
 from ascend_compile.rewrite.sizes import Sizes, materialise
+from ascend_compile.runtime.guard import GuardError
 from ascend_compile.runtime.prologue import Prepare, call_now, can_hoist, hoist, with_prologue
 from ascend_compile.runtime.replay import Replayer
 from ascend_compile.runtime.target import Target
@@ -47,6 +50,7 @@ logger = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 10
 _TRAINING = "records gradients, so it runs in eager PyTorch. For inference, call it under torch.no_grad()"
+_TRANSFORMED = "it is called inside a torch.func transform or a dual level, which the compiled graph would ignore"
 
 
 class Compilation:
@@ -64,10 +68,29 @@ class Compilation:
         self._checking_twin: GraphModule | None = None
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        devices = [each.device for each in inputs if isinstance(each, Tensor)]
-        device_index = next((each.index for each in devices if each.type == self.target.device_type), None)
         if survey.records_gradients(module):
             return self._leave_to_eager(module)
+        # A caller that drops Dynamo's guards, as vLLM does, answers for its inputs itself.
+        if not self.target.guarded:
+            return self._compile(module, inputs)
+        eager = _unchanged(module)
+        compiled = None if inside_transform() else self._compile(module, with_separate_storages(inputs))
+
+        def call(*args: Any) -> Any:
+            try:
+                if compiled and not inside_transform():
+                    return compiled(*args)
+                reason = _TRANSFORMED
+            except GuardError as error:
+                reason = str(error)
+            self._fall_back("the whole graph", f"runs in eager PyTorch: {reason}")
+            return eager(*args)
+
+        return call
+
+    def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        devices = [each.device for each in inputs if isinstance(each, Tensor)]
+        device_index = next((each.index for each in devices if each.type == self.target.device_type), None)
         cache = CompileCache.of(module, self.target)
         if cache and (lowered := cache.load()):
             count("cache_hits")
@@ -90,9 +113,9 @@ class Compilation:
         """Fill in the report for a target that is not present. The result runs the graph in eager PyTorch."""
         if survey.records_gradients(module):
             return self._leave_to_eager(module)
-        unchanged = GraphModule(module, copy.deepcopy(module.graph))
-        self._run_passes(module, inputs, lambda lowered, _: lowered.module.forward)
-        return unchanged.forward
+        eager = _unchanged(module)
+        self._run_passes(module, with_separate_storages(inputs), lambda lowered, _: lowered.module.forward)
+        return eager
 
     def refusal(self, target: Any, args: tuple[Any, ...]) -> str | None:
         """Why the target would not run this call, if it is of one of our ops."""
@@ -142,10 +165,15 @@ class Compilation:
 
         self._show_progress("tracing is done")
 
+        written_inputs = tuple(index for index, node in enumerate(placeholders) if node in written)
+        guard = (
+            survey.input_guard(graph, {*written_inputs, *convention.written_by_wrappers}) if target.guarded else None
+        )
+        write_inputs_last(context, convention.aliasing_outputs)
         varying = context.sizes.varying()
         context.sizes.inline(graph)
         passes.fuse(context, self.options.disable_passes, report, watch)
-        write_in_place(context, convention.aliasing_outputs, report)
+        write_in_place(context, report)
         if self.options.verify:
             self._checking_twin = _with_checks(module, target)
         target.lower(context, report)
@@ -169,16 +197,11 @@ class Compilation:
         module.recompile()
         watch("lowering")
 
-        written_inputs = tuple(index for index, node in enumerate(placeholders) if node in written)
         roles = None
         if survey.can_capture(context, target, report, by_us=self._capture):
-            fixed = {
-                *convention.static_inputs,
-                *written_inputs,
-                *range(len(placeholders), len(placeholders) + len(derived)),
-            }
-            roles = survey.input_roles(graph, fixed, len(hoisted))
-        self.lowered = Lowered(module, prologue, roles, written_inputs, report)
+            static = {*convention.static_inputs, *range(len(placeholders), len(placeholders) + len(derived))}
+            roles = survey.input_roles(graph, target, static, written_inputs, len(hoisted), report.bytes_after)
+        self.lowered = Lowered(module, prologue, roles, guard, written_inputs, report)
         return self.lowered
 
     def _show_progress(self, state: str) -> None:
@@ -191,12 +214,18 @@ class Compilation:
             self._fall_back(self.report.fallbacks[0].op, self.report.fallbacks[0].reason)
         run = self.target.executable(lowered.module)
         if self._capture and lowered.inputs is not None:
-            run = Replayer(run, lowered.inputs, self.target.device(device_index), self._not_captured)
+            device = self.target.device(device_index)
+            run = Replayer(run, lowered.inputs, lowered.guard, device, self._not_captured, self.report.note)
+        elif lowered.guard:
+            run = lowered.guard.before(run)
         if lowered.prologue is not None:
             run = with_prologue(run, lowered.prologue, self._prepare)
         if self.report.host_updates:
             run = _counting_host_updates(run, self.report.host_updates)
-        return run if self._checking_twin is None else _first_call_to(self._checking_twin.forward, run)
+        if self._checking_twin is None:
+            return run
+        checking = self._checking_twin.forward
+        return _first_call_to(lowered.guard.before(checking) if lowered.guard else checking, run)
 
     def _not_captured(self, reason: str) -> None:
         self._fall_back("the whole graph", f"runs uncaptured: {reason}")
@@ -211,6 +240,14 @@ class Compilation:
 @functools.cache
 def _warn_of_training() -> None:
     logger.warning('Backend "ascend" was given a graph that %s.', _TRAINING)
+
+
+def _unchanged(module: GraphModule) -> Callable[..., Any]:
+    """Runs Dynamo's graph as it is now, whatever passes do to it later. Its code is generated only if needed."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    original = functools.cache(lambda: GraphModule(module, graph))
+    return lambda *args: original().forward(*args)
 
 
 def _with_checks(module: GraphModule, target: Target) -> GraphModule:

@@ -22,7 +22,7 @@ from ascend_compile._torch import (
     OpOverload,
     changes_no_setting,
     functionalise,
-    intercepts_ops,
+    is_plain,
     storage_id,
 )
 from ascend_compile.rewrite.nodes import calls, example, fake, layer_of, operand
@@ -91,9 +91,7 @@ def _kind(value: Any) -> str:
 
 
 def _is_plain(value: Any) -> bool:
-    if not isinstance(value, Tensor) or value.layout != torch.strided:
-        return False
-    return not (intercepts_ops(value) or value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+    return is_plain(value) and not value.is_conj() and not value.is_neg()
 
 
 class _Layer:

@@ -1,13 +1,17 @@
+import functools
 import os
+import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from ascend_compile import cache, ops, passes
 from ascend_compile.ops.paged import sample_step
+from tests.against_eager import Watched
 from tests.support import compiled, counting
 
 
@@ -140,3 +144,75 @@ def test_another_window_draft_length_or_block_count_misses_and_equals_a_cold_run
         return counts["cache_hits"]
 
     assert [attend(**change) for change in ({}, {"window": 5}, {"drafts": 2}, {"blocks": 1}, {})] == [0, 0, 0, 0, 1]
+
+
+def runs(folder, function, *calls, dynamic=None):
+    """Start afresh, check each call's values, and count the hits."""
+    torch.compiler.reset()
+    fast = compiled(function, cache_dir=folder, dynamic=dynamic)
+    with counting() as counts:
+        for args in calls:
+            torch.testing.assert_close(fast(*args), function(*args), rtol=1e-12, atol=0)
+    return counts["cache_hits"]
+
+
+def test_a_float_that_compiling_made_a_constant_is_checked_and_guarded(tmp_path):
+    def capped(x, limit):
+        return x.clamp(max=limit) * limit
+
+    x = 3 * torch.randn(8, dtype=torch.float64)
+    assert runs(tmp_path, capped, (x, 0.25), (x, 0.5), (x, 1.5)) == 0
+    assert runs(tmp_path, capped, (x, 0.25), (x, 1.5), (x, 0.5), (x, 1.5 + 1e-9)) == 3
+
+
+def test_a_float_that_stays_a_variable_shares_one_entry(tmp_path):
+    def scaled(x, factor):
+        return x * factor
+
+    x = torch.randn(8, dtype=torch.float64)
+    runs(tmp_path, scaled, (x, 0.5), dynamic=True)
+    assert runs(tmp_path, scaled, (x, 1.5), (x, 2.5), dynamic=True) == 1
+
+
+def test_a_module_s_float_is_in_the_key_when_sizes_vary(tmp_path):
+    class Shift(torch.nn.Module):
+        def forward(self, x):
+            return x + self.amount
+
+    model, x, found = Shift(), torch.randn(8), []
+    for model.amount in (0.5, 1.5, 0.5):
+        found.append(runs(tmp_path, model, [x], dynamic=True))
+    assert found == [0, 0, 1]
+
+
+def test_an_unbacked_size_hits(tmp_path):
+    def make_args(rows):
+        torch._dynamo.decorators.mark_unbacked(x := torch.randn(rows, 4), 0)
+        return [x]
+
+    assert [runs(tmp_path, lambda x: x.relu(), make_args(rows), make_args(1)) for rows in (5, 3)] == [0, 1]
+
+
+def test_a_program_that_moves_hits_and_its_refusals_name_the_new_place(tmp_path):
+    for folder, expected_hits in (("here", 0), ("there", 1)):
+        (script := tmp_path / folder / "model.py").parent.mkdir()
+        script.write_text("def model(x):\n    return x * (1.7 * x).sigmoid()\n")
+        function = Watched(runpy.run_path(str(script))["model"], cache_dir=tmp_path)
+        with counting() as counts:
+            function.check(lambda: [torch.randn(4)])
+        assert counts["cache_hits"] == expected_hits
+        assert [each["source"] for each in function.report["refused"]] == [f"{script}:2"]
+
+
+def test_code_behind_one_of_torch_s_names_is_not_cached(tmp_path):
+    for factor in (2, 3):
+        scaled = torch.compiler.allow_in_graph(functools.wraps(F.silu)(lambda x, factor=factor: x * factor))
+        assert runs(tmp_path, lambda x, scaled=scaled: scaled(x), [torch.randn(4)]) == 0
+
+
+def test_a_custom_op_s_new_definition_misses(tmp_path):
+    for columns in (1, 2):
+        with torch.library._scoped_library("redefined", "DEF") as library:
+            library.define("widen(Tensor x) -> Tensor")
+            library.impl("widen", lambda x, columns=columns: x.repeat(columns), "CompositeExplicitAutograd")
+            assert runs(tmp_path, lambda x: torch.ops.redefined.widen(x).view(2, -1), [torch.randn(4)]) == 0

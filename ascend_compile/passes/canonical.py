@@ -12,11 +12,12 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ascend_compile._torch import is_erased
+from ascend_compile._torch import is_erased, storage_id
 from ascend_compile.rewrite.emit import Context, erase_if_unused
 from ascend_compile.rewrite.nodes import (
     ALLOCATIONS,
     arguments,
+    base_of,
     calls,
     escapes,
     has_tag,
@@ -30,6 +31,7 @@ from ascend_compile.rewrite.nodes import (
     unwidened,
 )
 from ascend_compile.rewrite.sizes import plain, provably_equal, same_layout
+from ascend_compile.rewrite.storage import current_value, fills_new_storage, placement_shows, storage_is_inherited
 
 aten = torch.ops.aten
 
@@ -37,6 +39,15 @@ Respell = Callable[..., Node | None]
 """Takes a node and its arguments. Changes the node, and returns an earlier one with the same values, if any."""
 
 _RESPELL: dict[Any, Respell] = {}
+_RESHAPES = {
+    aten.reshape.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+}
 
 
 def canonicalise(context: Context, *, share_arithmetic: bool) -> None:
@@ -44,8 +55,11 @@ def canonicalise(context: Context, *, share_arithmetic: bool) -> None:
     for node in list(context.graph.nodes):
         if is_erased(node) or node.op != "call_function" or context.sizes.depends_on_data(node):
             continue
+        if node.target in _RESHAPES:
+            _skip_reshapes(node, context)
         respell = _RESPELL.get(node.target)
-        if respell and (twin := respell(node, *arguments(node))) and _merge(node, twin, context):
+        twin = respell(node, *arguments(node)) if respell and _is_strided(node) else None
+        if twin and _can_stand_in(twin, node) and _merge(node, twin, context):
             continue
         if _is_repeatable(node) and (share_arithmetic or is_view(node) or is_cast(node)):
             twin = seen.setdefault((node.target, _key(arguments(node))), node)
@@ -54,11 +68,27 @@ def canonicalise(context: Context, *, share_arithmetic: bool) -> None:
     context.graph.eliminate_dead_code()
 
 
+def _is_strided(node: Node) -> bool:
+    values = [tensor(each) for each in (node, *node.all_input_nodes) if is_tensor(each)]
+    return all(each.layout == torch.strided and not each.is_nested for each in values)
+
+
+def _can_stand_in(original: Node, copy: Node) -> bool:
+    """Whether no user could tell that it has the original's memory, where it had other memory with those values."""
+    memory = base_of(original)
+    if memory is base_of(copy):
+        return True
+    # A copy of a written input is a snapshot. With it, the write can stay a write.
+    if any(calls(user, aten.copy_.default) and user.args[0] is memory for user in memory.users):
+        return False
+    return not placement_shows(copy) and (not storage_is_inherited(copy) or fills_new_storage(original))
+
+
 def _merge(node: Node, twin: Node, context: Context) -> bool:
     """Use `twin` in place of `node`, unless the caller or a user could tell them apart."""
     if any(user.op == "output" for user in node.users) or (not is_view(node) and escapes(node)):
         return False
-    if not same_layout(tensor(node), tensor(twin)) and not context.layout_is_free(node):
+    if not context.layout_is_free(node) and not same_layout(tensor(node), current_value(twin)):
         return False
     node.replace_all_uses_with(twin)
     erase_if_unused(node)
@@ -67,7 +97,8 @@ def _merge(node: Node, twin: Node, context: Context) -> bool:
 
 def _is_repeatable(node: Node) -> bool:
     random = has_tag(node, torch.Tag.nondeterministic_seeded)
-    return is_aten(node) and is_tensor(node) and not random and not node.is_impure() and packet(node) not in ALLOCATIONS
+    pure = is_aten(node) and not random and not node.is_impure() and packet(node) not in ALLOCATIONS
+    return pure and is_tensor(node) and _is_strided(node)
 
 
 def _key(argument: Any) -> Hashable:
@@ -90,8 +121,12 @@ def _become(node: Node, target: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _if_same_kind(node: Node, x: Any) -> Node | None:
-    same = is_tensor(x) and tensor(x).dtype == tensor(node).dtype and tensor(x).device == tensor(node).device
+    same = is_tensor(x) and _element_type(tensor(x)) == _element_type(tensor(node))
     return x if same and provably_equal(tensor(x).shape, tensor(node).shape) else None
+
+
+def _element_type(value: torch.Tensor) -> Hashable:
+    return value.dtype, value.device, value.is_conj(), value.is_neg()
 
 
 @_respells(aten.alias.default, aten.detach.default, aten.clone.default, aten.expand.default)
@@ -104,19 +139,21 @@ def _overwrite(node: Node, destination: Node, source: Node, *_: Any) -> Node | N
     return _if_same_kind(node, source)
 
 
-@_respells(
-    aten.reshape.default,
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.unsqueeze.default,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-)
-def _reshape(node: Node, x: Node, *_: Any) -> Node | None:
-    source = x
+def _skip_reshapes(node: Node, context: Context) -> None:
+    """Reshape the first of a chain directly, unless one on the way makes a copy whose strides are needed."""
+    source = operand(node)
     while calls(source, aten.reshape.default):
         source = operand(source)
+    if source is operand(node):
+        return
+    wanted = tensor(node)
+    only_views = storage_id(wanted) == storage_id(tensor(source))
+    if only_views or context.layout_is_free(node) or same_layout(current_value(source).reshape(wanted.shape), wanted):
+        _become(node, aten.reshape.default, source, [plain(size) for size in wanted.shape])
+
+
+@_respells(*_RESHAPES)
+def _reshape(node: Node, source: Node, *_: Any) -> Node | None:
     # A reshape stays a view even where a pass has changed strides that nothing could tell.
     _become(node, aten.reshape.default, source, [plain(size) for size in tensor(node).shape])
     return _if_same_kind(node, source)
@@ -146,18 +183,22 @@ def _slice(node: Node, x: Node, dim: int, start: Any, end: Any, step: Any) -> No
     if all(isinstance(each, int | None) for each in (size, start, end, step)):
         start, end, step = slice(start, end, step).indices(size)
     _become(node, aten.slice.Tensor, x, dim, start, end, step)
-    if all(isinstance(each, int) for each in (size, start, end)) and step == 1 and not escapes(node):
+    joined = calls(x, aten.cat.default, aten.slice_scatter.default)
+    if joined and all(isinstance(each, int) for each in (size, start, end)) and step == 1 and not escapes(node):
         piece = _if_same_kind(node, x) or _piece_of_joined(node, x, dim, start, end)
         # A copy that only gave the joining its strides is no longer needed.
-        return operand(piece) if piece and calls(piece, aten.clone.default) and not escapes(piece) else piece
+        if piece and calls(piece, aten.clone.default) and _can_stand_in(operand(piece), node):
+            return _if_same_kind(node, operand(piece)) or piece
+        return piece
     return _if_same_kind(node, x)
 
 
 def _piece_of_joined(node: Node, x: Node, dim: int, start: int, end: int) -> Node | None:
     """A slice that takes back one of the pieces that x was put together from."""
     if calls(x, aten.cat.default) and arguments(x)[1] == dim:
-        parts = arguments(x)[0]
-        starts = accumulate((tensor(part).shape[dim] for part in parts if tensor(part).dim() > dim), initial=0)
+        # An empty vector may be joined to tensors of any rank.
+        parts = [part for part in arguments(x)[0] if tensor(part).dim() == tensor(x).dim()]
+        starts = accumulate((tensor(part).shape[dim] for part in parts), initial=0)
         return next(
             (
                 _if_same_kind(node, part)
@@ -172,7 +213,7 @@ def _piece_of_joined(node: Node, x: Node, dim: int, start: int, end: int) -> Nod
             first, last, step = slice(*place).indices(plain(tensor(x).shape[dim]))
             if (first, last, step) == (start, end, 1):
                 return _if_same_kind(node, written)
-            if (end <= first or last <= start) and same_layout(tensor(base), tensor(x)):
+            if (end <= first or last <= start) and same_layout(tensor(base), tensor(x)) and not placement_shows(node):
                 node.update_arg(0, base)
     return None
 
@@ -222,13 +263,14 @@ def _cast(node: Node, x: Node, *_: Any) -> Node | None:
 @_respells(aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 def _scale(node: Node, x: Node, factor: Any) -> Node | None:
     _become(node, packet(node).Tensor, x, factor)
-    return _if_same_kind(node, x) if isinstance(factor, int | float) and factor == 1 else None
+    # A complex infinity times 1 is NaN.
+    is_one = isinstance(factor, int | float) and factor == 1 and not tensor(node).is_complex()
+    return _if_same_kind(node, x) if is_one else None
 
 
 @_respells(aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar)
 def _shift(node: Node, x: Node, term: Any, alpha: Any) -> Node | None:
     _become(node, packet(node).Tensor, x, term, **({} if isinstance(alpha, int) and alpha == 1 else {"alpha": alpha}))
     # Adding 0 to a float changes -0.0.
-    return (
-        _if_same_kind(node, x) if isinstance(term, int) and term == 0 and not tensor(node).is_floating_point() else None
-    )
+    is_integer = not tensor(node).is_floating_point() and not tensor(node).is_complex()
+    return _if_same_kind(node, x) if isinstance(term, int) and term == 0 and is_integer else None

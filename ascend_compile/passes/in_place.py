@@ -10,13 +10,26 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import has_side_effect
 
 from ascend_compile import ops
 from ascend_compile._torch import auto_functionalized_v2, auto_functionalized_v2_dense, is_erased, schema
 from ascend_compile.report import Report
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, is_tensor, is_view, operand, tensor
+from ascend_compile.rewrite.nodes import (
+    aliases,
+    arguments,
+    base_of,
+    calls,
+    escapes,
+    fake,
+    is_view,
+    operand,
+    packet,
+    tensor,
+)
 from ascend_compile.rewrite.sizes import inverse, provably_equal, same_layout
+from ascend_compile.rewrite.storage import addresses_storage
 
 aten = torch.ops.aten
 
@@ -40,12 +53,43 @@ _VIEW_OF_SCATTER: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
 }
+# Once it writes its operands in place, nothing uses its results.
+_CUSTOM_WRITE = has_side_effect(auto_functionalized_v2_dense)
 
 
-def write_in_place(context: Context, aliasing_outputs: Collection[int], report: Report) -> None:
+def write_inputs_last(context: Context, aliasing_outputs: Collection[int]) -> None:
+    """Before any pass. Only views of the written inputs follow the final copies, so all else is functional."""
+    graph, output = context.graph, context.graph.output_node()
+    copies = _final_copies(graph).values()
+    for copy in copies:
+        if set(copy.users) <= {output}:
+            output.prepend(copy)
+    # AOTAutograd rebuilds a view of an input from the strides and offset of what we return. Those of the
+    # updated copy would be wrong, so the view is taken of the input itself.
+    outputs, copy_of = _outputs(graph), {copy.args[1]: copy for copy in copies}
+    for index in aliasing_outputs:
+        views, node = [], outputs[index]
+        while node not in copy_of and is_view(node):
+            views.append(node)
+            node = operand(node)
+        if node not in copy_of:
+            continue
+        outputs[index] = copy_of[node]
+        for view in reversed(views):
+            args = (outputs[index], *view.args[1:])
+            with graph.inserting_before(output), context.fake_mode:
+                outputs[index] = graph.call_function(view.target, args, view.kwargs)
+                outputs[index].meta.update(view.meta, val=view.target(*fake(args), **fake(view.kwargs)))
+    output.args = (tuple(outputs),)
+
+
+def _final_copies(graph: Graph) -> dict[Node, Node]:
+    return {operand(node): node for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+
+
+def write_in_place(context: Context, report: Report) -> None:
     graph = context.graph
-    final_copies = {operand(node): node for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
-    returned_inputs = {index for index, each in enumerate(_outputs(graph)) if _is_input_memory(each)}
+    final_copies = _final_copies(graph)
     for node in list(graph.nodes):
         if is_erased(node) or node.op != "call_function":
             continue
@@ -57,13 +101,16 @@ def write_in_place(context: Context, aliasing_outputs: Collection[int], report: 
             if final_copy is None:
                 continue
             undone = _undone_views(base, result) if result else {}
+            # A copy that the caller gets is one that the program itself makes.
+            if result and any(map(escapes, (result, *undone))):
+                continue
             if reason := _obstacle(context, node, base, result, undone, final_copy):
                 name = base_of(base).meta.get("input_name", "an input")
                 report.fall_back(str(node.target), f"copies all of {name} to update it: {reason}")
             else:
                 allowed[index] = base, result, undone
         _write(node, allowed)
-    _separate_results(graph, final_copies, {*returned_inputs, *aliasing_outputs})
+    _tidy_final_copies(graph, final_copies)
 
 
 def _update_counter(context: Context, node: Node, final_copies: dict[Node, Node]) -> None:
@@ -71,17 +118,13 @@ def _update_counter(context: Context, node: Node, final_copies: dict[Node, Node]
     if not isinstance(base, Node) or (final_copy := final_copies.get(base)) is None or final_copy.args[1] is not node:
         return
     same_kind = tensor(node).dtype == tensor(base).dtype and provably_equal(tensor(node).shape, tensor(base).shape)
-    if same_kind and not _obstacle(context, node, base, node, {}, final_copy):
+    if same_kind and not escapes(node) and not _obstacle(context, node, base, node, {}, final_copy):
         node.replace_all_uses_with(base)
         node.target = _ARITHMETIC[node.target]
 
 
 def _outputs(graph: Graph) -> list[Any]:
     return list(arguments(graph.output_node())[0])
-
-
-def _is_input_memory(value: Any) -> bool:
-    return is_tensor(value) and base_of(value).op == "placeholder"
 
 
 def _updates(node: Node) -> Iterator[tuple[int, Node, Node | None]]:
@@ -136,7 +179,7 @@ def _obstacle(
     torch.fx.map_arg((node.args, node.kwargs), operands.append)
     if sum(base_of(each) is memory for each in operands) > 1:
         return "the new values come from the same tensor"
-    if any(stride == 0 for stride in tensor(base).stride() if isinstance(stride, int)):
+    if _may_overlap_itself(base):
         return "its elements overlap"
     for alias in aliases(memory):
         for user in alias.users:
@@ -146,7 +189,17 @@ def _obstacle(
         only_carried = set(copy.users) <= undone.keys()
         if not (only_carried or same_layout(tensor(copy), tensor(original)) or context.layout_is_free(copy)):
             return "a later op depends on the copy's strides"
+        if original is not memory and any(addresses_storage(user) for each in aliases(copy) for user in each.users):
+            return "a later op depends on the copy's storage offset"
     return None
+
+
+def _may_overlap_itself(view: Node) -> bool:
+    if any(stride == 0 for stride in tensor(view).stride() if isinstance(stride, int)):
+        return True
+    while is_view(view) and packet(view) not in (aten.as_strided, aten.unfold):
+        view = operand(view)
+    return is_view(view)
 
 
 def _write(node: Node, allowed: dict[int, tuple[Node, Node | None, dict[Node, Node]]]) -> None:
@@ -158,7 +211,7 @@ def _write(node: Node, allowed: dict[int, tuple[Node, Node | None, dict[Node, No
                 graph.erase_node(copy)
     if node.target is auto_functionalized_v2:
         copied = tuple(index for index, _, _ in _updates(node) if index not in allowed)
-        node.target, node.args = auto_functionalized_v2_dense, (*node.args, copied)
+        node.target, node.args = _CUSTOM_WRITE, (*node.args, copied)
     elif (op := ops.OPS.get(node.target)) and op.writes:
         _call_in_place(node, op, allowed.keys())
     elif allowed and node.target in _WRITES:
@@ -191,20 +244,13 @@ def _add_before(node: Node, target: Any, *args: Any, like: Node) -> Node:
     return added
 
 
-def _separate_results(graph: Graph, final_copies: dict[Node, Node], may_alias: Collection[int]) -> None:
-    """Drop the copies that are now idle, and give back their own memory to values that had it."""
-    first_copy = min(final_copies.values(), default=None)
-    if first_copy is None:
-        return
-    outputs = _outputs(graph)
-    for index, value in enumerate(outputs):
-        if index not in may_alias and _is_input_memory(value):
-            outputs[index] = _add_before(max(first_copy, value.next), aten.clone.default, value, like=value)
-    graph.output_node().args = (tuple(outputs),)
+def _tidy_final_copies(graph: Graph, final_copies: dict[Node, Node]) -> None:
+    """Drop those that are now idle. One that reads a written input takes its values before any is overwritten."""
+    first_copy = min(final_copies.values(), default=graph.output_node())
     for destination, copy in final_copies.items():
         source = operand(copy, 1)
         if source is not destination and base_of(source) in final_copies:
-            copy.update_arg(1, _add_before(max(first_copy, source.next), aten.clone.default, source, like=source))
+            copy.update_arg(1, _add_before(first_copy, aten.clone.default, source, like=source))
     for destination, copy in final_copies.items():
         if copy.args[1] is destination:
             copy.replace_all_uses_with(destination)

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from ascend_compile import ops
-from ascend_compile._torch import float_origin, intercepts_ops
+from ascend_compile._torch import float_origin, has_dual_tensors, is_plain, is_transformed
 from ascend_compile.report import Refusal, Report
 from ascend_compile.rewrite.emit import Refused, require
 from ascend_compile.rewrite.nodes import calls, example, source_line
@@ -21,16 +21,26 @@ Refusals = Callable[[Any, tuple[Any, ...]], str | None]
 
 
 def retarget(module: GraphModule, refusal: Refusals, disabled: tuple[str, ...], report: Report) -> None:
+    has_tangents = has_dual_tensors(module)
     for node in list(module.graph.nodes):
         if node.op == "call_method" and node.target == "item" and _is_hyperparameter(node):
             _make_constant(node)
         for function, name, rewrite in _CALLS:
             if calls(node, function) and name not in disabled and isinstance(example(node), Tensor):
                 try:
+                    _require_plain_tensors(node, has_tangents)
                     _replace(node, *rewrite(example(node), *node.args, **node.kwargs), refusal)
                 except Refused as reason:
                     report.refused.append(Refusal(name, str(reason), source_line(node)))
     module.recompile()
+
+
+def _require_plain_tensors(node: Node, has_tangents: bool) -> None:
+    """Our ops have no rule for any transform. Tracing applies ATen's rules, and fusions then see what is left."""
+    tensors = [each for each in example([node, *node.all_input_nodes]) if isinstance(each, Tensor)]
+    require(not any(map(is_transformed, tensors)), "it is called under a torch.func transform, so it is traced as ATen")
+    require(not has_tangents, "the graph takes forward derivatives, so it is traced as ATen")
+    require(all(map(is_plain, tensors)), "an operand is a subclass, or is not a dense tensor")
 
 
 def _is_hyperparameter(item: Node) -> bool:
@@ -50,9 +60,6 @@ def _make_constant(item: Node) -> None:
 
 def _replace(node: Node, op: ops.Op, args: tuple[Any, ...], refusal: Refusals) -> None:
     graph, wanted = node.graph, example(node)
-    require(
-        not any(intercepts_ops(each) for each in example(args) if isinstance(each, Tensor)), "an operand is a subclass"
-    )
     operands = tuple(_prepared(op, index, each, wanted.dtype) for index, each in enumerate(example(args)))
     if reason := refusal(op.functional, operands):
         raise Refused(reason)
@@ -102,6 +109,7 @@ def _attention(
     require(guard_scalar(example(dropout_p)) == 0, "it has dropout")
     causal = guard_scalar(example(is_causal))
     require(not (causal and attn_mask), "it has both a mask and is_causal")
+    require(not any(statically_known_true(each.numel() == 0) for each in (q, k, v)), "an operand is empty")
     # Where heads or batch entries broadcast, one of the sizes is a plain 1.
     require(q.shape[0] == k.shape[0] and k.shape[:2] == v.shape[:2], "the batch or the KV heads broadcast")
     require(q.shape[:2] == result.shape[:2] and q.shape[1] % k.shape[1] == 0, "the query broadcasts")

@@ -112,10 +112,10 @@ def base_of(node: Node) -> Node:
 
 def aliases(node: Node) -> Iterator[Node]:
     """The node and all the views taken of it."""
-    yield node
-    for user in node.users:
-        if is_view(user) and user.args[0] is node:
-            yield from aliases(user)
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        pending += [user for user in reversed(node.users) if is_view(user) and user.args[0] is node]
 
 
 def escapes(node: Node) -> bool:

@@ -29,12 +29,11 @@ from ascend_compile.errors import CaptureError
 from ascend_compile.runtime.memory import Lifetime, plan
 from ascend_compile.runtime.target import Capture
 from ascend_compile.targets.cpu.build import native
+from ascend_compile.targets.cpu.pool import Pool, Reservation
 from ascend_compile.targets.cpu.recorder import Buffer, Place, Recorder, Step
 
 aten = torch.ops.aten
 
-# Pages that are never touched cost nothing, so a pool reserves enough for larger graphs to join it later.
-_RESERVED_BYTES = 1 << 30
 # Beside pointwise ops, those whose out= form is known to keep the destination's shape and strides.
 _WRITE_DIRECTLY = {aten.mm, aten.addmm, aten.bmm, aten.cat, aten.index_select, aten._softmax, aten.gelu}
 _COPIES = {aten._to_copy.default, aten.clone.default}
@@ -49,45 +48,23 @@ _capturing = _Capturing()
 
 def launch(kernel: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
     native().launch(kernel, tensors, scalars)
-    if recorder := _capturing.recorder:
+    if (recorder := _capturing.recorder) and not recorder.paused:
         recorder.add_kernel(kernel, tensors, scalars)
 
 
 def launch_python(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a kernel that is written in Python and touches memory behind torch's back. A replay calls it again."""
     recorder = _capturing.recorder
-    if recorder is None:
+    if recorder is None or recorder.paused:
         return function(*args, **kwargs)
-    _capturing.recorder = None
-    try:
-        with outside_dispatch_modes():
-            result = function(*args, **kwargs)
-    finally:
-        _capturing.recorder = recorder
+    with recorder.pausing(), outside_dispatch_modes():
+        result = function(*args, **kwargs)
     recorder.add_call(function, args, kwargs, result)
     return result
 
 
 def is_capturing() -> bool:
     return _capturing.recorder is not None
-
-
-class Pool:
-    """Scratch memory for graphs that never replay at the same time."""
-
-    def __init__(self) -> None:
-        self._arena = torch.UntypedStorage(0)
-        self.used_bytes = 0
-
-    def reserve(self, size: int) -> torch.UntypedStorage:
-        if size > self._arena.nbytes():
-            self._arena = torch.UntypedStorage(max(2 * size, _RESERVED_BYTES))
-        self.used_bytes = max(self.used_bytes, size)
-        return self._arena
-
-    def scratch(self) -> Tensor:
-        """The bytes that graphs use. Nothing in them survives from one replay to the next."""
-        return torch.empty(0, dtype=torch.uint8).set_(self._arena, 0, (self.used_bytes,), (1,))
 
 
 @functools.cache
@@ -101,12 +78,13 @@ class CpuGraph:
     def __init__(self, pool: Pool | None = None, opens: Callable[[OpOverload], bool] = lambda _: False) -> None:
         self._pool, self._opens = pool or Pool(), opens
         self._tape: Any = None
-        self._memory: list[torch.UntypedStorage] = []
+        self._memory: list[torch.UntypedStorage | Reservation] = []
 
     def pool(self) -> Pool:
         return self._pool
 
-    def capture_begin(self, borrowed: Sequence[Tensor] = ()) -> None:
+    def capture_begin(self, borrowed: Sequence[Tensor] | None = None) -> None:
+        """If `borrowed` is given, every other tensor that the step touches is the graph's own."""
         if is_capturing():
             raise CaptureError("This thread is already capturing a graph")
         native()
@@ -164,7 +142,7 @@ class CpuGraph:
         offsets, size = plan([Lifetime(buffer.size, buffer.first, buffer.last) for buffer in scratch])
         arena = self._pool.reserve(size)
         self._memory.append(arena)
-        moved = {buffer: arena.data_ptr() + offset for buffer, offset in zip(scratch, offsets, strict=True)}
+        moved = {buffer: arena.address + offset for buffer, offset in zip(scratch, offsets, strict=True)}
         return {
             each: borrow_cpu_storage(moved.get(each, each.address), each.size) for each in recorder.buffers.values()
         }
@@ -205,8 +183,14 @@ def _add_step(tape: Any, step: Step, tensor_at: Callable[[Place], Tensor]) -> No
 
 def _call_again(function: Callable[..., Any], args: Any, kwargs: Any, destinations: Sequence[Tensor | None]) -> None:
     for destination, result in zip(destinations, tree_leaves(function(*args, **kwargs)), strict=False):
-        if destination is not None:
-            destination.copy_(result)
+        if destination is None:
+            continue
+        if result.shape != destination.shape:
+            raise RuntimeError(
+                f"{function} gave a result of shape {list(result.shape)}, but {list(destination.shape)} when it was "
+                "captured"
+            )
+        destination.copy_(result)
 
 
 @functools.cache

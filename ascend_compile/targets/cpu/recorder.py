@@ -1,6 +1,7 @@
 """Record the kernels and operators that a step runs, with where each operand lies."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,11 +17,15 @@ from ascend_compile._torch import (
     call_cpu_kernel,
     intercepts_ops,
     is_composite,
+    is_plain,
+    schema,
     storage_id,
     tree_leaves,
     tree_map_only,
 )
 from ascend_compile.rewrite.nodes import ALLOCATIONS
+from ascend_compile.rewrite.storage import is_foreign
+from ascend_compile.targets.cpu.foreign import ForeignCall
 
 aten = torch.ops.aten
 
@@ -62,14 +67,24 @@ class Step:
 class Recorder(TorchDispatchMode):
     """Lets the step run, and lists what it launches. Host reads make the list useless, and set `failure`."""
 
-    def __init__(self, borrowed: Sequence[Tensor], opens: Callable[[OpOverload], bool]) -> None:
+    def __init__(self, borrowed: Sequence[Tensor] | None, opens: Callable[[OpOverload], bool]) -> None:
         """`opens` picks the operators whose Python body runs now only, as on a device, and not at each replay."""
         super().__init__()
         self.steps: list[Step] = []
         self.buffers: dict[int, Buffer] = {}
         self.held: list[torch.UntypedStorage] = []
-        self.failure = ""
-        self._borrowed, self._opens = set(map(storage_id, borrowed)), opens
+        self.failure, self.paused = "", False
+        self._borrowed, self._opens = set(map(storage_id, borrowed or ())), opens
+        self._owns_the_rest = borrowed is not None
+
+    @contextlib.contextmanager
+    def pausing(self) -> Iterator[None]:
+        """For a call that a replay makes again as a whole, so that the kernels it launches are not recorded too."""
+        self.paused = True
+        try:
+            yield
+        finally:
+            self.paused = False
 
     def place(self, tensor: Tensor, *, allocated: bool = False) -> Place | None:
         if intercepts_ops(tensor) or tensor.layout != torch.strided or not tensor.is_cpu:
@@ -104,6 +119,8 @@ class Recorder(TorchDispatchMode):
             op = partial(_finished_collective, op)
             self.add_call(op, args, kwargs, result := op(*args, **kwargs))
             return result
+        if is_foreign(op) and not any(each.alias_info for each in schema(op).returns):
+            return self._call_foreign(op, args, kwargs)
         result = op(*args, **kwargs)
         if op.is_view or op is aten._unsafe_view.default or op.namespace == "profiler":
             return result
@@ -117,6 +134,21 @@ class Recorder(TorchDispatchMode):
             self.add_call(op, args, kwargs, result)
         return result
 
+    def _call_foreign(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        tree_map_only(Tensor, self.place, (args, kwargs))
+        call = op if self.failure else ForeignCall(op, args, kwargs, self._graph_owns)
+        with self.pausing():
+            result = call(*args, **kwargs)
+        result = tree_map_only(Tensor, _private_copy, result)
+        if reason := _host_read(op, args, result):
+            self._fail(reason)
+        self.add_call(call, args, kwargs, result)
+        return result
+
+    def _graph_owns(self, tensor: Tensor) -> bool:
+        storage = storage_id(tensor)
+        return self.buffers[storage].allocated or (self._owns_the_rest and storage not in self._borrowed)
+
     def add_call(self, op: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
         args, kwargs = tree_map_only(Tensor, self.place, (args, kwargs))
         operands = {each.buffer for each in tree_leaves((args, kwargs)) if isinstance(each, Place)}
@@ -124,6 +156,12 @@ class Recorder(TorchDispatchMode):
         places = [self.place(each, allocated=True) if isinstance(each, Tensor) else None for each in returned]
         results = [place if place and place.buffer not in operands else None for place in places]
         self.steps.append(Step(op, args, kwargs, results if any(results) else ()))
+
+
+def _private_copy(result: Tensor) -> Tensor:
+    if not is_plain(result) or 0 in result.stride():
+        return result.clone()
+    return result.new_empty_strided(result.shape, result.stride()).copy_(result)
 
 
 def _finished_collective(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
