@@ -18,6 +18,7 @@ if not torch.__version__.startswith("2.13."):
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.source import AttrSource, ConstantSource, DefaultsSource, FloatTensorSource, GlobalSource
 from torch._functorch import config as functorch_config
+from torch._functorch import predispatch
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode, tracing
@@ -205,7 +206,7 @@ def inside_transform() -> bool:
 
 def has_dual_tensors(module: GraphModule) -> bool:
     """Of Dynamo's graph, whose example values do not show a tangent."""
-    return bool(module.graph.find_nodes(op="call_function", target=torch._C._enter_dual_level))
+    return bool(module.graph.find_nodes(op="call_function", target=predispatch._enter_dual_level))
 
 
 def tracing_settings() -> Any:

@@ -31,6 +31,7 @@ from ascend_compile.layer_watcher import LayerWatcher
 from ascend_compile.lowered import Lowered
 from ascend_compile.ops import OPS, Call
 from ascend_compile.passes import integers
+from ascend_compile.passes.addressed import copy_addressed_values, drop_idle_copies
 from ascend_compile.passes.counters import batch_counters
 from ascend_compile.passes.in_place import write_in_place, write_inputs_last
 from ascend_compile.passes.layout import ignores_layout
@@ -170,6 +171,7 @@ class Compilation:
             survey.input_guard(graph, {*written_inputs, *convention.written_by_wrappers}) if target.guarded else None
         )
         write_inputs_last(context, convention.aliasing_outputs)
+        addressed = copy_addressed_values(graph)
         varying = context.sizes.varying()
         context.sizes.inline(graph)
         passes.fuse(context, self.options.disable_passes, report, watch)
@@ -177,6 +179,7 @@ class Compilation:
         if self.options.verify:
             self._checking_twin = _with_checks(module, target)
         target.lower(context, report)
+        drop_idle_copies(addressed)
         if self.options.graph_mode != "ge":
             batch_counters(context)
         if self._capture:

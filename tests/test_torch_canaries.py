@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ascend_compile import _torch
@@ -105,6 +106,73 @@ def test_dynamo_s_graph_shows_where_a_setting_changes():
     seen = []
     torch.compile(model, backend=backend)(torch.ones(2))
     assert seen == [True, False, True, False, True]
+
+
+def test_transforms_show_in_the_process_in_tensors_and_in_dynamo_s_graph():
+    seen = []
+
+    def look(x):
+        seen.append((_torch.inside_transform(), _torch.is_transformed(x), _torch.is_plain(x)))
+        return x
+
+    look(x := torch.ones(2)), torch.vmap(look)(x)
+    with forward_ad.dual_level():
+        look(forward_ad.make_dual(x, x))
+    assert seen == [(False, False, True), (True, True, False), (True, False, True)]
+
+    def model(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(forward_ad.make_dual(x, x).sin()).tangent
+
+    def backend(module, _):
+        found.append(_torch.has_dual_tensors(module))
+        return module
+
+    found = []
+    torch.compile(model, backend=backend)(x), torch.compile(lambda x: x.sin(), backend=backend)(x)
+    assert found == [True, False]
+
+
+def test_what_decides_how_a_call_is_traced():
+    assert _torch.is_traced_through(aten.linear.default) and not _torch.is_traced_through(negate_in_place._opoverload)
+    usual = _torch.tracing_settings()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert _torch.tracing_settings() != usual
+
+
+def test_a_float_that_varies_keeps_its_symbol_once_it_is_guarded():
+    def backend(module, _):
+        items = [_torch.symbolic_item(node.meta["example_value"]) for node in module.graph.find_nodes(op="placeholder")]
+        (item,) = (each for each in items if each is not None)
+        seen.extend((float(item), len(_torch.symbols_of(item))))
+        return module
+
+    seen = []
+    torch.compile(lambda x, factor: x * factor, backend=backend, dynamic=True)(torch.ones(2), 1.5)
+    assert seen == [1.5, 1]
+
+
+@torch.library.custom_op("tests::negate_in_place", mutates_args=["x"])
+def negate_in_place(x: torch.Tensor) -> None:
+    x.neg_()
+
+
+def test_inputs_with_separate_storages_are_not_merged_and_a_written_view_has_its_offset():
+    def backend(module, inputs):
+        def compiler(functional, convention):
+            offsets = [each for node in functional.graph.nodes for each in _torch.view_offsets(node)]
+            seen.extend((convention.direct, convention.written_by_wrappers, offsets))
+            return functional.forward
+
+        return _torch.functionalise(module, _torch.with_separate_storages(inputs), compiler)
+
+    def model(x, y):
+        negate_in_place(x.view(2, 2)[:, 1])
+        return x + y
+
+    seen, memory = [], torch.ones(8)
+    torch.compile(model, backend=backend)(memory[2:6], memory[:4])
+    assert seen == [True, set(), [3]]
 
 
 def test_an_erased_node_says_so():
