@@ -324,7 +324,7 @@ def with_separate_storages(inputs: Sequence[Any]) -> list[Any]:
             source = getattr(symbolic, "tensor_source", None)
             like = fake_mode.from_tensor(each, symbolic_context=symbolic, source=source)
             with fake_mode, torch.no_grad():
-                length = compute_required_storage_length(like.shape, like.stride(), like.storage_offset())
+                length = like.storage_offset() + compute_required_storage_length(like.shape, like.stride(), 0)
                 twin = like.new_empty(length).as_strided(like.shape, like.stride(), like.storage_offset()).detach()
             torch._C._set_conj(twin, like.is_conj())
             torch._C._set_neg(twin, like.is_neg())

@@ -82,7 +82,8 @@ class CompileCache:
         # An unbacked size has no value to guard on. What is known of it is asserted in the graph.
         self._integers = [each for each in numbers if isinstance(each, SymInt) and each.node.hint is not None]
         self._floats = [each for each in numbers if isinstance(each, SymFloat)]
-        self._shape_env = next((each.node.shape_env for each in (*self._integers, *self._floats)), None)
+        self._numbers: list[SymInt | SymFloat] = [*self._integers, *self._floats]
+        self._shape_env = self._numbers[0].node.shape_env if self._numbers else None
         self._guards_of_dynamo = len(self._shape_env.guards) if self._shape_env else 0
         self._path = path
         self._path_by_floats = path.with_name(_digest((path.name, [each.node.hint for each in self._floats])))
@@ -146,7 +147,7 @@ class CompileCache:
         if not guarded or not self._integers:
             return _Assumptions(None, floats)
         integers = {each.node.expr for each in self._integers if each.node.expr.is_symbol}
-        checkable = integers.union(*(symbols_of(each) for each in (*self._integers, *self._floats)))
+        checkable = integers.union(*(symbols_of(each) for each in self._numbers))
         if not all(symbols <= checkable for symbols in added):
             return None
         if not all(each.node.expr.free_symbols <= integers for each in self._integers):

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ascend_compile.rewrite.emit import Context, Emit
 from ascend_compile.rewrite.nodes import arguments, base_of, calls, escapes, fake, is_tensor, tensor
-from ascend_compile.rewrite.storage import placement_shows
+from ascend_compile.rewrite.storage import is_addressed
 
 aten = torch.ops.aten
 
@@ -46,7 +46,7 @@ def _batch_sums(context: Context, members: list[Node], batch: Node) -> None:
     sums: dict[Any, dict[int, Node]] = defaultdict(dict)
     for index, member in enumerate(members):
         for user in member.users:
-            if calls(user, aten.add.Tensor) and not user.kwargs and not escapes(user) and not placement_shows(user):
+            if calls(user, aten.add.Tensor) and not user.kwargs and not escapes(user) and not is_addressed(user):
                 shared = user.args[user.args[0] is member]
                 same_dtype = is_tensor(shared) and fake(shared).dtype == fake(user).dtype == torch.int64
                 if same_dtype and fake(user).is_contiguous():

@@ -29,7 +29,7 @@ from ascend_compile.rewrite.nodes import (
     tensor,
 )
 from ascend_compile.rewrite.sizes import inverse, provably_equal, same_layout
-from ascend_compile.rewrite.storage import addresses_storage
+from ascend_compile.rewrite.storage import is_addressed
 
 aten = torch.ops.aten
 
@@ -189,7 +189,7 @@ def _obstacle(
         only_carried = set(copy.users) <= undone.keys()
         if not (only_carried or same_layout(tensor(copy), tensor(original)) or context.layout_is_free(copy)):
             return "a later op depends on the copy's strides"
-        if original is not memory and any(addresses_storage(user) for each in aliases(copy) for user in each.users):
+        if original is not memory and is_addressed(copy):
             return "a later op depends on the copy's storage offset"
     return None
 

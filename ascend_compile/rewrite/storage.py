@@ -38,6 +38,10 @@ def _users(node: Node) -> list[tuple[Node, Node]]:
     return [(user, alias) for alias in aliases(node) for user in alias.users]
 
 
+def is_addressed(node: Node) -> bool:
+    return any(addresses_storage(user) for user, _ in _users(node))
+
+
 def placement_shows(node: Node) -> bool:
     """Whether a result could depend on where this value lies in its storage, or on which storage that is."""
     return any(

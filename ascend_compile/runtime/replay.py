@@ -175,7 +175,8 @@ class Replayer:
         blocks = weakref.ref(self._blocks)
 
         def forget(_: Any) -> None:
-            (blocks() or {}).pop(weights, None)
+            if (live := blocks()) is not None:
+                live.pop(weights, None)
 
         block = _Block([weakref.ref(args[index].untyped_storage(), forget) for index in self._inputs.weights])
         _remember(self._blocks, weights, block, _MOST_WEIGHT_SETS)
