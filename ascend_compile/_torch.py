@@ -16,7 +16,9 @@ if not torch.__version__.startswith("2.13."):
     )
 
 from torch._dynamo import config as dynamo_config
+from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.source import AttrSource, ConstantSource, DefaultsSource, FloatTensorSource, GlobalSource
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
 from torch._functorch import predispatch
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType
@@ -261,6 +263,10 @@ class Convention:
     """The graph's inputs whose new values it returns, for the wrappers to copy back."""
 
 
+class TracingError(AscendCompileError):
+    """AOTAutograd cannot make a functional graph of one that Dynamo has traced."""
+
+
 def functionalise(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -268,7 +274,11 @@ def functionalise(
 ) -> Callable[..., Any]:
     """Give `compiler` the functional ATen form of an inference graph. Input mutations stay, as final copies."""
 
+    traced = False
+
     def compile_functional(functional: GraphModule, functional_inputs: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal traced
+        traced = True
         metadata = TracingContext.get().fw_metadata
         assert metadata is not None
         same_inputs = len(functional_inputs) == len(inputs) and not metadata.tokens
@@ -300,13 +310,40 @@ def functionalise(
 
     context = TracingContext.try_get() or TracingContext(detect_fake_mode(inputs))
     # vLLM turns the second form of auto-functionalisation off, and only that one can be undone without a copy.
-    with tracing(context), inductor_config.patch(enable_auto_functionalized_v2=True):
-        return aot_module_simplified(
-            module,
-            inputs,
-            fw_compiler=compile_functional,  # type: ignore[arg-type]
-            keep_inference_input_mutations=True,
-        )
+    with tracing(context), inductor_config.patch(enable_auto_functionalized_v2=True), _keeping_float_tensors(module):
+        try:
+            return aot_module_simplified(
+                module,
+                inputs,
+                fw_compiler=compile_functional,  # type: ignore[arg-type]
+                keep_inference_input_mutations=True,
+            )
+        except (RuntimeError, AssertionError) as error:
+            # A failure inside a transform leaves that transform open, and nothing could run after it.
+            if traced or isinstance(error, RestartAnalysis) or inside_transform():
+                raise
+            raise TracingError(f"AOTAutograd cannot trace it: {error!s}".splitlines()[0]) from error
+
+
+@contextlib.contextmanager
+def _keeping_float_tensors(module: GraphModule) -> Iterator[None]:
+    """Keep AOTAutograd from taking a float64 scalar tensor for a Python float that it must specialise.
+
+    It would have Dynamo trace again, and Dynamo would then drop the writes to that tensor. It asks only for symbols
+    that are not yet marked as specialised, so these are marked while it runs.
+    """
+    tensors = [
+        node.meta.get("example_value")
+        for node in module.graph.find_nodes(op="placeholder")
+        if not getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", True)
+    ]
+    floats = [item for item in map(symbolic_item, tensors) if isinstance(item, torch.SymFloat)]
+    names = {str(symbol) for item in floats for symbol in symbols_of(item)} - TensorifyState.force_specializations
+    TensorifyState.force_specializations |= names
+    try:
+        yield
+    finally:
+        TensorifyState.force_specializations -= names
 
 
 def with_separate_storages(inputs: Sequence[Any]) -> list[Any]:

@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule
 from ascend_compile import passes, survey
 from ascend_compile._torch import (
     Convention,
+    TracingError,
     any_autocast_enabled,
     detect_fake_mode,
     disable_autocast,
@@ -75,7 +76,11 @@ class Compilation:
         if not self.target.guarded:
             return self._compile(module, inputs)
         eager = _unchanged(module)
-        compiled = None if inside_transform() else self._compile(module, with_separate_storages(inputs))
+        try:
+            compiled = None if inside_transform() else self._compile(module, with_separate_storages(inputs))
+        except TracingError as error:
+            self._fall_back("the whole graph", f"runs in eager PyTorch: {error}")
+            return eager
 
         def call(*args: Any) -> Any:
             try:

@@ -175,6 +175,19 @@ def test_inputs_with_separate_storages_are_not_merged_and_a_written_view_has_its
     assert seen == [True, set(), [3]]
 
 
+def test_a_float64_scalar_makes_dynamo_trace_no_second_time():
+    def backend(module, inputs):
+        graphs.append(module)
+        return _torch.functionalise(module, inputs, lambda functional, _: functional.forward)
+
+    def advance(total):
+        total.add_(1)
+
+    graphs, total = [], torch.zeros((), dtype=torch.float64)
+    torch.compile(advance, backend=backend)(total)
+    assert len(graphs) == 1 and total == 1
+
+
 def test_an_erased_node_says_so():
     graph = torch.fx.Graph()
     node = graph.placeholder("x")

@@ -160,6 +160,29 @@ def test_a_fused_result_is_addressed_as_the_one_it_replaces():
     assert function.report["fused"] == {"gated_activation": 1}
 
 
+def test_a_write_that_cannot_be_functionalised_falls_back():
+    def step(x):
+        x.unbind(0)[1].fill_(5)
+        return x + 1
+
+    def expanded():
+        return [torch.randn(4).expand(3, 4)]
+
+    function = Watched(step)
+    function.check(expanded, calls=2)
+    assert "AOTAutograd cannot trace it" in function.fallbacks[0]
+
+
+def test_a_write_to_a_float64_scalar_is_kept_when_a_float_argument_is_specialised():
+    def accumulate(total, x, limit):
+        total.add_(x.clamp(max=limit).sum())
+
+    function = Watched(accumulate)
+    for limit in (0.5, 1.5, 2.5):
+        function.check(lambda limit=limit: (torch.randn((), dtype=torch.float64), torch.randn(4), limit), calls=2)
+    assert function.fallbacks == []
+
+
 @pytest.mark.slow
 def test_a_long_chain_of_views():
     def consume(stream):
