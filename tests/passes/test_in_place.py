@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 
+import ascend_compile
 from tests.support import compiled, run
 
 
@@ -146,3 +147,12 @@ def test_the_counters_of_all_layers_advance_together():
     for _ in range(3):
         torch.testing.assert_close((function(counters, rows), counters), (model(twins, rows), twins))
     assert run(model, counters, rows).ops["aten.add.Tensor"] == 2
+
+
+def test_a_custom_op_s_write_survives_lowering_for_the_npu():
+    def step(cache, rows, new):
+        write_rows(cache, rows, new)
+        return cache * 2
+
+    report = ascend_compile.explain(step, options={"target": "npu"})(*operands()).to_dict()
+    assert report["launches"]["after"] == 2 and report["fallbacks"][0]["op"] == "tests.write_rows.default"
