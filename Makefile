@@ -4,24 +4,32 @@ TORCH := torch==2.13.0
 VLLM := 0.35.0
 # Tests of one file share their engines, and vLLM's must come last in each process.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
-VENDOR := $(CURDIR)/.venv-npu
+EMULATE := $(BIN)/ascend-compile emulate
+NATIVE_SOURCES := $(wildcard ops/*.cpp ops/*.h ascend_compile/emulator/*.[ch])
 
-.PHONY: demo test test-npu test-quick test-full test-asan check-arm lint format docs benchmark
+.PHONY: demo demo-npu emulator test test-npu test-quick test-full test-asan check-arm lint format docs benchmark
 
 demo: .venv/.installed
 	$(BIN)/python examples/vllm_chat.py
 
-test: lint test-npu
+demo-npu: emulator
+	$(EMULATE) -- $(BIN)/python examples/vllm_ascend_chat.py
+
+emulator: .venv/.installed
+	$(EMULATE) --install
+
+test: lint test-kernels test-npu
 	$(PYTEST)
 
-# Importing torch_npu changes torch, so the vendor's wheels live apart and their tests get a process of their own.
-test-npu: $(VENDOR)/.installed
-	PYTHONPATH=$(VENDOR)/site LD_LIBRARY_PATH=$(VENDOR)/stubs TORCH_DEVICE_BACKEND_AUTOLOAD=0 $(PYTEST) tests/npu $(ARGS)
+# Each engine there has a process of its own, so tests need not stay with their file.
+test-npu: emulator
+	$(EMULATE) -- $(PYTEST) --dist load tests/npu $(ARGS)
 
 test-quick: .venv/.installed
 	$(PYTEST) -m "not slow and not sweep"
 
-test-full: test
+test-full: test test-kernels-full
+	$(EMULATE) -- $(BIN)/pytest -n 2 -m sweep tests/npu
 	$(BIN)/pytest -n 2 -m sweep
 
 # Python is not built with the sanitizer, so its runtime must load first. C++'s must too, for exceptions.
@@ -39,14 +47,14 @@ check-arm: .venv/.installed
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror ops/*
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/.installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i ops/*
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 docs: .venv/.installed
 	$(BIN)/python -m tests.generated_docs
@@ -68,9 +76,4 @@ benchmark: .venv/.installed
 	$(BIN)/pip install --editable ".[vllm,dev]" $(TORCH)
 	touch $@
 
-# vllm-ascend pins packages that exist only beside CANN, so it comes without its dependencies.
-$(VENDOR)/.installed: tests/npu/link_stubs.py | .venv/.installed
-	rm -rf $(VENDOR)
-	$(BIN)/pip install --no-deps --target $(VENDOR)/site torch-npu==2.13.0 vllm-ascend==0.35.0rc1 decorator pandas scipy
-	$(BIN)/python tests/npu/link_stubs.py $(VENDOR)/site/torch_npu $(VENDOR)/stubs
-	touch $@
+include tests/kernels/rules.mk

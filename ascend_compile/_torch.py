@@ -263,6 +263,9 @@ class Convention:
     """The graph's inputs whose new values it returns, for the wrappers to copy back."""
 
 
+Decompositions = dict[OpOverload, Callable[..., Any]]
+
+
 class TracingError(AscendCompileError):
     """AOTAutograd cannot make a functional graph of one that Dynamo has traced."""
 
@@ -271,7 +274,7 @@ def functionalise(
     module: GraphModule,
     inputs: Sequence[Any],
     compiler: Callable[[GraphModule, Convention], Callable[..., Any]],
-    decompositions: dict[OpOverload, Callable[..., Any]] | None = None,
+    decompositions: Decompositions | None = None,
 ) -> Callable[..., Any]:
     """Give `compiler` the functional ATen form of an inference graph. Input mutations stay, as final copies."""
 

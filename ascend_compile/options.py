@@ -17,8 +17,8 @@ ATTENTION_ROUTES = (
     *("fused_infer_attention", "torch_npu_attention"),
     *("flash_attn_with_kvcache", "triton_attention", "tensor_length_attention"),
     *("constant_length_attention", "host_length_attention", "gathered_attention"),
-    *("tensor_length_latent_attention", "sparse_attention_to_every_block", "sparse_attention_to_every_key"),
-    "gathered_latent_attention",
+    *("tensor_length_latent_attention", "triton_latent_attention"),
+    *("sparse_attention_to_every_block", "sparse_attention_to_every_key", "gathered_latent_attention"),
 )
 _CHOICES = {
     "target": ("auto", "cpu", "npu"),

@@ -144,13 +144,14 @@ class Compilation:
     ) -> Callable[..., Any]:
         self.report.graph_inputs = list(map(input_name, module.graph.find_nodes(op="placeholder")))
         retarget(module, self.refusal, self.options.disable_passes, self.report)
-        traces = fold_repeats(module)
+        decompositions = self.target.decompositions()
+        traces = fold_repeats(module, decompositions)
 
         def lower(functional: GraphModule, convention: Convention) -> Callable[..., Any]:
             unfold(functional, traces)
             return finish(self._lower(functional, convention), convention)
 
-        wrapped = functionalise(module, inputs, lower, self.target.decompositions())
+        wrapped = functionalise(module, inputs, lower, decompositions)
         count("compiles")
         return wrapped
 

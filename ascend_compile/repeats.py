@@ -19,6 +19,7 @@ from torch.fx.node import has_side_effect, map_aggregate
 
 from ascend_compile._torch import (
     Convention,
+    Decompositions,
     OpOverload,
     changes_no_setting,
     functionalise,
@@ -129,7 +130,7 @@ class _Layer:
         ]
         return (*steps, *map(_kind, inputs), *map(spell, self.outputs))
 
-    def trace(self) -> Trace | None:
+    def trace(self, decompositions: Decompositions) -> Trace | None:
         graph = Graph()
         copies = {node: graph.placeholder(node.name) for node in self.inputs}
         for node in self.nodes:
@@ -142,7 +143,7 @@ class _Layer:
                 traces.append(Trace(original, functional, []))
             return functional.forward
 
-        functionalise(original, example(self.inputs), keep)
+        functionalise(original, example(self.inputs), keep, decompositions)
         return next(iter(traces), None)
 
     def fold(self, trace: Trace) -> None:
@@ -188,7 +189,7 @@ def _means_the_same_anywhere(node: Node) -> bool:
     return "out" not in node.kwargs and changes_no_setting(node)
 
 
-def fold_repeats(module: GraphModule) -> list[Trace]:
+def fold_repeats(module: GraphModule, decompositions: Decompositions) -> list[Trace]:
     """Of Dynamo's graph. The result must be kept until the functional graph has been unfolded."""
     graph = module.graph
     alike = defaultdict(list)
@@ -201,7 +202,7 @@ def fold_repeats(module: GraphModule) -> list[Trace]:
     owners = Counter(storage_id(each) for each in example(graph.find_nodes(op="placeholder")) if _is_plain(each))
     traces = []
     for runs in repeated:
-        if (trace := _Layer(runs[0]).trace()) is None:
+        if (trace := _Layer(runs[0]).trace(decompositions)) is None:
             continue
         _traces[id(trace)] = trace
         inputs = trace.functional.graph.find_nodes(op="placeholder")

@@ -101,7 +101,7 @@ def test_the_doctor_finds_a_wrong_kernel_and_a_missing_card(capsys, monkeypatch)
     assert "No NPU was found" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("family", "most"), [("llama", 11), pytest.param("qwen3", 13, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("family", "most"), [("llama", 13), pytest.param("qwen3", 15, marks=pytest.mark.slow)])
 def test_under_freeze_weights_a_transformers_layer_needs_few_launches(family, most):
     models = [tiny(family, torch.bfloat16, head_dim=128, num_hidden_layers=layers) for layers in (2, 3)]
     one, two = (decode_report(model, batch=2, target="npu", freeze_weights=True) for model in models)

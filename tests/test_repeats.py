@@ -36,7 +36,7 @@ def test_the_report_is_that_of_tracing_every_layer(family, dynamic, folded, monk
     else:
         model = tiny(family, num_hidden_layers=LAYERS)
     once = run(model, *args, dynamic=dynamic)
-    monkeypatch.setattr(pipeline, "fold_repeats", lambda _: [])
+    monkeypatch.setattr(pipeline, "fold_repeats", lambda *_: [])
     every = run(model, *args, dynamic=dynamic)
     assert folded[0] >= LAYERS - 1 and folded[-1] == 0
     assert once.report == every.report

@@ -30,7 +30,7 @@ _libraries: dict[str, torch.library.Library] = {}
 _replaced: set[str] = set()
 
 
-def replace_kernels(*_: Any) -> None:
+def replace_kernels(_module: Any) -> None:
     """Call it again after a library has registered more."""
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
     for name in sorted({*registered, *HOST_FUNCTIONS} - _replaced):

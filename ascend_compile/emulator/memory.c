@@ -1,5 +1,5 @@
-// The card's memory, in host memory. A page costs the host nothing until it is written, so a program may take all
-// 64 GiB for a KV cache, as vLLM does. Unwritten memory reads as NaN, or as -1.
+// The card's memory, in host memory. A page costs the host nothing until it is written, so a program may take
+// all 64 GiB for a KV cache, as vLLM does. Unwritten memory reads as NaN, or as -1.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdlib.h>
@@ -79,7 +79,8 @@ int aclrtGetMemInfo(int kind, size_t* available, size_t* total) {
 // Expandable segments reserve addresses, and map physical memory there piece by piece.
 int aclrtReserveMemAddress(void** start, size_t size, size_t alignment, void* hint, uint64_t flags) {
   *start = mmap(NULL, size, PROT_NONE, UNBACKED, -1, 0);
-  if (*start == MAP_FAILED) return emulator_fail(OUT_OF_MEMORY, "The host has no addresses left for the card.");
+  if (*start == MAP_FAILED)
+    return emulator_fail(OUT_OF_MEMORY, "The host has no addresses left for the card.");
   remember(*start, size);
   return OK;
 }
@@ -116,14 +117,17 @@ int aclrtMalloc(void** start, size_t size, int policy) {
 
 int aclrtMallocAlign32(void** start, size_t size, int policy) { return aclrtMalloc(start, size, policy); }
 
-// Freed addresses stay mapped and are never given out again, so that a stale one reads NaN and crashes nothing.
+// Freed addresses stay mapped and are never given out again, so that a stale one reads NaN and crashes
+// nothing.
 int aclrtFree(void* start) {
   size_t size = forget(start);
   aclrtFreePhysical(size);
   return map_poison(start, size);
 }
 
-int aclrtMallocHost(void** start, size_t size) { return posix_memalign(start, 512, size) ? OUT_OF_MEMORY : OK; }
+int aclrtMallocHost(void** start, size_t size) {
+  return posix_memalign(start, 512, size) ? OUT_OF_MEMORY : OK;
+}
 
 int aclrtFreeHost(void* start) {
   free(start);

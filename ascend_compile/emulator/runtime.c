@@ -1,5 +1,5 @@
-// The part of CANN's runtime that torch_npu needs: devices, streams, events and captures. Every call completes at
-// once. What needs the recorded kernels or other processes is handed to Python: see runtime.py.
+// The part of CANN's runtime that torch_npu needs: devices, streams, events and captures. Every call
+// completes at once. What needs the recorded kernels or other processes is handed to Python: see runtime.py.
 #include "runtime.h"
 
 #include <stdio.h>
@@ -30,10 +30,11 @@ static int fresh(handle* out) {
   return OK;
 }
 
-// Python sets `python_NAME`, and clears it before the interpreter ends. No function here has over ten arguments, and
-// all are integers or pointers, so one signature passes any of them on.
-#define WORDS handle a, handle b, handle c, handle d, handle e, handle f, handle g, handle h, handle i, handle j
-#define IN_PYTHON(name)          \
+// Python sets `python_NAME`, and clears it before the interpreter ends. No function here has over ten
+// arguments, and all are integers or pointers, so one signature passes any of them on.
+#define WORDS \
+  handle a, handle b, handle c, handle d, handle e, handle f, handle g, handle h, handle i, handle j
+#define IN_PYTHON(name)        \
   int (*python_##name)(WORDS); \
   int name(WORDS) { return python_##name ? python_##name(a, b, c, d, e, f, g, h, i, j) : OK; }
 
@@ -82,7 +83,8 @@ int aclrtGetDeviceCount(unsigned* count) {
   return OK;
 }
 
-// A thread's own choice is kept as one more than the index. A thread that has made none follows the last one made.
+// A thread's own choice is kept as one more than the index. A thread that has made none follows the last one
+// made.
 int aclrtSetDevice(int index) {
   device = (last_device = index) + 1;
   return OK;
@@ -108,8 +110,10 @@ int aclrtSetCurrentContext(handle context) { return aclrtSetDevice(context - 1);
     return OK;                                \
   }
 
-ANSWERS(aclGetDeviceCapability, (unsigned index, int kind, int64_t* cores), *cores = kind ? VECTOR_CORES : CUBE_CORES)
-ANSWERS(aclrtGetDeviceResLimit, (int index, int kind, unsigned* cores), *cores = kind ? VECTOR_CORES : CUBE_CORES)
+ANSWERS(aclGetDeviceCapability, (unsigned index, int kind, int64_t* cores),
+        *cores = kind ? VECTOR_CORES : CUBE_CORES)
+ANSWERS(aclrtGetDeviceResLimit, (int index, int kind, unsigned* cores),
+        *cores = kind ? VECTOR_CORES : CUBE_CORES)
 ANSWERS(aclrtGetDeviceInfo, (unsigned index, int kind, int64_t* value), *value = CUBE_CORES)
 ANSWERS(aclrtGetPhyDevIdByUserDevId, (int index, int* physical), *physical = index)
 ANSWERS(aclrtGetSysParamOpt, (int option, int64_t* value), *value = 0)
@@ -170,10 +174,12 @@ int aclrtCreateEventWithFlag(handle* event, unsigned flags) { return fresh(event
 int aclrtCreateEventExWithFlag(handle* event, unsigned flags) { return fresh(event); }
 
 static int wait_for_card(int captured) {
-  if (captured) return emulator_fail(NOT_WHILE_CAPTURING, "The host cannot wait for the card during a capture.");
+  if (captured)
+    return emulator_fail(NOT_WHILE_CAPTURING, "The host cannot wait for the card during a capture.");
   if (!emulator_replay_is_waiting) return OK;
   emulator_replay_is_waiting = 0;
-  return emulator_fail(NOT_EMULATED, "A replay waits for a host update that was never made. A card would hang.");
+  return emulator_fail(NOT_EMULATED,
+                       "A replay waits for a host update that was never made. A card would hang.");
 }
 
 int aclrtSynchronizeStream(handle stream) { return wait_for_card(is_capturing(stream)); }
@@ -182,7 +188,8 @@ int aclrtSynchronizeEvent(handle event) { return wait_for_card(is_capturing(even
 int aclrtSynchronizeDevice(void) { return wait_for_card(emulator_capture != 0); }
 int aclrtSynchronizeDeviceWithTimeout(int timeout) { return aclrtSynchronizeDevice(); }
 
-// Copies of tensors are kernels, and are recorded in Python. These serve scalars and torch_npu's own bookkeeping.
+// Copies of tensors are kernels, and are recorded in Python. These serve scalars and torch_npu's own
+// bookkeeping.
 
 int aclrtMemcpy(void* to, size_t room, const void* from, size_t size, int kind) {
   memmove(to, from, size);
@@ -196,7 +203,8 @@ int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t size, int k
 }
 
 ANSWERS(aclrtMemset, (void* to, size_t room, int value, size_t size), memset(to, value, size))
-ANSWERS(aclrtMemsetAsync, (void* to, size_t room, int value, size_t size, handle stream), memset(to, value, size))
+ANSWERS(aclrtMemsetAsync, (void* to, size_t room, int value, size_t size, handle stream),
+        memset(to, value, size))
 
 // Settings and clean-ups that change nothing here.
 

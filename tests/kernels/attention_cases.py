@@ -101,6 +101,38 @@ class Step:
         assert not result[~expected.any(-1)].any(), "padding must be exactly zero"
 
 
+@dataclass(frozen=True)
+class LatentStep(Step):
+    """One call for MLA. Each page of latents is followed by its page of rotary keys, as vllm-ascend has them."""
+
+    kv_heads: int = 1
+    head_size: int = 512
+    value_size: int = 64
+    """Of the rotary part, which takes the place of the values in the pool."""
+
+    def operands(self, dtype):
+        query, *rest = super().operands(dtype)
+        rotary_query = torch.randn(*query.shape[:2], 2 * self.value_size).to(dtype)[..., : self.value_size]
+        return query, *rest, rotary_query.masked_fill(query[..., :1].isnan(), torch.nan)
+
+    def launch(self, operands):
+        query, latents, rotary_cache, *rest, rotary_query = operands
+        with poisoned_allocations():
+            cores = {"cores": self.cores, "vector_cores": 2 * self.cores}
+            return attend(query, latents, latents, *rest, **cores, rotary=(rotary_query, rotary_cache))
+
+    def check(self, operands, result):
+        query, latents, rotary_cache, *rest, rotary_query = operands
+        joined = torch.cat((query, rotary_query), -1), torch.cat((latents, rotary_cache), -1)
+        super().check((*joined, latents, *rest), result)
+
+
+@st.composite
+def latent_steps(draw):
+    sizes = {"head_size": draw(st.sampled_from([512, 256, 80])), "value_size": draw(st.sampled_from([64, 32, 16]))}
+    return LatentStep(**vars(draw(steps())) | sizes | {"kv_heads": 1, "softcap": 0.0, "sinks": None})
+
+
 @st.composite
 def steps(draw):
     block_size = draw(st.sampled_from([16, 32, 48, 128, 1024]))
@@ -146,6 +178,8 @@ CASES = {
     "prefill_group_7": Step(PREFILL, group=7, cores=24, **EVERY_OPTION),
     "prefill_head_256": Step(PREFILL, group=2, head_size=256, cores=24, **EVERY_OPTION),
     "prefill_not_causal": Step(PREFILL, group=3, head_size=192, value_size=128, causal=False, window=20, cores=2),
+    "mla_decode": LatentStep(DECODE, group=20),
+    "mla_speculation": LatentStep(SPECULATION, group=4, unowned=(0, 2), window=290),
 }
 
 # The pool of this step spans more than 2^31 elements, and only its last blocks are touched.

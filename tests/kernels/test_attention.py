@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_compile.targets.npu.kernels.paged_attention import attend
-from tests.kernels.attention_cases import DECODE, HUGE_CACHE, SPECULATION, Step, steps
+from tests.kernels.attention_cases import DECODE, HUGE_CACHE, SPECULATION, Step, latent_steps, steps
 from tests.kernels.catalogue import examples
 from tests.kernels.interpreter import DTYPE, assert_agrees_with_reference, interpret
 from tests.kernels.launches import record_launches
@@ -19,9 +19,15 @@ def test_any_step_agrees_with_the_reference(step):
     assert_agrees_with_reference(step)
 
 
+@examples(15)
+@given(latent_steps())
+def test_any_mla_step_agrees_with_the_reference(step):
+    assert_agrees_with_reference(step)
+
+
 @pytest.mark.sweep
 @examples(300)
-@given(steps())
+@given(steps() | latent_steps())
 def test_many_more_steps_agree_with_the_reference(step):
     assert_agrees_with_reference(step)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from tests.kernels.attention_cases import DECODE, Step, steps
+from tests.kernels.attention_cases import DECODE, Step, latent_steps, steps
 from tests.kernels.catalogue import CASES, examples
 from tests.kernels.launches import record_launches
 from tests.kernels.toolchain import CHIPS, CompilerError, linalg_ir, planned_ub_bytes
@@ -28,7 +28,7 @@ def test_each_kernel_fits_on_chip(name, dtype, chip):
 
 @pytest.mark.sweep
 @examples(25)
-@given(steps())
+@given(steps() | latent_steps())
 def test_attention_fits_on_chip_for_any_step(step):
     for launch in launches_of(step):
         assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for chip in CHIPS)

@@ -20,7 +20,7 @@ def reload_other_weights(llm, model):
     for name, weight in model.named_parameters():
         if "proj" in name or "norm" in name:
             weight.copy_(weight.roll(1, 0))
-    weights = [(name, weight.bfloat16()) for name, weight in model.state_dict().items()]
+    weights = [(name, weight.bfloat16()) for name, weight in model.named_parameters()]
     llm.collective_rpc(lambda worker: worker.reload_weights(weights_iterator=iter(weights)))
     llm.reset_prefix_cache()
 
@@ -56,6 +56,14 @@ def test_qwen3_moe_in_full_graphs(tmp_path):
 
 
 @in_a_process
+def test_deepseek_v3_with_vllm_ascend_s_own_latent_cache(tmp_path):
+    with engine(model := model_of("deepseek_v3"), tmp_path) as llm:
+        rounds = [[(9, 7), (1, 5), (124, 7)]]
+        report, seen = assert_decodes_with_no_host_update(llm, model, "triton_latent_attention", rounds=rounds)
+        assert report["fused"]["mla_prolog"] == 2 and seen["npu::npu_mla_prolog_v3"] == 2 * seen["replay"]
+
+
+@in_a_process
 def test_llama_through_preemption_and_the_control_with_frozen_lengths(tmp_path):
     from ascend_compile.integrations.vllm.ascend.layers import AscendLayer
 
@@ -73,7 +81,10 @@ def test_llama_through_preemption_and_the_control_with_frozen_lengths(tmp_path):
 
 
 def capture_again(worker):
-    worker.model_runner.cudagraph_manager.release_graphs()
+    manager = worker.model_runner.cudagraph_manager
+    # The graphs' memory pool would end with the last of them.
+    worker.earlier_graphs = dict(manager.graphs)
+    manager.release_graphs()
     worker.model_runner.capture_model()
 
 

@@ -104,7 +104,8 @@ class NpuDevice:
         self._pool = self._pool if self._graphs else npu.graph_pool_handle()
         graph = npu.NPUGraph()
         try:
-            with npu.graph(graph, pool=self._pool, stream=side, capture_error_mode="thread_local"):
+            # When a capture fails, torch_npu leaves its stream current. The outer block restores the caller's.
+            with npu.stream(side), npu.graph(graph, pool=self._pool, stream=side, capture_error_mode="thread_local"):
                 outputs = step()
         except RuntimeError as error:
             graph.reset()

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.runtime.lowering import size_symbols
-from ascend_compile.targets.npu import by_token, paged, vendor
+from ascend_compile.targets.npu import by_token, packages, paged, triton_ops, vendor
 from ascend_compile.targets.npu.attention import FIA_DOCS
 from ascend_compile.targets.npu.inline import once_a_step
-from ascend_compile.targets.npu.registry import HALVES, LARGE_CHIPS, lowering, multiple_of, need, one_of
+from ascend_compile.targets.npu.registry import HALVES, LARGE_CHIPS, dense_pages, lowering, multiple_of, need, one_of
 
-T, N, C, R, block, pages, window = size_symbols("T N C R block pages window")
+T, N, H, C, R, block, pages, window = size_symbols("T N H C R block pages window")
 
 CONTIGUOUS = need(
     "contiguous caches", lambda call: call["latent_cache"].is_contiguous() and call["rotary_cache"].is_contiguous()
@@ -65,6 +65,24 @@ def tensor_length_latent_attention(
         block_size=int(latents.shape[1]),
     )
     return attended[0].view(query.shape)
+
+
+@lowering(
+    ops.paged_latent_attention,
+    chips=LARGE_CHIPS,
+    modes=("aclgraph", "eager"),
+    package=packages.TRITON,
+    dtypes=HALVES,
+    needs=[dense_pages("latent_cache", "rotary_cache")],
+    limits=[Eq(H, 1), C <= 512, multiple_of(C, 16), one_of(R, 16, 32, 64), multiple_of(block, 16)],
+    note="MLA is our Triton kernel, which reads lengths and block tables on the device.",
+    source="docs/kernels.md",
+)
+def triton_latent_attention(
+    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_keys: Tensor, *rest: Any
+) -> Tensor:
+    query, rotary_query, *metadata = map(triton_ops.with_dense_rows, (query, rotary_query, *rest[:3]))
+    return triton_ops.paged_latent_attention(query, rotary_query, latents, rotary_keys, *metadata, *rest[3:])
 
 
 @once_a_step

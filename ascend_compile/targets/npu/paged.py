@@ -199,12 +199,8 @@ lowering(ops.paged_attention, modes=["eager"], **_HOST_LENGTHS)(host_length_atte
 )
 def triton_attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> Tensor:
     *metadata, sinks, scale, causal, window, softcap = rest
-    query, *metadata, sinks = map(_with_dense_rows, (query, *metadata, sinks))
+    query, *metadata, sinks = map(triton_ops.with_dense_rows, (query, *metadata, sinks))
     return triton_ops.paged_attention(query, key_cache, value_cache, *metadata, sinks, scale, causal, window, softcap)
-
-
-def _with_dense_rows(x: Any) -> Any:
-    return x if x is None or x.stride(-1) == 1 else x.contiguous()
 
 
 @lowering(

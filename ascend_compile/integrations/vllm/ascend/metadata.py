@@ -17,7 +17,8 @@ ATTRIBUTE = "ascend_compile_step"
 class DeviceMetadata:
     lengths: Tensor
     query_starts: Tensor
-    block_table: Tensor
+    block_table: Any
+    """None for an encoder's layers."""
     positions: Tensor
     padded_tokens: int
     longest_query: int

@@ -4,6 +4,9 @@ A task is one tile of a request's tokens and of one KV head's query heads. Its r
 token in turn, and it takes one step for each tile of keys. The steps of all tasks are laid end to end, and each core
 takes an equal run of them. A task that falls on several cores leaves a partial result on each, for `merge_splits`.
 
+For MLA, the keys are the latents, which are also the values and are read once. A second, rotary part of the query and
+of the keys adds to the scores.
+
 Every load and store is two-dimensional at most, with affine addresses and a rectangular mask. The vendor's compiler
 turns those into block copies. It fails on a reshaped matmul operand, and a gather there reads outside its mask.
 """
@@ -104,13 +107,15 @@ def _load_sinks(
 @triton.jit(do_not_specialize=["tokens", "requests", "blocks", "max_length", "table_stride"])
 def attend_tiles(
     query: tl.tensor, key_cache: tl.tensor, value_cache: tl.tensor, block_table: tl.tensor, lengths: tl.tensor,
-    query_starts: tl.tensor, sinks: tl.tensor, out: tl.tensor,
+    query_starts: tl.tensor, sinks: tl.tensor, rotary_query: tl.tensor, rotary_cache: tl.tensor, out: tl.tensor,
     partials: tl.tensor, log_sums: tl.tensor, records: tl.tensor,
     tokens: tl.tensor, requests: tl.tensor, blocks: tl.tensor, max_length: tl.tensor, table_stride: tl.tensor,
     scale: tl.tensor,
     QUERY_TOKEN_STRIDE: tl.constexpr, QUERY_HEAD_STRIDE: tl.constexpr,
     KEY_BLOCK_STRIDE: tl.constexpr, KEY_SLOT_STRIDE: tl.constexpr, KEY_HEAD_STRIDE: tl.constexpr,
     VALUE_BLOCK_STRIDE: tl.constexpr, VALUE_SLOT_STRIDE: tl.constexpr, VALUE_HEAD_STRIDE: tl.constexpr,
+    ROTARY_TOKEN_STRIDE: tl.constexpr, ROTARY_HEAD_STRIDE: tl.constexpr,
+    ROTARY_BLOCK_STRIDE: tl.constexpr, ROTARY_SLOT_STRIDE: tl.constexpr, ROTARY_SIZE: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
     TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
@@ -180,6 +185,11 @@ def attend_tiles(
                 query + (token * QUERY_TOKEN_STRIDE + head * QUERY_HEAD_STRIDE), task_tokens, task_heads,
                 QUERY_TOKEN_STRIDE, QUERY_HEAD_STRIDE, KEY_SIZE, TILE_TOKENS, TILE_HEADS, ROWS, KEY_COLUMNS,
             )  # fmt: skip
+            if rotary_query is not None:
+                rotary_queries = _load_queries(
+                    rotary_query + (token * ROTARY_TOKEN_STRIDE + head * ROTARY_HEAD_STRIDE), task_tokens, task_heads,
+                    ROTARY_TOKEN_STRIDE, ROTARY_HEAD_STRIDE, ROTARY_SIZE, TILE_TOKENS, TILE_HEADS, ROWS, ROTARY_SIZE,
+                )  # fmt: skip
             # The softmax starts from one key with no value. That is the sink, or else a key that any other outweighs.
             maximum = tl.full([ROWS], NO_MAXIMUM, tl.float32)
             total = tl.full([ROWS], 1.0, tl.float32)
@@ -211,11 +221,18 @@ def attend_tiles(
                 block = tl.minimum(tl.maximum(tl.load(pages + start // BLOCK_SIZE).to(tl.int32), 0), blocks - 1)
                 block, in_block = block.to(tl.int64), start % BLOCK_SIZE
                 key_start = keys_of_head + (block * KEY_BLOCK_STRIDE + in_block * KEY_SLOT_STRIDE)
-                value_start = values_of_head + (block * VALUE_BLOCK_STRIDE + in_block * VALUE_SLOT_STRIDE)
                 keys = tl.load(key_start + key_offsets, mask=key_mask, other=0.0)
-                values = tl.load(value_start + value_offsets, mask=value_mask, other=0.0)
+                if rotary_query is None:
+                    value_start = values_of_head + (block * VALUE_BLOCK_STRIDE + in_block * VALUE_SLOT_STRIDE)
+                    values = tl.load(value_start + value_offsets, mask=value_mask, other=0.0)
+                    scores = tl.dot(queries, tl.trans(keys))
+                else:
+                    rotary_start = rotary_cache + (block * ROTARY_BLOCK_STRIDE + in_block * ROTARY_SLOT_STRIDE)
+                    rotary_offsets = slot * ROTARY_SLOT_STRIDE + tl.arange(0, ROTARY_SIZE)[None, :]
+                    rotary_keys = tl.load(rotary_start + rotary_offsets, mask=slot < count, other=0.0)
+                    values = keys
+                    scores = tl.dot(queries, tl.trans(keys)) + tl.dot(rotary_queries, tl.trans(rotary_keys))
 
-                scores = tl.dot(queries, tl.trans(keys))
                 if SOFTCAP > 0:
                     # This is SOFTCAP * tanh(scaled scores / SOFTCAP). Triton has no tanh that every backend knows.
                     scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (scale * (2 / SOFTCAP))) + 1.0)

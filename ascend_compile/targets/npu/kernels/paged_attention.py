@@ -3,6 +3,7 @@
 Limits:
 - The query and both caches are all bfloat16 or all float16, with unit stride along the head.
 - Head sizes are multiples of 16 from 64 to 256, and the block size is a multiple of 16.
+- For MLA there is one KV head, with latents of up to 512 channels and a rotary part of 16, 32 or 64.
 - The block table, lengths and query starts are int32 or int64. They and the sinks have unit stride in their last
   dimension.
 - The caches may have any size. The query, the result and the block table each span fewer than 2^31 elements.
@@ -17,9 +18,7 @@ from torch import Tensor
 
 from ascend_compile.targets.npu.kernels.flash_decoding import RECORD_SIZE, attend_tiles, merge_splits
 
-MIN_HEAD_SIZE = 64
 MAX_HEAD_SIZE = 256
-SIZE_MULTIPLE = 16
 
 # The cube unit multiplies 16 rows at a time, but the softmax costs by the row. Eight float32s fill a 32-byte UB block.
 MIN_ROWS = 8
@@ -27,6 +26,7 @@ CUBE_ROWS = 16
 # These bounds keep a tile within the 192 KiB of UB on A2 and A3.
 MAX_ROWS = 32
 MAX_KEYS = 128
+MAX_LATENT_KEYS = 32
 # A5's compiler crashes on a matmul with 16 keys, so such a tile is padded.
 MIN_SLOTS = 32
 # With this many tasks for each core, whole tasks fill the cores, and the merge's launch is saved.
@@ -45,12 +45,20 @@ class Tile(NamedTuple):
 def choose_tile(tokens: int, requests: int, group: int, head_size: int, block_size: int) -> Tile:
     """Give one model at most three tiles over all its batch sizes, since each is compiled separately."""
     max_rows = MAX_ROWS if head_size <= MAX_HEAD_SIZE // 2 else CUBE_ROWS
-    keys = math.gcd(block_size, MAX_KEYS)
+    keys = math.gcd(block_size, MAX_KEYS if head_size <= MAX_HEAD_SIZE else MAX_LATENT_KEYS)
     if tokens <= requests:
         rows = min(max(triton.next_power_of_2(group), MIN_ROWS), max_rows)
         return Tile(rows, 1, min(group, rows), keys)
     rows = CUBE_ROWS if tokens * group <= requests * CUBE_ROWS else max_rows
     return Tile(rows, max(rows // group, 1), min(group, rows), keys)
+
+
+def _rotary_layout(rotary: tuple[Tensor, Tensor] | None) -> dict[str, int]:
+    names = ("ROTARY_TOKEN_STRIDE", "ROTARY_HEAD_STRIDE", "ROTARY_BLOCK_STRIDE", "ROTARY_SLOT_STRIDE", "ROTARY_SIZE")
+    if rotary is None:
+        return dict.fromkeys(names, 0)
+    query, cache = rotary
+    return dict(zip(names, (*query.stride()[:2], *cache.stride()[:2], cache.shape[-1]), strict=True))
 
 
 def attend(
@@ -68,11 +76,14 @@ def attend(
     *,
     cores: int,
     vector_cores: int,
+    rotary: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Compute `ops.paged_attention` in one launch, or in two where a long request may be split over cores.
 
     What is allocated and launched depends on shapes only, so a captured call replays with any lengths. Tokens that
     no request owns get zeros, as do those of a request with more tokens than its length.
+
+    With `rotary`, the rotary parts of the query and of the cache, this is `ops.paged_latent_attention`.
     """
     tokens, heads, key_size = query.shape
     blocks, block_size, kv_heads, value_size = value_cache.shape
@@ -102,6 +113,7 @@ def attend(
         "ROWS": tile.rows,
         "VALUE_COLUMNS": value_columns,
     }
+    rotary_query, rotary_cache = rotary or (None, None)
     attend_tiles[(cores,)](
         query,
         key_cache,
@@ -110,6 +122,8 @@ def attend(
         lengths,
         query_starts,
         sinks,
+        rotary_query,
+        rotary_cache,
         out,
         partials,
         log_sums,
@@ -128,6 +142,7 @@ def attend(
         VALUE_BLOCK_STRIDE=value_cache.stride(0),
         VALUE_SLOT_STRIDE=value_cache.stride(1),
         VALUE_HEAD_STRIDE=value_cache.stride(2),
+        **_rotary_layout(rotary),
         GROUP=group,
         KEY_SIZE=key_size,
         BLOCK_SIZE=block_size,
