@@ -115,11 +115,13 @@ def input_guard(graph: Graph, written: Collection[int]) -> InputGuard | None:
     if not written:
         return None
     placeholders = graph.find_nodes(op="placeholder")
-    # An empty input shares nothing, and may stand for an effect's token, which is no tensor when the graph runs.
+    # Meta and empty inputs share nothing. An empty one may stand for an effect's token, which is no tensor at run time.
     dense = {
         node: index
         for index, node in enumerate(placeholders)
-        if is_plain(fake(node)) and not statically_known_true(tensor(node).numel() == 0)
+        if is_plain(fake(node))
+        and tensor(node).device.type != "meta"
+        and not statically_known_true(tensor(node).numel() == 0)
     }
     addressing = [node for node in graph.nodes if addresses_storage(node)]
     by_offset = {storage_origin(each) for node in addressing if view_offsets(node) for each in _tensor_operands(node)}

@@ -60,7 +60,13 @@ def install(folder, requirement):
 def test_an_install_carries_the_kernels_and_runs_the_example(tmp_path, requirement):
     python = install(tmp_path, requirement)
     names = {path.name for path in (tmp_path / "site").rglob("*")}
-    assert names >= {"py.typed", "LICENSE", "runtime.c", "sitecustomize.py", *(path.name for path in (ROOT / "ops").iterdir())}
+    assert names >= {
+        "py.typed",
+        "LICENSE",
+        "runtime.c",
+        "sitecustomize.py",
+        *(path.name for path in (ROOT / "ops").iterdir()),
+    }
     assert "2 x attention_kv_write" in python("import gpt_fast; gpt_fast.main()")
 
 

@@ -89,6 +89,9 @@ def engine(model, folder, *, options=None, compilation=None, **settings):
             **(compilation or {}),
         },
     }
+    if FLASH_PACKAGE in sys.path:
+        # That package's offsets are 32-bit, and a model of two layers would get a larger cache for each.
+        defaults["num_gpu_blocks_override"] = 2048
     llm = LLM(str(folder / "model"), **defaults | settings)
     try:
         yield llm

@@ -1,5 +1,7 @@
 """Decode in the real vllm-ascend engine, judged by transformers, with host updates counted by the card."""
 
+import dataclasses
+
 import pytest
 
 from tests.npu.engines import (
@@ -65,7 +67,7 @@ def test_deepseek_v3_with_vllm_ascend_s_own_latent_cache(tmp_path):
 
 @in_a_process
 def test_llama_through_preemption_and_the_control_with_frozen_lengths(tmp_path):
-    from ascend_compile.integrations.vllm.ascend.layers import AscendLayer
+    from ascend_compile.integrations.vllm.ascend.metadata import DeviceMetadata
 
     # vLLM wants room for one request of the longest length. The test then takes all but four of the blocks.
     with engine(model := model_of("llama"), tmp_path, num_gpu_blocks_override=260) as llm:
@@ -74,8 +76,13 @@ def test_llama_through_preemption_and_the_control_with_frozen_lengths(tmp_path):
         assert_decodes_with_no_host_update(llm, model, rounds=[[(122, 12), (123, 12), (124, 12), (125, 12)]])
         assert metric(llm, "num_preemptions") > 0
 
-        lengths, frozen = AscendLayer.lengths, {}
-        AscendLayer.lengths = lambda layer: frozen.setdefault(len(lengths(layer)), lengths(layer).clone())
+        of_step, frozen = DeviceMetadata.of, {}
+
+        def with_frozen_lengths(common):
+            step = of_step(common)
+            return dataclasses.replace(step, lengths=frozen.setdefault(len(step.lengths), step.lengths.clone()))
+
+        DeviceMetadata.of = with_frozen_lengths
         llm.collective_rpc(capture_again)
         assert worst_error(generate(llm, [[(30, 6), (9, 6)]]), model) > 3 * TOLERANCE
 

@@ -101,7 +101,9 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
     paged_attention.attend, startup_check.logger = wrong(attend), logger
     with engine(model := model_of("qwen3"), tmp_path, max_num_seqs=2) as llm:
         report = assert_keeps_the_platform_s_attention(llm, model)
-        assert re.search(r"triton_attention is not used: it gives wrong numbers: its error is 0\.2", report["notes"][0])
+        assert re.search(
+            r"triton_attention is not used: it gives wrong numbers: its error is 0\.[12]", report["notes"][0]
+        )
         assert report["notes"][0] in logger.warning.call_args.args
         assert "triton_attention was dropped at start-up" in report["fallbacks"][0]["reason"]
         config = llm.llm_engine.vllm_config

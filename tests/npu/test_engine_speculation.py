@@ -74,7 +74,8 @@ def draft_shortfalls(llm, model, head, prompt_size):
     ((prompt, completion),) = generate(llm, [[(prompt_size, 8)]])
     tokens, known, shortfalls = prompt + list(completion.token_ids), len(prompt) + 1, []
     for draft in drafts:
-        if known > len(tokens):
+        # After the last token, vLLM drafts nothing.
+        if known > len(tokens) or min(draft) < 0:
             break
         context = torch.tensor([tokens[:known]])
         hidden, context = model.model(context[:, :-1]).last_hidden_state, context[:, 1:]

@@ -26,7 +26,8 @@ MODELS = {
 
 def plan(model):
     report = decode_report(model, batch=2, target="npu")
-    return {key: report[key] for key in ("fused", "routes", "fallbacks", "launches", "host_updates")}
+    planned = {key: report[key] for key in ("fused", "routes", "fallbacks", "host_updates")}
+    return {**planned, "launches": report["launches"]["after"]}
 
 
 @pytest.fixture(scope="module")

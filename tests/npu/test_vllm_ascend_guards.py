@@ -106,6 +106,7 @@ def test_after_a_rename_a_layer_keeps_the_platform_s_attention_and_a_patch_raise
         (NPUPlatform, "check_and_update_config", lambda: patches.take_over_compiling(NPUPlatform)),
         (attention_v1.AscendAttentionMetadataBuilder, "build", patches._keep_device_metadata),
         (mla_v1.AscendMLAMetadataBuilder, "build", patches._keep_device_metadata),
+        (attention_v1.AscendAttentionBackendImpl, "forward_impl", patches._correct_causal_windows),
         (VllmBackend, "__call__", patches._compile_whole_graphs_too),
         (NPUWorker, "compile_or_warm_up_model", patches._check_routes_at_start_up),
         (UpdatableGraph, "capture_end", patches._count_what_it_captures),

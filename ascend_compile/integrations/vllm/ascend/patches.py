@@ -55,6 +55,7 @@ def _patch_worker() -> None:
     from ascend_compile.integrations.vllm.compiler import worker_report
 
     _keep_softcaps()
+    _correct_causal_windows()
     _keep_device_metadata()
     _compile_whole_graphs_too()
     _check_routes_at_start_up()
@@ -78,6 +79,25 @@ def _keep_softcaps() -> None:
         setattr(impl, SOFTCAP_ATTRIBUTE, signature.bind(impl, *args, **kwargs).arguments["logits_soft_cap"])
 
     foreign.wrap(AscendAttentionBackendImpl, "__init__", initialise_and_keep)
+
+
+def _correct_causal_windows() -> None:
+    """vllm-ascend gives its operator a causal window as `pre_tokens`, which does not count the query's own key.
+
+    Its attention would see one key more than the model's, and than ours in the replayed steps of the same request.
+    """
+    from vllm_ascend.attention.attention_v1 import AscendAttentionBackendImpl
+
+    def attend(forward: Original, impl: Any, query: Any, key: Any, value: Any, *rest: Any, **kwargs: Any) -> Any:
+        window, step = foreign.read(impl, "sliding_window"), rest[1]
+        if (window or 0) > 1 and foreign.read(step, "causal") and foreign.read(step, "diffusion_causal") is None:
+            impl.sliding_window = window - 1
+        try:
+            return forward(impl, query, key, value, *rest, **kwargs)
+        finally:
+            impl.sliding_window = window
+
+    foreign.wrap(AscendAttentionBackendImpl, "forward_impl", attend)
 
 
 def _keep_device_metadata() -> None:
