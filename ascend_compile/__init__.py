@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ascend_compile.counters import stats
-from ascend_compile.report import Report
+from ascend_compile.diagnostics.counters import stats
+from ascend_compile.diagnostics.report import Report
 
 __all__ = ["Report", "explain", "stats"]
 

@@ -11,9 +11,9 @@ from ascend_compile._torch import compile_apart, graph_break_reason
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.options import Options
 from ascend_compile.passes import RULE_NAMES
-from ascend_compile.pipeline import Compilation
-from ascend_compile.report import Report
-from ascend_compile.runtime.target import Target
+from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.diagnostics.report import Report
+from ascend_compile.targets.target import Target
 from ascend_compile.targets.cpu import CpuTarget
 from ascend_compile.targets.npu import NpuTarget
 

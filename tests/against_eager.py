@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from ascend_compile.backend import select_target
 from ascend_compile.options import Options
 from ascend_compile.passes import RULE_NAMES
-from ascend_compile.pipeline import Compilation
+from ascend_compile.compiler.pipeline import Compilation
 
 
 class Watched:

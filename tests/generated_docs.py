@@ -7,8 +7,8 @@ import torch
 
 import ascend_compile
 from ascend_compile.options import CHIPS
-from ascend_compile.runtime.lowering import describe
-from ascend_compile.targets.npu.registry import ALL_MODES, HALVES, LOWERINGS
+from ascend_compile.targets.lowering import describe
+from ascend_compile.targets.npu.limits import ALL_MODES, HALVES, LOWERINGS
 from benchmarks.subgraphs import SUBGRAPHS
 
 ROOT = Path(__file__).parent.parent

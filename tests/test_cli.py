@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 
-from ascend_compile import cli
+from ascend_compile.tools import cli
 from tests.models import tiny
 
 

@@ -132,7 +132,7 @@ def test_another_torch_gets_one_clear_message():
 
 
 def test_a_long_compile_shows_its_progress(monkeypatch):
-    monkeypatch.setattr("ascend_compile.pipeline._QUIET_SECONDS", 0)
-    monkeypatch.setattr("ascend_compile.pipeline.logger", logger := mock.Mock())
+    monkeypatch.setattr("ascend_compile.compiler.pipeline._QUIET_SECONDS", 0)
+    monkeypatch.setattr("ascend_compile.compiler.pipeline.logger", logger := mock.Mock())
     ascend_compile.explain(torch.nn.RMSNorm(4))(torch.randn(2, 4))
     assert any("rms_norm is done" in call.args[1] for call in logger.warning.call_args_list)

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 import ascend_compile
-from ascend_compile import cli, ops
-from ascend_compile.integrations.hub import explain_decode
+from ascend_compile.tools import cli
+from ascend_compile import ops
+from ascend_compile.tools.planning import explain_decode
 from ascend_compile.targets.cpu import kernels
 from tests.models import tiny
 from tests.paged_llama import PagedLlama

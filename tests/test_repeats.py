@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ascend_compile import pipeline, repeats
+from ascend_compile.compiler import pipeline
+from ascend_compile.passes.pre_aot import repeats
 from examples.gpt_fast import Decoder, Shape
 from tests.models import tiny
 from tests.support import compiled, run

@@ -8,11 +8,11 @@ from ascend_compile.ops.activation import (
     gated_activation,
     quick_gelu,
 )
-from ascend_compile.ops.attention import attention, attention_kv_write, dense_write
+from ascend_compile.ops.dense_attention import attention, attention_kv_write, dense_write
 from ascend_compile.ops.collectives import linear_all_reduce
 from ascend_compile.ops.definition import OPS, Call, Op, results_of
 from ascend_compile.ops.experts import PLAIN_EXPERTS, adapter_linear, moe
-from ascend_compile.ops.latent import absorbing_pays, latent_attention, mla_prolog, paged_latent_attention
+from ascend_compile.ops.mla import absorbing_pays, latent_attention, mla_prolog, paged_latent_attention
 from ascend_compile.ops.matmul import head_linear, joint_linear, linear
 from ascend_compile.ops.norm import add_rms_norm, rms_norm
 from ascend_compile.ops.paged import kv_write, paged_attention, paged_attention_kv_write

@@ -3,22 +3,20 @@
 from collections.abc import Callable
 
 from ascend_compile import ops
-from ascend_compile.passes import (
-    attention,
-    collectives,
-    gated_activation,
-    linear,
-    mla,
-    mla_prolog,
-    moe,
-    quantization,
-    quick_gelu,
-    rms_norm,
-    rope,
-    vendor_forms,
-)
+from ascend_compile.passes.fusion import attention
+from ascend_compile.passes.fusion import collectives
+from ascend_compile.passes.fusion import gated_activation
+from ascend_compile.passes.fusion import linear
+from ascend_compile.passes.fusion import mla
+from ascend_compile.passes.fusion import mla_prolog
+from ascend_compile.passes.fusion import moe
+from ascend_compile.passes.fusion import quantization
+from ascend_compile.passes.fusion import quick_gelu
+from ascend_compile.passes.fusion import rms_norm
+from ascend_compile.passes.fusion import rope
+from ascend_compile.passes.fusion import vendor_ops as vendor_forms
 from ascend_compile.passes.canonical import canonicalise
-from ascend_compile.report import Refusal, Report
+from ascend_compile.diagnostics.report import Refusal, Report
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import arguments, source_line
 from ascend_compile.rewrite.rule import apply_rule

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ascend_compile.options import Options
-from ascend_compile.pipeline import Compilation
+from ascend_compile.compiler.pipeline import Compilation
 from ascend_compile.targets.npu import NpuTarget
 
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ascend_compile import emulator
-from ascend_compile.targets.npu.device import is_emulated
+from ascend_compile.targets.npu.runtime.device import is_emulated
 from tests.npu.support import environment_without_a_card
 
 pytestmark = pytest.mark.skipif(not is_emulated(), reason="a real card would hang or crash in some of these")

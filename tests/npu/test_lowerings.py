@@ -8,13 +8,18 @@ import torch_npu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ascend_compile import doctor, emulator, ops
+from ascend_compile.tools import doctor
+from ascend_compile import emulator
+from ascend_compile import ops
 from ascend_compile._torch import schema
 from ascend_compile.ops.paged import sample_step
 from ascend_compile.options import ATTENTION_ROUTES, CHIPS
-from ascend_compile.runtime.verify import relative_error
-from ascend_compile.targets.npu import derived, host_lengths, paged_write, vendor
-from ascend_compile.targets.npu.registry import ALL_MODES, LOWERINGS
+from ascend_compile.diagnostics.verify_ops import relative_error
+from ascend_compile.targets.npu.runtime import derived
+from ascend_compile.targets.npu.lowerings import host_lengths
+from ascend_compile.targets.npu.lowerings import paged_write
+from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.limits import ALL_MODES, LOWERINGS
 from tests.models import tiny
 from tests.npu.engines import model_of
 from tests.npu.support import Compiled, on_card, target

@@ -124,7 +124,7 @@ def test_a_transformers_step_with_a_static_cache_converts(to_ge, chip, dtype):
 @pytest.mark.parametrize(("chip", "collective"), [("A2", "MatmulAllReduce"), ("A3", "HcomAllReduce")])
 def test_a_tensor_parallel_decode_step_converts_with_its_collectives(to_ge, monkeypatch, tmp_path, chip, collective):
     # The one call that needs a card.
-    monkeypatch.setattr("ascend_compile.targets.npu.matmul.hccl_name", lambda group: f"hccl_{group}")
+    monkeypatch.setattr("ascend_compile.targets.npu.lowerings.matmul.hccl_name", lambda group: f"hccl_{group}")
     model = PagedLlama(torch.bfloat16, num_hidden_layers=1)
     inputs, model.caches = on_meta((model.inputs({0: 1, 1: 1}), model.caches))
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)

@@ -6,7 +6,7 @@ import torch
 from ascend_compile import ops
 from ascend_compile.ops.paged import sample_step
 from ascend_compile.ops.quantized import random_int8
-from ascend_compile.runtime.verify import relative_error
+from ascend_compile.diagnostics.verify_ops import relative_error
 from ascend_compile.targets.cpu.kernels import LOWERINGS
 from tests.runtime.support import Draw
 from tests.support import ALL_OPS, DTYPES

@@ -133,7 +133,7 @@ def test_a_decode_step_makes_the_same_python_calls_however_many_layers(tmp_path,
 def test_control_with_lengths_frozen_into_the_graph_the_tokens_go_wrong(tmp_path, monkeypatch):
     from vllm.platforms import current_platform  # noqa: F401 - selects the platform
 
-    from ascend_compile.integrations.vllm.cpu.host import CpuLayer
+    from ascend_compile.integrations.vllm.cpu_platform.adapter import CpuLayer
 
     lengths = CpuLayer.lengths
     monkeypatch.setattr(CpuLayer, "lengths", lambda layer: torch.tensor(lengths(layer).tolist()))

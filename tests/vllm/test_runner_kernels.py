@@ -21,7 +21,7 @@ def test_each_kernel_writes_what_the_original_writes_in_a_real_run(tmp_path, mon
     ) as llm:
         from vllm.triton_utils.dispatcher import _registry
 
-        from ascend_compile.integrations.vllm.cpu.launcher import Launcher
+        from ascend_compile.integrations.vllm.cpu_platform.launcher import Launcher
 
         runner = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.model_runner
         # Some kernels are given these by address.
@@ -121,8 +121,8 @@ def direct_calls():
 
 @pytest.fixture
 def registry():
-    importlib.import_module("ascend_compile.integrations.vllm.cpu.worker")
-    importlib.import_module("ascend_compile.integrations.vllm.cpu.patches").replace_triton_kernels()
+    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.worker")
+    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.patches").replace_triton_kernels()
     return importlib.import_module("vllm.triton_utils.dispatcher")._registry
 
 

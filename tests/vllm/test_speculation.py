@@ -130,7 +130,7 @@ def test_padding_never_touches_a_recurrent_state(tmp_path):
 
 @pytest.mark.sweep
 def test_a_draft_compiled_with_other_options_leaves_its_target_s_graphs_alone(tmp_path, monkeypatch):
-    from ascend_compile.integrations.vllm import host
+    from ascend_compile.integrations.vllm import adapter as host
 
     model, drafting = eagle(tmp_path)
     options = iter([host.options_of, lambda config: dataclasses.replace(options_of(config), disable_passes=("rope",))])

@@ -38,7 +38,7 @@ def register() -> None:
         patches.refuse_in_an_old_vllm(platform)
         return
     if platform.__module__.startswith(__name__):
-        from ascend_compile.integrations.vllm.cpu.patches import allow_shutdown_on_cpu
+        from ascend_compile.integrations.vllm.cpu_platform.patches import allow_shutdown_on_cpu
 
         allow_shutdown_on_cpu()
         return

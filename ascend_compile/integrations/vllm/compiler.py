@@ -14,12 +14,12 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from ascend_compile.backend import require_device, select_target
-from ascend_compile.counters import stats
+from ascend_compile.diagnostics.counters import stats
 from ascend_compile.integrations.vllm import BACKEND
-from ascend_compile.integrations.vllm.host import Host, Variant
+from ascend_compile.integrations.vllm.adapter import Host, Variant
 from ascend_compile.integrations.vllm.lift import Lifter, has_attention
-from ascend_compile.pipeline import Compilation
-from ascend_compile.report import Report
+from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.diagnostics.report import Report
 from ascend_compile.rewrite.nodes import example
 
 logger = init_logger(f"vllm.{__name__}")
@@ -56,10 +56,10 @@ class Compiler(CompilerInterface):
 
 def _host(config: VllmConfig) -> Host:
     if current_platform.device_type == "npu":
-        from ascend_compile.integrations.vllm.ascend.host import NpuHost
+        from ascend_compile.integrations.vllm.ascend.adapter import NpuHost
 
         return NpuHost(config)
-    from ascend_compile.integrations.vllm.cpu.host import CpuHost
+    from ascend_compile.integrations.vllm.cpu_platform.adapter import CpuHost
 
     return CpuHost(config)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.v1.attention.backend import AttentionType
 
-from ascend_compile.runtime.lowering import Lowering
+from ascend_compile.targets.lowering import Lowering
 
 
 @dataclass(frozen=True)

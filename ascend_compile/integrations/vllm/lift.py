@@ -22,11 +22,11 @@ from ascend_compile._torch import all_reduce
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.integrations.vllm.config import layerwise_connector
 from ascend_compile.integrations.vllm.graph_inputs import GraphEditor
-from ascend_compile.integrations.vllm.host import Host, Variant
+from ascend_compile.integrations.vllm.adapter import Host, Variant
 from ascend_compile.integrations.vllm.layers import AttentionLayer
-from ascend_compile.pipeline import Compilation
+from ascend_compile.compiler.pipeline import Compilation
 from ascend_compile.rewrite.nodes import example
-from ascend_compile.runtime.lowering import Lowering
+from ascend_compile.targets.lowering import Lowering
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -75,7 +75,7 @@ def around_loading_a_model(before: Callable[[Any], None] | None = None) -> None:
 
 
 def note_a_reload(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from ascend_compile.targets.npu import derived
+    from ascend_compile.targets.npu.runtime import derived
 
     derived.STALE.set()
     return load(*args, **kwargs)

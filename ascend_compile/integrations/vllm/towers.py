@@ -15,7 +15,7 @@ from ascend_compile.backend import select_target
 from ascend_compile.integrations.vllm.compiler import REPORT
 from ascend_compile.integrations.vllm.config import options_of
 from ascend_compile.integrations.vllm.lift import COLLECTIVES
-from ascend_compile.pipeline import Compilation
+from ascend_compile.compiler.pipeline import Compilation
 
 logger = init_logger(f"vllm.{__name__}")
 

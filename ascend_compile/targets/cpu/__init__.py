@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ascend_compile.ops import OPS, Call
-from ascend_compile.report import Report
+from ascend_compile.diagnostics.report import Report
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import fake
-from ascend_compile.runtime.lowering import Lowering
-from ascend_compile.runtime.target import Device, Target
+from ascend_compile.targets.lowering import Lowering
+from ascend_compile.targets.target import Device, Target
 from ascend_compile.targets.cpu.graph import DEVICE
 from ascend_compile.targets.cpu.kernels import LOWERINGS
 

@@ -24,10 +24,10 @@ from ascend_compile._torch import (
     tree_leaves,
     tree_map_only,
 )
-from ascend_compile.counters import count
+from ascend_compile.diagnostics.counters import count
 from ascend_compile.errors import CaptureError
 from ascend_compile.runtime.memory import Lifetime, plan
-from ascend_compile.runtime.target import Capture
+from ascend_compile.targets.target import Capture
 from ascend_compile.targets.cpu.build import native
 from ascend_compile.targets.cpu.pool import Pool, Reservation
 from ascend_compile.targets.cpu.recorder import Buffer, Place, Recorder, Step

@@ -9,7 +9,7 @@ from torch import Tensor
 from ascend_compile import ops
 from ascend_compile._torch import collectives
 from ascend_compile.ops import Call, Op
-from ascend_compile.runtime.lowering import FLOATS, Lowering
+from ascend_compile.targets.lowering import FLOATS, Lowering
 from ascend_compile.targets.cpu.graph import launch
 
 P = ParamSpec("P")

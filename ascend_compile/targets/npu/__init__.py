@@ -14,36 +14,34 @@ from ascend_compile._torch import OpOverload, schema
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.ops import OPS, Call, Op, results_of
 from ascend_compile.options import Options
-from ascend_compile.report import Report
+from ascend_compile.diagnostics.report import Report
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import arguments, fake
-from ascend_compile.runtime.lowering import Lowering
-from ascend_compile.runtime.target import Device, Target
-from ascend_compile.targets.npu import (  # noqa: F401 - they list the lowerings
-    activation,
-    attention,
-    dense_write,
-    derived,
-    experts,
-    flash,
-    host_lengths,
-    latent,
-    matmul,
-    mla_prolog,
-    norm,
-    packages,
-    paged,
-    paged_write,
-    quantized,
-    query_and_key,
-    rotary,
-    vendor,
-)
-from ascend_compile.targets.npu.decompositions import decompositions
-from ascend_compile.targets.npu.device import NpuDevice, card_name, chip_of
-from ascend_compile.targets.npu.ge import GeGraphs
-from ascend_compile.targets.npu.inline import Inliner
-from ascend_compile.targets.npu.registry import LOWERINGS, NpuLowering, has_route
+from ascend_compile.targets.lowering import Lowering
+from ascend_compile.targets.target import Device, Target
+from ascend_compile.targets.npu.lowerings import activation
+from ascend_compile.targets.npu.lowerings import attention
+from ascend_compile.targets.npu.lowerings import dense_write
+from ascend_compile.targets.npu.runtime import derived
+from ascend_compile.targets.npu.lowerings import experts
+from ascend_compile.targets.npu.lowerings import flash
+from ascend_compile.targets.npu.lowerings import host_lengths
+from ascend_compile.targets.npu.lowerings import mla as latent
+from ascend_compile.targets.npu.lowerings import matmul
+from ascend_compile.targets.npu.lowerings import mla_prolog
+from ascend_compile.targets.npu.lowerings import norm
+from ascend_compile.targets.npu import packages
+from ascend_compile.targets.npu.lowerings import paged_attention as paged
+from ascend_compile.targets.npu.lowerings import paged_write
+from ascend_compile.targets.npu.lowerings import quantized
+from ascend_compile.targets.npu.passes import query_and_key
+from ascend_compile.targets.npu.lowerings import rotary
+from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.passes.decompositions import decompositions
+from ascend_compile.targets.npu.runtime.device import NpuDevice, card_name, chip_of
+from ascend_compile.targets.npu.runtime.ge import GeGraphs
+from ascend_compile.rewrite.inline import Inliner
+from ascend_compile.targets.npu.limits import LOWERINGS, NpuLowering, has_route
 
 _VENDOR_NAMESPACES = ("npu", "atb", "air", "ascend_npu", "_C_ascend")
 _LENGTH_ARGUMENTS = ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_seq_qlen", "actual_seq_kvlen")

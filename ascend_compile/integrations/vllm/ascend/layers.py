@@ -15,9 +15,9 @@ from ascend_compile.integrations.vllm.ascend import metadata
 from ascend_compile.integrations.vllm.config import options_of
 from ascend_compile.integrations.vllm.foreign import ForeignNameError, read
 from ascend_compile.integrations.vllm.layers import AttentionLayer
-from ascend_compile.runtime.lowering import Lowering
-from ascend_compile.targets.npu import paged
-from ascend_compile.targets.npu.registry import has_route
+from ascend_compile.targets.lowering import Lowering
+from ascend_compile.targets.npu.lowerings import paged_attention as paged
+from ascend_compile.targets.npu.limits import has_route
 
 SOFTCAP_ATTRIBUTE = "ascend_compile_softcap"
 """Of vllm-ascend's attention, which is given a softcap and does not keep it."""

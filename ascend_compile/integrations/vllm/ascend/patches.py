@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ascend_compile.counters import count
+from ascend_compile.diagnostics.counters import count
 from ascend_compile.integrations.vllm import COMPILER, PASS_MANAGER, foreign
 from ascend_compile.integrations.vllm.patches import note_a_reload
 
@@ -107,7 +107,7 @@ def _keep_device_metadata() -> None:
 
     from ascend_compile.integrations.vllm.ascend import metadata
     from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
-    from ascend_compile.targets.npu import derived
+    from ascend_compile.targets.npu.runtime import derived
 
     def build_and_keep(
         build: Original, builder: Any, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any

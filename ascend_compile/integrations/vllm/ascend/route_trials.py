@@ -14,11 +14,11 @@ from vllm_ascend.compilation.updatable_graph import ContextSource, UpdatableGrap
 
 from ascend_compile import ops
 from ascend_compile.integrations.vllm.ascend.layers import AscendLayer
-from ascend_compile.runtime.lowering import Lowering
-from ascend_compile.runtime.verify import relative_error
-from ascend_compile.targets.npu.attention import compressed_causal_mask
-from ascend_compile.targets.npu.device import is_emulated
-from ascend_compile.targets.npu.inline import one_step
+from ascend_compile.targets.lowering import Lowering
+from ascend_compile.diagnostics.verify_ops import relative_error
+from ascend_compile.targets.npu.lowerings.attention import compressed_causal_mask
+from ascend_compile.targets.npu.runtime.device import is_emulated
+from ascend_compile.rewrite.inline import one_step
 
 _SHORT_CONTEXT, _LONG_CONTEXT, _TIMED_REQUESTS, _TIMED_REPLAYS = 256, 16384, 8, 9
 _npu: Any = torch_npu.npu

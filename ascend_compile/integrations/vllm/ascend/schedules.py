@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ascend_compile.errors import CaptureError
 from ascend_compile.integrations.vllm.ascend import metadata
-from ascend_compile.targets.npu import flash
+from ascend_compile.targets.npu.lowerings import flash
 
 
 @dataclass(frozen=True)

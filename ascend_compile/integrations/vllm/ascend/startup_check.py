@@ -15,15 +15,17 @@ from vllm.config import CompilationMode, VllmConfig
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
-from ascend_compile.cache import own_sources
+from ascend_compile.compiler.cache import own_sources
 from ascend_compile.integrations.vllm.ascend import route_trials
-from ascend_compile.integrations.vllm.ascend.host import NpuHost
+from ascend_compile.integrations.vllm.ascend.adapter import NpuHost
 from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
 from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
 from ascend_compile.integrations.vllm.compiler import REPORT
-from ascend_compile.runtime.lowering import Lowering
-from ascend_compile.targets.npu import NpuTarget, flash, packages
-from ascend_compile.targets.npu.device import card_name, is_emulated
+from ascend_compile.targets.lowering import Lowering
+from ascend_compile.targets.npu import NpuTarget
+from ascend_compile.targets.npu.lowerings import flash
+from ascend_compile.targets.npu import packages
+from ascend_compile.targets.npu.runtime.device import card_name, is_emulated
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -12,7 +12,7 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 
 from ascend_compile.integrations.vllm.ascend import metadata
-from ascend_compile.integrations.vllm.ascend.host import NpuHost
+from ascend_compile.integrations.vllm.ascend.adapter import NpuHost
 from ascend_compile.integrations.vllm.ascend.layers import attention_layers
 from ascend_compile.integrations.vllm.compiler import REPORT, Compiler, DeferredGraph
 from ascend_compile.integrations.vllm.lift import has_attention

@@ -1,0 +1,1 @@
+"""The pipeline, its cache, the compiled artefact, and what can be captured."""

@@ -1,0 +1,197 @@
+"""Find what keeps a graph from being compiled, or captured."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ascend_compile._torch import (
+    HigherOrderOperator,
+    OpOverload,
+    auto_functionalized_v2_dense,
+    is_plain,
+    is_weight,
+    tree_leaves,
+    view_offsets,
+)
+from ascend_compile.ops import OPS
+from ascend_compile.diagnostics.report import Report
+from ascend_compile.rewrite.emit import Context
+from ascend_compile.rewrite.nodes import (
+    base_of,
+    escapes,
+    example,
+    fake,
+    is_aten,
+    is_tensor,
+    launches_kernel,
+    operand,
+    tensor,
+)
+from ascend_compile.rewrite.storage import (
+    addresses_storage,
+    is_foreign,
+    placement_shows,
+    storage_is_inherited,
+    storage_origin,
+)
+from ascend_compile.runtime.guard import InputGuard
+from ascend_compile.runtime.replay import Inputs
+from ascend_compile.targets.target import Target
+
+_UNCAPTURED = ", so the graph runs uncaptured"
+# What can be copied in the time that a replay saves: on any call, and on each launch. Beyond that a step that moves
+# much memory may spend a share of it, which reusing the pool's warm pages wins back.
+_COPY_BUDGET_BYTES = 1 << 20
+_COPY_BUDGET_BYTES_PER_LAUNCH = 1 << 16
+_COPY_BUDGET_SHARE = 0.1
+
+
+def records_gradients(module: GraphModule) -> bool:
+    """Of Dynamo's graph."""
+    nodes = [node for node in module.graph.nodes if node.op != "placeholder" or torch.is_grad_enabled()]
+    values = tree_leaves(example(nodes))
+    return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
+
+
+def can_capture(context: Context, target: Target, report: Report, *, by_us: bool) -> bool:
+    """Of a lowered graph. Also reports the ops that we know nothing of, and counts host updates."""
+    obstacles = []
+    for node in context.graph.nodes:
+        op = node.args[0] if node.target is auto_functionalized_v2_dense else node.target
+        if reason := _obstacle(node, op, context, target):
+            obstacles.append((str(op), reason))
+            report.host_updates += target.needs_host(node) and target.options.graph_mode != "eager"
+        elif (
+            isinstance(op, OpOverload)
+            and not is_aten(node)
+            and op not in OPS
+            and not _is_collective(op)
+            and not target.knows(op)
+        ):
+            if op.name() not in target.expected_ops:
+                report.fall_back(str(op), "is unknown to us, and runs its own implementation")
+            if not target.replays_python:
+                obstacles.append((str(op), "may do more than launch kernels"))
+    tensors = _tensors(list(context.graph.nodes))
+    if len({each.device for each in tensors}) > 1 and not obstacles:
+        obstacles.append(("the whole graph", "has tensors on the host, which a replay would not read again"))
+    if any(each.layout != torch.strided or each.is_nested or each.is_quantized for each in tensors):
+        obstacles.append(("the whole graph", "has sparse, nested or quantised tensors"))
+    inputs, outputs = _tensors(context.graph.find_nodes(op="placeholder")), _tensors(context.graph.output_node().args)
+    if any(each.is_conj() or each.is_neg() for each in (*inputs, *outputs)):
+        obstacles.append(("the whole graph", "takes or gives a lazily conjugated tensor"))
+    for op, reason in obstacles if by_us else ():
+        report.fall_back(op, reason + _UNCAPTURED)
+    return not obstacles
+
+
+def _is_collective(op: OpOverload) -> bool:
+    return "c10d" in op.namespace
+
+
+def _tensors(nodes: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(fake(nodes)) if isinstance(each, Tensor)]
+
+
+def _obstacle(node: Node, op: object, context: Context, target: Target) -> str | None:
+    if isinstance(op, HigherOrderOperator):
+        return "has control flow or effects"
+    if target.needs_host(node):
+        return "takes lengths from the host"
+    if op in target.outside_graph:
+        return "depends on what the graph computes"
+    depends_on_data = context.sizes.depends_on_data
+    if isinstance(op, OpOverload) and depends_on_data(node) and not any(map(depends_on_data, node.all_input_nodes)):
+        return "gives a shape or a number that depends on data"
+    return None
+
+
+def input_guard(graph: Graph, written: Collection[int]) -> InputGuard | None:
+    """Of the functional graph, before any pass. None if it writes no input, and so holds wherever they lie."""
+    if not written:
+        return None
+    placeholders = graph.find_nodes(op="placeholder")
+    # Meta and empty inputs share nothing. An empty one may stand for an effect's token, which is no tensor at run time.
+    dense = {
+        node: index
+        for index, node in enumerate(placeholders)
+        if is_plain(fake(node))
+        and tensor(node).device.type != "meta"
+        and not statically_known_true(tensor(node).numel() == 0)
+    }
+    addressing = [node for node in graph.nodes if addresses_storage(node)]
+    by_offset = {storage_origin(each) for node in addressing if view_offsets(node) for each in _tensor_operands(node)}
+    offsets = {dense[node]: tensor(node).storage_offset() for node in by_offset if node in dense}
+    as_strided = {storage_origin(operand(node)) for node in addressing if not view_offsets(node)}
+    whole = [index for node, index in dense.items() if index in written and _is_or_feeds(node, as_strided)]
+    return InputGuard(
+        names={index: node.meta.get("input_name", f"number {index}") for node, index in dense.items()},
+        written=frozenset(written),
+        offsets={index: offset for index, offset in offsets.items() if isinstance(offset, int)},
+        whole=frozenset(whole),
+    )
+
+
+def _is_or_feeds(written_input: Node, values: Collection[Node]) -> bool:
+    """Whether any of the values may be the input, or an updated copy of it. Such a copy has as many bytes."""
+    return any(
+        each is written_input
+        or (each.op != "placeholder" and not statically_known_true(_nbytes(each) != _nbytes(written_input)))
+        for each in values
+    )
+
+
+def _nbytes(node: Node) -> Any:
+    return tensor(node).numel() * tensor(node).element_size()
+
+
+def _tensor_operands(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if is_tensor(each)]
+
+
+def input_roles(
+    graph: Graph, target: Target, static: Collection[int], written: Collection[int], prepared: int, moved_bytes: int
+) -> Inputs:
+    """The last `prepared` inputs come from the prologue, and may have any shape."""
+    placeholders, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    values = fake(placeholders)
+    numbers = {node: index for index, node in enumerate(placeholders) if not is_tensor(node)}
+    tensors = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
+    addressed = {
+        storage_origin(each) for node in graph.nodes if addresses_storage(node) for each in _tensor_operands(node)
+    }
+    foreign = [node for node in graph.nodes if is_foreign(node.target) and target.replays_python]
+    exposed = {base_of(each) for node in foreign for each in _tensor_operands(node)}
+    constant = [index for index in tensors if index in static and index not in written]
+    weights = [index for index in constant if is_weight(placeholders[index])] or constant
+    kept = {*static, *written, *(index for index in tensors if placeholders[index] in addressed)}
+    others = sorted(set(tensors).difference(weights))
+    launches = sum(map(launches_kernel, graph.nodes))
+
+    def shows_strides(index: int) -> bool:
+        node = placeholders[index]
+        return escapes(node) or placement_shows(node) or storage_is_inherited(node)
+
+    def varies(index: int) -> bool:
+        geometry = (*values[index].shape, *values[index].stride())
+        return index >= len(values) - prepared or not all(isinstance(size, int) for size in geometry)
+
+    return Inputs(
+        scalars=tuple(index for node, index in numbers.items() if set(node.users) - {output}),
+        returned={place: numbers[each] for place, each in enumerate(tree_leaves(output.args)) if each in numbers},
+        weights=tuple(weights),
+        resident=tuple(index for index in others if index in kept),
+        transient=tuple(index for index in others if index not in kept),
+        written=frozenset(written),
+        resizable=tuple(filter(varies, tensors)),
+        addressed=tuple(index for index in tensors if placeholders[index] in addressed),
+        exposed=frozenset(index for index in tensors if placeholders[index] in exposed),
+        strided=frozenset(index for index in others if index in written or shows_strides(index)),
+        copy_budget=_COPY_BUDGET_BYTES
+        + _COPY_BUDGET_BYTES_PER_LAUNCH * launches
+        + int(_COPY_BUDGET_SHARE * moved_bytes),
+    )

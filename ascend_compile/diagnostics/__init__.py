@@ -1,0 +1,1 @@
+"""What the backend tells its user, and how it checks itself."""

@@ -1,0 +1,39 @@
+"""Keep one layer of a graph as each pass leaves it, for the report's page."""
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ascend_compile._torch import tree_leaves
+from ascend_compile.diagnostics.page import Launch, Step
+from ascend_compile.rewrite.nodes import fake, launches_kernel, layer_of
+
+_MOST_LAUNCHES = 300
+
+
+class LayerWatcher:
+    """Watches the last layer, since a model's first ones are often simpler; or the whole graph, if it has none."""
+
+    def __init__(self, graph: Graph, steps: list[Step]) -> None:
+        self._graph, self._steps = graph, steps
+        layers = [layer for node in graph.nodes if launches_kernel(node) and (layer := layer_of(node))]
+        self._layer = max(reversed(dict.fromkeys(layers)), key=lambda layer: layers.count(layer) > 3, default=None)
+        self._last = self._launches()
+
+    def __call__(self, change: str) -> None:
+        before, self._last = self._last, self._launches()
+        if [each.label for each in before] != [each.label for each in self._last]:
+            self._steps.append(Step(self._layer or "the whole graph", change, before, self._last))
+
+    def _launches(self) -> list[Launch]:
+        launches: list[Launch] = []
+        sources: dict[Node, set[str]] = {}
+        for node in self._graph.nodes:
+            sources[node] = set().union(*(sources[each] for each in node.all_input_nodes))
+            if not launches_kernel(node):
+                continue
+            if self._layer in (None, layer_of(node)):
+                name = getattr(node.target, "__name__", str(node.target)).split(".")[0]
+                shapes = [list(each.shape) for each in tree_leaves(fake(node)) if isinstance(each, Tensor)]
+                launches.append(Launch(node.name, f"{name} {shapes[0] if shapes else ''}", sorted(sources[node])))
+            sources[node] = {node.name}
+        return launches[:_MOST_LAUNCHES]

@@ -1,0 +1,57 @@
+"""What differs between the vLLM platforms that we serve."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vllm.config import VllmConfig
+
+from ascend_compile.integrations.vllm.config import options_of
+from ascend_compile.integrations.vllm.layers import AttentionLayer
+from ascend_compile.options import Options
+from ascend_compile.diagnostics.report import Report
+from ascend_compile.runtime.prologue import call_now
+from ascend_compile.targets.target import Target
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One compilation of a model's graph, for some kind of step."""
+
+    label: str
+    options: Options
+    most_tokens: int
+    keeps_platform_mla: bool = False
+    """Whether MLA stays the platform's, which expands the keys of a prefill. Ours is always absorbed."""
+    keeps_platform_attention: bool = False
+    """Whether other attention stays the platform's too, wherever that computes it rightly."""
+
+
+class Host(ABC):
+    prepare = staticmethod(call_now)
+    own_ops: Sequence[str] = ()
+    """vLLM's ops that run kernels of ours on this platform."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        self.config, self.options = config, options_of(config)
+        self.is_main_model = True
+        """False for a draft model, say."""
+        self.every_step = Variant("every step", self.options, config.scheduler_config.max_num_batched_tokens)
+
+    def variants(self) -> Sequence[Variant]:
+        """The first is the one that the report is about."""
+        return [self.every_step]
+
+    def variant_of_this_step(self) -> Variant:
+        return self.every_step
+
+    def configure(self, target: Target, variant: Variant) -> None:
+        """Tell the target what this platform knows about the steps that the variant serves."""
+        return
+
+    def kept(self, layers: Sequence[AttentionLayer], target: Target, report: Report) -> None:
+        """These layers' attention stays the platform's own in the first variant."""
+        return
+
+    @abstractmethod
+    def layer(self, name: str) -> AttentionLayer: ...

@@ -1,0 +1,74 @@
+"""vllm-ascend as a host: which steps get which graph, and what each step needs before it runs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode, VllmConfig
+
+from ascend_compile._torch import OpOverload
+from ascend_compile.integrations.vllm.ascend import metadata
+from ascend_compile.integrations.vllm.ascend.layers import layer_named
+from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
+from ascend_compile.integrations.vllm.adapter import Host, Variant
+from ascend_compile.integrations.vllm.layers import AttentionLayer
+from ascend_compile.diagnostics.report import Report
+from ascend_compile.runtime.prologue import call_now
+from ascend_compile.targets.target import Target
+from ascend_compile.targets.npu import NpuTarget
+from ascend_compile.targets.npu.lowerings import flash
+from ascend_compile.targets.npu.lowerings import paged_attention as paged
+
+
+class NpuHost(Host):
+    """Steps that are replayed read their lengths on the device. The others keep vllm-ascend's attention."""
+
+    def __init__(self, config: VllmConfig) -> None:
+        super().__init__(config)
+        compilation, route = config.compilation_config, self.options.attention_route
+        most_tokens = compilation.max_cudagraph_capture_size if compilation.cudagraph_mode.has_full_cudagraphs() else 0
+        if self.options.graph_mode == "ge":
+            most_tokens = config.scheduler_config.max_num_seqs * config.uniform_decode_query_len
+        captures_prefills = compilation.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
+        self._longest_query = most_tokens if captures_prefills else config.uniform_decode_query_len
+        self.replayed = Variant("replayed steps", self.options, most_tokens, route == "platform", route == "platform")
+        # A forced route is for the replayed steps, unless there are none.
+        forced = route not in ("auto", "platform") and not most_tokens
+        other_route = route if forced or route == "platform" else "auto"
+        eager = dataclasses.replace(self.options, graph_mode="eager", attention_route=other_route)
+        self._others = Variant("other steps", eager, self.every_step.most_tokens, True, not forced)
+
+    def layer(self, name: str) -> AttentionLayer:
+        return layer_named(name, self.config)
+
+    def variants(self) -> Sequence[Variant]:
+        return [self.replayed, self._others] if self.replayed.most_tokens else [self._others]
+
+    def variant_of_this_step(self) -> Variant:
+        """A warm-up takes the variant of the capture that follows it."""
+        if torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
+            return self.variants()[0]
+        step = metadata.of_this_step()
+        fits = step and step.padded_tokens <= self.replayed.most_tokens and step.longest_query <= self._longest_query
+        return self.replayed if fits else self._others
+
+    def configure(self, target: Target, variant: Variant) -> None:
+        assert isinstance(target, NpuTarget)
+        target.longest_query = self._longest_query if variant is self.replayed else None
+        for route, reason in WORKER.dropped_routes.items():
+            target.withheld.setdefault(route, reason)
+        if not self.is_main_model:
+            reason = "makes its schedule outside the graph, and a draft model takes several steps in one graph"
+            target.withheld.setdefault(paged.flash_attn_with_kvcache.__name__, reason)
+
+    def kept(self, layers: Sequence[AttentionLayer], target: Target, report: Report) -> None:
+        assert isinstance(target, NpuTarget)
+        # On 310P, vllm-ascend's attention reads its lengths from the device.
+        if layers and target.options.graph_mode == "aclgraph" and target.chip != "310P":
+            report.host_updates += len(layers)
+            report.note(target.advice() or "vllm-ascend updates its attention from the host at each replay.")
+
+    def prepare(self, op: OpOverload, args: Sequence[Any]) -> Tensor:
+        return WORKER.schedules.of_this_call(args) if op is flash.schedule else call_now(op, args)

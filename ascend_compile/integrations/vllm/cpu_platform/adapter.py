@@ -1,0 +1,75 @@
+"""Our CPU platform as a host: one graph serves every step, but for latent attention's prefills."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
+from vllm.v1.attention.backend import AttentionType
+
+from ascend_compile.integrations.vllm.cpu_platform.attention import Impl, split_cache
+from ascend_compile.integrations.vllm.cpu_platform.mla import LatentImpl
+from ascend_compile.integrations.vllm.adapter import Host, Variant
+from ascend_compile.integrations.vllm.layers import AttentionLayer
+
+_CONTEXT_PARALLEL = "it merges the ranks' parts of the context. It is still captured"
+
+
+class CpuLayer(AttentionLayer):
+    def obstacle(self) -> str | None:
+        if self.module.impl.dcp_world_size > 1:
+            return _CONTEXT_PARALLEL
+        crosses = self.module.attn_type == AttentionType.ENCODER_DECODER
+        if Impl is not (type(self.module.impl).__base__ if crosses else type(self.module.impl)):
+            return f"{type(self.module).__name__} has an attention implementation of its own"
+        return None
+
+    def cache(self, index: int) -> Tensor:
+        return split_cache(self.module.kv_cache, self.module.head_size)[index]
+
+    def block_table(self) -> Tensor:
+        return self.metadata.block_table
+
+    def lengths(self) -> Tensor:
+        return self.metadata.seq_lens
+
+    def query_starts(self) -> Tensor:
+        return self.metadata.query_start_loc
+
+    def scalars(self) -> tuple[float, bool, int, float]:
+        return self.module.impl.scalars(self.metadata)
+
+
+class CpuLatentLayer(CpuLayer):
+    @property
+    def cache_owner(self) -> str:
+        return self.module.kv_sharing_target_layer_name or self.name
+
+    def obstacle(self) -> str | None:
+        if self.module.impl.dcp_world_size > 1:
+            return _CONTEXT_PARALLEL
+        if hasattr(self.module.kv_b_proj, "base_layer"):
+            return "its up-projection has LoRA"
+        return None if self.cache_owner == self.name else "it shares another layer's latent cache"
+
+    def cache(self, index: int) -> Tensor:
+        return self.module.impl.split_cache(self.module.kv_cache)[index]
+
+
+class CpuHost(Host):
+    own_ops = ("vllm::qwen_gdn_attention_core", "vllm::moe_forward", "vllm::moe_forward_shared")
+
+    def __init__(self, config: VllmConfig) -> None:
+        super().__init__(config)
+        self._expanding = Variant("prefills", self.options, self.every_step.most_tokens, keeps_platform_mla=True)
+
+    def variants(self) -> Sequence[Variant]:
+        return [self.every_step, self._expanding] if self.config.model_config.use_mla else [self.every_step]
+
+    def variant_of_this_step(self) -> Variant:
+        expands = any(getattr(each, "num_prefills", 0) for each in get_forward_context().attn_metadata.values())
+        return self._expanding if expands else self.every_step
+
+    def layer(self, name: str) -> AttentionLayer:
+        layer = CpuLayer(name)
+        return CpuLatentLayer(name) if isinstance(layer.module.impl, LatentImpl) else layer

@@ -1,0 +1,147 @@
+"""The platform's backend for multi-head latent attention: absorbed, or expanded for requests with many new tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import mla_attention
+from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
+
+from ascend_compile import ops
+from ascend_compile.integrations.vllm.cpu_platform.attention import Backend, Builder, Metadata
+from ascend_compile.integrations.vllm.cpu_platform.context_parallel import attend_to_own_keys
+from ascend_compile.targets.cpu import kernels
+
+
+class LatentMetadata(mla_attention.MLACommonMetadata):
+    """KV connectors know a latent cache by this base class. vLLM's layer absorbs the decodes and expands the rest."""
+
+    def __init__(self, step: Metadata) -> None:
+        self.__dict__ = dict(vars(step))
+        self.num_decodes, self.num_decode_tokens, self.num_prefills = len(step.seq_lens), step.num_actual_tokens, 0
+        self.decode, self.prefill = step, None
+
+
+class LatentBuilder(Builder):
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> LatentMetadata:
+        step = self.build_for_cudagraph_capture(common_attn_metadata)
+        decodes_only = common_attn_metadata.max_query_len <= self.vllm_config.uniform_decode_query_len
+        if decodes_only or self.vllm_config.parallel_config.decode_context_parallel_size > 1:
+            return step
+        layer = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]]
+        sizes = layer.kv_lora_rank, layer.qk_nope_head_dim, layer.qk_rope_head_dim, layer.v_head_dim
+        starts, lengths = step.query_start_loc.tolist(), step.seq_lens.tolist()
+        # The runner orders requests by their number of new tokens.
+        for request in reversed(range(len(lengths))):
+            tokens = starts[request + 1] - starts[request]
+            if tokens and lengths[request] and (tokens == 1 or ops.absorbing_pays(tokens, lengths[request], *sizes)):
+                break
+            step.num_decodes, step.num_decode_tokens = request, min(starts[request], step.num_actual_tokens)
+        step.num_prefills = len(lengths) - step.num_decodes
+        return step
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> LatentMetadata:
+        return LatentMetadata(super().build(0, common_attn_metadata))
+
+
+class LatentImpl(MLAAttentionImpl):
+    """Runs where attention is outside our graph."""
+
+    supports_dcp = can_return_lse_for_decode = True
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        kv_lora_rank: int,
+        sliding_window: int | None,
+        kv_b_proj: Any,
+        **_: Any,
+    ) -> None:
+        self.num_heads, self.head_size, self.scale, self.kv_lora_rank = num_heads, head_size, float(scale), kv_lora_rank
+        self.window, self.sinks, self.kv_b_proj = sliding_window or 0, None, kv_b_proj
+        self.run_length = get_current_vllm_config().parallel_config.cp_kv_cache_interleave_size
+
+    def scalars(self, metadata: Metadata) -> tuple[float, bool, int, float]:
+        return self.scale, metadata.causal, self.window, 0.0
+
+    def split_cache(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
+        """The latents and the rotary keys."""
+        return kv_cache[:, :, None].tensor_split([self.kv_lora_rank], dim=-1)
+
+    def do_kv_cache_update(self, latent: Tensor, rotary_key: Tensor, kv_cache: Tensor, slots: Tensor, *_: Any) -> None:
+        if kv_cache.numel():
+            tokens = min(len(slots), len(latent))
+            latents, rotary_keys = self.split_cache(kv_cache)
+            kernels.kv_write(latent[:tokens, None], rotary_key[:tokens], latents, rotary_keys, slots[:tokens])
+
+    def forward_mqa(self, query: Any, kv_cache: Tensor, step: LatentMetadata, layer: Any) -> tuple[Tensor, Any]:
+        """The layer itself applies the up-projections."""
+        queries = query if isinstance(query, tuple) else query.tensor_split([self.kv_lora_rank], dim=-1)
+
+        def attend(*pages: Tensor, **extras: Tensor) -> Tensor:
+            return kernels.paged_latent_attention(
+                *queries, *self.split_cache(kv_cache), *pages, *self.scalars(step)[:3], **extras
+            )
+
+        if self.dcp_world_size > 1:
+            return attend_to_own_keys(attend, queries[0], step, self.run_length)
+        return attend(step.block_table, step.seq_lens[: step.num_decodes], step.query_start_loc), None
+
+    def forward_mha(
+        self,
+        query: Tensor,
+        latent: Tensor,
+        rotary_key: Tensor,
+        kv_cache: Tensor,
+        step: LatentMetadata,
+        *_: Any,
+        output: Tensor,
+        **__: Any,
+    ) -> None:
+        starts = (step.query_start_loc - step.num_decode_tokens).tolist()
+        own = query.shape[-1] - rotary_key.shape[-1]
+        output.zero_()
+        for request, length in list(enumerate(step.seq_lens.tolist()))[step.num_decodes :]:
+            rows = slice(starts[request], starts[request + 1])
+            if not length or not len(query[rows]):
+                continue
+            blocks = step.block_table[request, : -(-length // kv_cache.shape[1])]
+            latents, rotary_keys = (each[blocks].flatten(0, 1)[:length] for each in self.split_cache(kv_cache))
+            keys, values = self._up(latents[:, 0]).view(1, length, self.num_heads, -1).tensor_split([own], dim=-1)
+            rotary = query[None, rows, :, own:], rotary_keys[None].expand(-1, -1, self.num_heads, -1)
+            # The expanded keys are one block, and the queries the last of its positions.
+            pages = torch.tensor([[0]]), torch.tensor([length]), torch.tensor([0, len(query[rows])])
+            attended = kernels.paged_attention(
+                query[rows, :, :own], keys, values, *pages, None, *self.scalars(step), rotary=rotary
+            )
+            output[rows] = attended.flatten(1)
+
+    def _up(self, latents: Tensor) -> Tensor:
+        layer = self.kv_b_proj
+        if hasattr(layer, "base_layer"):
+            return layer(latents)[0]
+        # As in the absorbed form, the latents are not quantised.
+        return kernels.linear(latents, mla_attention.get_and_maybe_dequant_weights(layer, latents.dtype), None)
+
+
+class LatentBackend(Backend):
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return LatentImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return LatentBuilder
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return False

@@ -1,0 +1,176 @@
+"""Every name of vLLM, torch or Triton that our CPU platform replaces, each with its reason."""
+
+import contextlib
+import functools
+import types
+from typing import Any
+
+import torch
+
+from ascend_compile.integrations.vllm import foreign
+from ascend_compile.integrations.vllm.patches import around_loading_a_model
+
+
+def place_ray_workers_on_cpus() -> None:
+    """vLLM's Ray executor takes a worker's device for an accelerator, with a number and a resource of its own."""
+    from vllm.v1.executor import ray_executor_v2
+
+    from ascend_compile.integrations.vllm.cpu_platform.ray_actor import CpuActor
+
+    foreign.replace(ray_executor_v2, "RayWorkerProc", CpuActor)
+    foreign.replace(ray_executor_v2.RayExecutorV2, "_get_actor_resource_kwargs", staticmethod(lambda: {"num_gpus": 0}))
+
+
+def allow_shutdown_on_cpu() -> None:
+    """vLLM calls these at shutdown, and they raise without an accelerator."""
+    for name in ("empty_cache", "empty_host_cache"):
+        foreign.replace(torch.accelerator, name, lambda: None)
+
+
+@functools.cache
+def prepare_cpu_worker() -> None:
+    """Let vLLM's GPU model runner, the only one with graph dispatch and speculation, run on a CPU."""
+    # vLLM's own stand-ins for streams, events and pinned memory. They must precede its GPU modules.
+    import vllm.v1.worker.cpu.shm  # noqa: F401
+
+    _use_cpu_graphs()
+    _mend_triton_interpreter()
+    _serve_experts()
+    _dequantise_exactly()
+    _merge_latent_contexts()
+    around_loading_a_model()
+
+    from vllm.v1.sample.ops import topk_topp_sampler
+    from vllm.v1.worker import gpu_worker
+
+    # Leaves torch one thread, as suits a GPU.
+    foreign.replace(gpu_worker, "set_torch_threads_for_runtime", lambda: None)
+    # Selects vLLM's PyTorch twin of a kernel that the interpreter cannot run.
+    foreign.replace(topk_topp_sampler, "HAS_TRITON", False)
+
+
+def _use_cpu_graphs() -> None:
+    from vllm import forward_context
+    from vllm.utils import torch_utils
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    from ascend_compile._torch import outside_dispatch_modes
+    from ascend_compile.targets.cpu.graph import CpuGraph, shared_pool
+
+    class CudaGraph(CpuGraph):
+        # vLLM's own ops find their layer through a context that is gone at replay, so what they launch
+        # is recorded in their place.
+        __init__ = functools.partialmethod(CpuGraph.__init__, opens=lambda op: op.namespace == "vllm")
+
+    # The runner calls these by name, and offers platforms no way in.
+    foreign.replace(torch.cuda, "CUDAGraph", CudaGraph)
+    foreign.replace(torch.cuda, "graph", lambda graph, pool=None, **_: graph.capturing(shared_pool(pool)))
+    # Insists on a CUDA communicator.
+    foreign.replace(
+        cudagraph_utils, "graph_capture", lambda *_, **__: contextlib.nullcontext(types.SimpleNamespace(stream=None))
+    )
+    # Needs vLLM's compiled extension. A piecewise graph's outputs keep their own memory instead.
+    foreign.replace(torch_utils, "weak_ref_tensor", lambda tensor: tensor)
+    # These count each rank's tokens in tensors that are on the host even beside a GPU. A graph may freeze them.
+    foreign.replace(
+        forward_context.DPMetadata, "make", staticmethod(outside_dispatch_modes()(forward_context.DPMetadata.make))
+    )
+    foreign.replace(
+        forward_context, "_compute_sp_num_tokens", outside_dispatch_modes()(forward_context._compute_sp_num_tokens)
+    )
+
+
+def _serve_experts() -> None:
+    from vllm import _custom_ops
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.fused_moe.runner import moe_runner
+
+    from ascend_compile.integrations.vllm.config import options_of, wants_ascend
+    from ascend_compile.integrations.vllm.cpu_platform import experts
+
+    # Both need vLLM's compiled extension.
+    foreign.replace(_custom_ops, "topk_softmax", experts.topk_softmax)
+    foreign.replace(_custom_ops, "topk_sigmoid", experts.topk_sigmoid)
+    # vLLM's own insists on one of its GPU kernels.
+    foreign.replace(experts.int8_moe, "CompressedTensorsW8A8Int8MoEMethod", experts.Int8Experts)
+    opaque_forward = moe_runner.MoERunner._select_forward
+
+    def select_forward(runner: Any) -> Any:
+        config = get_current_vllm_config()
+        # Tokens that cross ranks are counted in the forward context, which a compiled graph does not read again.
+        crosses_ranks = runner.moe_config.dp_size > 1 or runner.moe_config.is_sequence_parallel
+        if not wants_ascend(config) or crosses_ranks or "moe" in options_of(config).disable_passes:
+            return opaque_forward(runner)
+        return moe_runner._moe_forward if runner._shared_experts is None else moe_runner._moe_forward_shared
+
+    # Except on its own CPU and TPU platforms, vLLM hides the router and all experts from the compiler.
+    foreign.replace(moe_runner.MoERunner, "_select_forward", select_forward)
+
+
+def _dequantise_exactly() -> None:
+    from vllm.model_executor.layers.attention import mla_attention
+
+    through_identity = mla_attention.get_and_maybe_dequant_weights
+
+    def dequantised(layer: Any, out_dtype: torch.dtype) -> Any:
+        if getattr(layer, "weight", torch.empty(0)).dtype != torch.int8:
+            return through_identity(layer, out_dtype=out_dtype)
+        return (layer.weight * layer.weight_scale.view(-1, 1)).to(out_dtype)
+
+    # vLLM gets latent attention's up-projection by running it on an identity matrix, which a static scale rounds.
+    foreign.replace(mla_attention, "get_and_maybe_dequant_weights", dequantised)
+
+
+def _merge_latent_contexts() -> None:
+    from vllm.model_executor.layers.attention.mla_attention import MLADCPManager
+
+    from ascend_compile.integrations.vllm.cpu_platform.context_parallel import merge
+
+    initialise = MLADCPManager.__init__
+
+    def initialise_with_our_merge(manager: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(manager, *args, **kwargs)
+        manager.combine = lambda attended, log_sums, **_: merge(attended, log_sums).to(attended.dtype)
+
+    # Its own merge is a Triton kernel that the interpreter cannot launch.
+    foreign.replace(MLADCPManager, "__init__", initialise_with_our_merge)
+
+
+def _mend_triton_interpreter() -> None:
+    from triton.runtime import JITFunction, interpreter
+
+    from ascend_compile.targets.cpu.graph import launch_python
+
+    builder, run = interpreter.InterpreterBuilder, interpreter.InterpretedFunction.run
+    load, store = builder.create_masked_load, builder.create_masked_store
+
+    def as_bool(mask: Any) -> Any:
+        return interpreter.TensorHandle(mask.data.astype(bool), mask.dtype)
+
+    # `vector & scalar` gives a mask of integers, which the interpreter's own loads and stores then reject.
+    foreign.replace(
+        builder, "create_masked_load", lambda self, pointers, mask, *rest: load(self, pointers, as_bool(mask), *rest)
+    )
+    foreign.replace(
+        builder,
+        "create_masked_store",
+        lambda self, at, value, mask, *rest: store(self, at, value, as_bool(mask), *rest),
+    )
+    # Triton's own library functions are not interpreted if something imported Triton before vLLM found our platform.
+    foreign.replace(
+        JITFunction, "__call__", lambda self, *args, **kwargs: interpreter.InterpretedFunction(self.fn)(*args, **kwargs)
+    )
+    # The interpreter writes memory behind torch's back, so a capture would miss its kernels.
+    foreign.replace(interpreter.InterpretedFunction, "run", lambda *args, **kwargs: launch_python(run, *args, **kwargs))
+
+
+@functools.cache
+def replace_triton_kernels() -> None:
+    """Interpreted, these take several times as long as the model's whole step."""
+    from vllm.triton_utils.dispatcher import register_kernels
+
+    from ascend_compile.integrations.vllm.cpu_platform import batch_kernels
+    from ascend_compile.integrations.vllm.cpu_platform import sampling_kernels
+    from ascend_compile.integrations.vllm.cpu_platform.launcher import REPLACEMENTS
+
+    register_kernels(REPLACEMENTS)

@@ -1,0 +1,86 @@
+"""vLLM's worker, less what only a GPU has."""
+
+# ruff: noqa: E402
+from ascend_compile.integrations.vllm.cpu_platform.patches import prepare_cpu_worker
+
+prepare_cpu_worker()
+
+import contextlib
+from typing import Any
+
+import psutil
+import torch
+from vllm.config import CUDAGraphMode, set_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
+from vllm.utils.gc_utils import freeze_gc_heap
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from ascend_compile.integrations.vllm.compiler import worker_report
+from ascend_compile.integrations.vllm.config import wants_ascend
+from ascend_compile.targets.cpu import kernels
+from ascend_compile.targets.cpu.build import native
+
+logger = init_logger(f"vllm.{__name__}")
+
+_USUAL_CACHE_BYTES = 2 << 30
+# Any count above 1 would do: Dynamo traces the token dimension symbolically from it.
+_TRACED_TOKENS = 16
+
+
+class _NativeLogits(UnquantizedEmbeddingMethod):
+    """vLLM multiplies by the output embedding outside the compiled graph."""
+
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        return kernels.linear(x, layer.weight, bias)
+
+
+class CpuWorker(Worker):
+    def init_device(self) -> None:
+        native()
+        if self.model_config.is_hybrid:
+            from ascend_compile.integrations.vllm.cpu_platform import recurrent
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self._init_workspace_and_model_runner()
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        for layer in self.model_runner.get_model().modules() if wants_ascend(self.vllm_config) else ():
+            if isinstance(layer, VocabParallelEmbedding) and type(layer.quant_method) is UnquantizedEmbeddingMethod:
+                layer.quant_method = _NativeLogits()
+
+    def determine_available_memory(self) -> int:
+        with set_current_vllm_config(self.vllm_config):
+            self.model_runner._dummy_run(self._traced_tokens, skip_attn=True, is_profile=True)
+        if asked := self.cache_config.kv_cache_memory_bytes:
+            return int(asked)
+        # The machine's memory is not ours alone: take what a full batch needs, within reason.
+        layers = self.get_kv_cache_layer_configs().values()
+        one_request = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
+        wanted = max(min(one_request * (self.scheduler_config.max_num_seqs + 1), _USUAL_CACHE_BYTES), 2 * one_request)
+        return int(min(wanted, psutil.virtual_memory().available // (2 * self.parallel_config.world_size)))
+
+    @property
+    def _traced_tokens(self) -> int:
+        return int(min(_TRACED_TOKENS, self.scheduler_config.max_num_batched_tokens))
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        with set_current_vllm_config(self.vllm_config):
+            self.model_runner._dummy_run(self._traced_tokens, skip_eplb=True)
+            if self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
+                self.model_runner.capture_model()
+        set_random_seed(self.model_config.seed)
+        freeze_gc_heap()
+        return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def ascend_report(self) -> dict[str, Any]:
+        return worker_report()

@@ -1,0 +1,168 @@
+"""Recognise attention that is written out, and fuse attention with the write to its KV cache."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ascend_compile import ops
+from ascend_compile.passes.fusion.cache_writes import operands_of_writes, write_of
+from ascend_compile.passes.fusion.matching import behind_steps, narrowest_dtype, reshape
+from ascend_compile.rewrite.emit import Emit, Refused, require
+from ascend_compile.rewrite.nodes import calls, fake, operand, tensor
+from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value, constant_of, fits_float32, is_scalar
+from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.scalars import constant_given
+from ascend_compile.rewrite.sizes import inverse, is_one
+
+aten = torch.ops.aten
+
+query, key, value, mask, scale, causal = map(Argument, ("query", "key", "value", "mask", "scale", "causal"))
+
+_product = Call(aten.bmm.default, query, Argument("transposed_key"))
+_scores = (_product | reshape(_product)).named("scores")
+_scaled = _scores * Argument("factor") | _scores / Argument("divisor") | _scores
+_masked = _scaled + Value("bias") | Call(aten.masked_fill.Scalar, _scaled, Argument("hidden"), -torch.inf) | _scaled
+_softmax = Call(aten._softmax.default, _masked, Argument("dim")).named("weights")
+
+
+def _steps_before_softmax(steps: list[str]) -> str:
+    if "cat" in steps:
+        found = "columns are concatenated to the scores, as attention sinks are"
+    else:
+        found = f"the scores go through {', '.join(steps)}"
+    return f"{found}, and the kernel takes only one scale and then one added or masked_fill mask"
+
+
+def _steps_after_softmax(steps: list[str]) -> str:
+    return f"the softmax's result goes through {', '.join(steps)}, and the kernel multiplies it by the values as it is"
+
+
+_baddbmm = Call(aten.baddbmm.default, where=lambda _: "the scores come from baddbmm, and the rule needs a plain matmul")
+_any_scores = behind_steps(Call(aten.bmm.default) | _baddbmm, _steps_before_softmax)
+_any_softmax = Call(aten._softmax.default, _masked) | Call(aten._softmax.default, _any_scores)
+_exponentials = behind_steps(
+    Call(aten.exp.default, behind_steps(Call(aten.bmm.default), lambda _: None)),
+    lambda _: "the softmax is spelled with exp, and the rule needs a call of softmax",
+)
+
+
+def _constant_scale(emit: Emit, scale: Any, head_size: Any) -> float:
+    """A scale that follows from the head size becomes a constant under a guard, since a layer's head size is fixed."""
+    constant = constant_of(scale)
+    if constant is None and (constant := constant_given(head_size, scale, emit.sizes)) is None:
+        found = "varies between calls" if is_scalar(scale) else "is a tensor with dimensions"
+        raise Refused(f"the scale {found}, and the kernel needs a constant")
+    return constant
+
+
+@rule(
+    Call(aten.bmm.default, _softmax | reshape(_softmax), value),
+    resembles=Call(aten.bmm.default, behind_steps(_any_softmax, _steps_after_softmax) | _exponentials),
+)
+def attention(
+    emit: Emit,
+    query: Node,
+    transposed_key: Node,
+    value: Node,
+    scores: Node,
+    weights: Node,
+    dim: int,
+    factor: Any,
+    divisor: Any,
+    bias: Node | None,
+    hidden: Node | None,
+) -> Node:
+    shape = tensor(scores).shape
+    (flat, tokens, depth), length = tensor(query).shape, tensor(transposed_key).shape[-1]
+    require(len(shape) in (3, 4) and emit.sizes.equal(shape[-2:], (tokens, length)), "the scores are regrouped")
+    require(emit.sizes.equal(tensor(weights).shape, shape), "the mask broadcasts the scores")
+    require(emit.sizes.equal(tensor(value).shape[:2], (flat, length)), "the weights are regrouped")
+    require(dim % len(shape) == len(shape) - 1, f"the softmax is over dimension {dim}, not the keys")
+    factor, divisor = (1 if each is None else _constant_scale(emit, each, depth) for each in (factor, divisor))
+    require(divisor != 0, "the scores are divided by 0")
+    require(fits_float32(factor / divisor), f"the scale is {factor / divisor}, and the kernel needs a finite float32")
+    heads = [1, *shape[:-2]][-2:]
+    query, transposed_key, value = emit.promoted(query, transposed_key, value)
+    # A bias takes the dtype that the sum is rounded to. So a bool adds 0 or 1, as in eager, and hides nothing.
+    bias = bias and emit.cast(bias, narrowest_dtype(operand(weights)))
+    mask = emit(aten.logical_not.default, hidden) if hidden else bias
+    attended = emit(
+        ops.attention,
+        emit.reshape(query, (*heads, tokens, depth)),
+        emit.permute(emit.reshape(transposed_key, (*heads, depth, length)), (0, 1, 3, 2)),
+        emit.reshape(value, (*heads, *tensor(value).shape[1:])),
+        mask and emit.reshape(mask, [1, 1, 1, 1, *tensor(mask).shape][-4:]),
+        factor / divisor,
+        False,
+        True,
+    )
+    return emit.reshape(attended, tensor(emit.root).shape)
+
+
+def _repeated(name: str) -> Pattern:
+    return reshape(Call(aten.expand.default, Argument(name)).named(f"{name}_copies"))
+
+
+@rule(
+    Call(ops.attention.functional, query, _repeated("key"), _repeated("value"), mask, scale, causal).named("call"),
+    name="grouped_heads",
+    counted=False,
+)
+def grouped_heads(emit: Emit, call: Node, key: Node, key_copies: Node, value: Node, value_copies: Node) -> Node:
+    """Read each KV head where it lies, in place of a copy for each query head that shares it."""
+    query, repeated_key, repeated_value, *rest = call.args
+
+    def single(source: Node, copies: Node, repeated: Any) -> Node:
+        require(tensor(source).dim() == 5 and is_one(tensor(source).shape[2]), "the heads are not what is repeated")
+        batch, heads, _, *inner = tensor(source).shape
+        group = tensor(copies).shape[2]
+        require(emit.sizes.equal(tensor(copies).shape, (batch, heads, group, *inner)), "more than heads is repeated")
+        require(emit.sizes.equal(tensor(repeated).shape, (batch, heads * group, *inner)), "the copies are regrouped")
+        require(tensor(source).dtype == tensor(repeated).dtype, "the copies are cast")
+        return emit.reshape(source, (batch, heads, *inner))
+
+    key, value = single(key, key_copies, repeated_key), single(value, value_copies, repeated_value)
+    require(emit.sizes.equal(tensor(key).shape[:2], tensor(value).shape[:2]), "keys and values differ in heads")
+    return emit(ops.attention, query, key, value, *rest)
+
+
+def _written(name: str) -> Pattern:
+    write = write_of().named(name)
+    return write | Call(aten.permute.default, write, Argument("order"))
+
+
+@rule(
+    Call(ops.attention.functional, query, _written("keys"), _written("values"), mask, scale, causal).named("call"),
+    name="attention_kv_write",
+)
+def dense_kv_write(emit: Emit, call: Node, keys: Node, values: Node, order: list[int] | None) -> Node:
+    query, read_keys, read_values, *rest = call.args
+    require(calls(read_keys, aten.permute.default) == calls(read_values, aten.permute.default), "the layouts differ")
+    order = order or [0, 1, 2, 3]
+    *written, positions = operands_of_writes(emit, keys, values, order[2], fake(query).dtype)
+    head_major = [emit.permute(each, order) for each in written]
+    attended, *caches = emit.unpack(emit(ops.attention_kv_write, query, *head_major, positions, *rest))
+    for write, cache in zip((keys, values), caches, strict=True):
+        emit.replace(write, emit.permute(cache, inverse(order)))
+    return attended
+
+
+_paged_write = Call(ops.kv_write.functional).named("write")
+_paged_keys, _paged_values = (Call(operator.getitem, _paged_write, index) for index in (0, 1))
+
+
+@rule(
+    Call(ops.paged_attention.functional, query, _paged_keys.named("keys"), _paged_values.named("values")).named("call"),
+    name="attention_kv_write",
+)
+def paged_kv_write(emit: Emit, call: Node, write: Node, keys: Node, values: Node) -> Node:
+    require(call.args[1:3] == (keys, values), "the cache is cast before attention reads it")
+    readers = [user for user in keys.users if user.target is call.target]
+    if min(readers) is not call:
+        raise Refused("an earlier layer shares this cache")
+    attended, *caches = emit.unpack(emit(ops.paged_attention_kv_write, operand(call), *write.args, *call.args[3:]))
+    for old, new in zip((keys, values), caches, strict=True):
+        emit.replace(old, new)
+    return attended

@@ -1,0 +1,89 @@
+"""Recognise a product with a transposed weight, and join the projections of one input."""
+
+import math
+from itertools import chain
+
+import torch
+from torch.fx import Node
+
+from ascend_compile import ops
+from ascend_compile.passes.fusion.matching import joined_halves
+from ascend_compile.rewrite.emit import Emit, Refused, require
+from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, operand, tensor
+from ascend_compile.rewrite.pattern import LOGICAL_VIEWS, Argument, Call
+from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.sizes import is_one, provably_equal
+
+aten = torch.ops.aten
+
+x, bias = Argument("x"), Argument("bias")
+transposed = Call(aten.permute.default, Argument("weight"), [1, 0])
+
+
+@rule(Call(aten.mm.default, x, transposed) | Call(aten.addmm.default, bias, x, transposed, 1, 1), counted=False)
+def linear(emit: Emit, x: Node, weight: Node, bias: Node | None) -> Node:
+    require(tensor(x).dtype == tensor(weight).dtype == emit.dtype, "the dtypes differ")
+    require(bias is None or emit.sizes.equal(tensor(bias).shape, tensor(weight).shape[:1]), "the bias broadcasts")
+    return emit(ops.linear, x, weight, bias)
+
+
+@rule(Call(aten.convolution.default, x, Argument("weight"), bias).named("convolution"), name="linear", counted=False)
+def patch_embedding(emit: Emit, x: Node, weight: Node, bias: Node | None, convolution: Node) -> Node:
+    """A convolution whose windows tile the image, as a vision tower's first is, projects each patch."""
+    require(convolution is emit.root, "its result is cast")
+    stride, padding, dilation, transposed, _, groups = arguments(convolution)[3:]
+    (batch, channels, *image), (_, _, *patch) = tensor(x).shape, tensor(weight).shape
+    counts = tensor(convolution).shape[2:]
+    is_dense = not any(padding) and all(map(is_one, dilation))
+    require(not transposed and groups == 1 and is_dense, "it is not a plain one")
+    require(provably_equal(stride, patch) and min(stride) > 1, "its windows are not patches")
+    require(emit.sizes.equal(image, [n * size for n, size in zip(counts, patch, strict=True)]), "a border is left over")
+    require(tensor(weight).is_contiguous(), "the weight is not contiguous")
+    rank = 2 + 2 * len(patch)
+    tiled = emit.reshape(x, [batch, channels, *chain.from_iterable(zip(counts, patch, strict=True))])
+    by_patch = emit.permute(tiled, [0, *range(2, rank, 2), *range(1, rank, 2)])
+    depth = channels * math.prod(patch)
+    rows = emit.reshape(
+        emit(aten.clone.default, by_patch, memory_format=torch.contiguous_format), [batch, *counts, depth]
+    )
+    product = emit(ops.linear, rows, emit.reshape(weight, [tensor(weight).shape[0], depth]), bias)
+    return emit.permute(product, [0, len(patch) + 1, *range(1, len(patch) + 1)])
+
+
+def _joinable(projection: Node) -> bool:
+    """Its weights are there from the start, and its readers are ours, which take rows with gaps between them."""
+    readers = [user for alias in aliases(projection) for user in alias.users if user.target not in LOGICAL_VIEWS]
+    weights = [each for each in projection.args[1:] if isinstance(each, Node)]
+    return all(each.op == "placeholder" for each in weights) and all(
+        user.target in ops.OPS and base_of(projection) not in _written_by(user) for user in readers
+    )
+
+
+def _written_by(user: Node) -> list[Node]:
+    return [base_of(operand(user, index)) for index in ops.OPS[user.target].written]
+
+
+@rule(Call(ops.linear.functional, x, ..., bias).named("last"), counted=False)
+def joint_linear(emit: Emit, x: Node, bias: Node | None, last: Node) -> Node:
+    require(last is emit.root and _joinable(last), "its result must be contiguous")
+    siblings = [user for user in x.users if calls(user, last.target) and user.args[0] is x and user < last]
+    alike = sorted(each for each in siblings if (each.args[2] is None) == (bias is None) and _joinable(each))
+    require(alike, "nothing else projects this input")
+    joined = [*alike[-2:], last]
+    weights, biases = ([*(each.args[index] for each in joined), None][:3] for index in (1, 2))
+    whole = emit(ops.joint_linear, x, *weights, *biases, emit.context.is_frozen(*weights, *biases))
+    end = 0
+    for each in joined:
+        start, end = end, end + tensor(each).shape[-1]
+        part = emit(aten.slice.Tensor, whole, tensor(x).dim() - 1, start, end, 1)
+        emit.replace(each, part, any_strides=True)
+    return part
+
+
+@rule(
+    Call(ops.gated_activation.functional, x, Argument("up"), Argument("activation")), name="joint_linear", counted=False
+)
+def gate_of_joint_projection(emit: Emit, x: Node, up: Node | None, activation: str) -> Node:
+    if up is None or not (both := joined_halves(emit, x, up)):
+        raise Refused("the gate and its factor are not the halves of one tensor")
+    return emit(ops.gated_activation, both, None, activation)

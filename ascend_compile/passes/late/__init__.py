@@ -1,0 +1,1 @@
+"""Passes that follow fusion, and make the graph ready to run."""

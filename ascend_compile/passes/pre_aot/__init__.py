@@ -1,0 +1,1 @@
+"""Passes on Dynamo's graph, before AOTAutograd traces it to ATen."""

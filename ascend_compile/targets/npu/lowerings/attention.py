@@ -1,0 +1,149 @@
+"""Lowerings of attention over dense keys and values. What is seen is a mask, which is on the device already."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sympy import Eq
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile.options import CHIPS
+from ascend_compile.rewrite.sizes import is_one
+from ascend_compile.targets.lowering import FLOATS, size_symbols
+from ascend_compile.targets.npu import vendor
+from ascend_compile.rewrite.inline import once_a_step
+from ascend_compile.targets.npu.limits import HALVES, LARGE_CHIPS, lowering, multiple_of, need
+
+B, N, D, Dv, L = size_symbols("B N D Dv L")
+
+FIA_DOCS = "op-plugin docs, npu_fused_infer_attention_score_v2; on A5, vllm-ascend's use of it"
+_SHARED_BOOL_MASK = need(
+    "a bool mask that all heads share, or none",
+    lambda call: call["mask"] is None or (call["mask"].dtype == torch.bool and is_one(call["mask"].shape[1])),
+)
+_FIA: dict[str, Any] = {
+    "chips": LARGE_CHIPS,
+    "dtypes": HALVES,
+    "needs": [_SHARED_BOOL_MASK],
+    "limits": [B <= 65536, N <= 256, D <= 512, multiple_of(D, 16), Eq(Dv, D), L <= 262144],
+    "source": FIA_DOCS,
+}
+_SDPA: dict[str, Any] = {
+    "chips": CHIPS,
+    "dtypes": FLOATS,
+    "needs": [],
+    "limits": [],
+    "source": "torch_npu's own scaled_dot_product_attention",
+}
+
+
+@once_a_step
+def compressed_causal_mask(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The fixed 2048 x 2048 mask that the operators' causal and band modes ask for."""
+    positions = torch.arange(2048, device=device)
+    return (positions[None] > positions[:, None]).to(dtype)
+
+
+@once_a_step
+def _hidden(mask: Tensor, shape: list[int]) -> Tensor:
+    """The vendor's masks are true where a key is *not* seen."""
+    return mask.expand(shape).logical_not().contiguous()
+
+
+@once_a_step
+def _sees_no_key(mask: Tensor) -> Tensor:
+    return (mask == -torch.inf if mask.is_floating_point() else mask.logical_not()).all(-1, keepdim=True)
+
+
+def _finished(attended: Tensor, mask: Tensor | None, plain_softmax: bool) -> Tensor:
+    """The operators give zeros for a row whose keys are all hidden, where a plain softmax gives NaN."""
+    return torch.where(_sees_no_key(mask), torch.nan, attended) if plain_softmax and mask is not None else attended
+
+
+@lowering(ops.attention, **_FIA)
+def fused_infer_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    plain_softmax: bool = False,
+) -> Tensor:
+    batch, heads, tokens, _ = query.shape
+    one_token, masking = is_one(tokens), {}
+    if causal and one_token:
+        # With one query the operator ignores its causal modes, and that query sees the first key alone.
+        key, value = key[:, :, :1], value[:, :, :1]
+    elif causal:
+        masking = {"atten_mask": compressed_causal_mask(torch.bool, query.device), "sparse_mode": 2}
+    elif mask is not None:
+        # Precision mode 2 gives zeros for a row that sees nothing. One query cannot ask for it.
+        masking = {
+            "atten_mask": _hidden(mask, [batch, 1, tokens, key.shape[2]]),
+            "inner_precise": 0 if one_token else 2,
+        }
+    attended = vendor.npu_fused_infer_attention_score_v2(
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
+        num_query_heads=int(heads),
+        num_key_value_heads=int(key.shape[1]),
+        softmax_scale=scale,
+        input_layout="BNSD" if one_token else "BNSD_BSND",
+        **masking,
+    )[0]
+    return _finished(attended if one_token else attended.transpose(1, 2), mask, plain_softmax)
+
+
+def _sdpa_result(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    result: Tensor = ops.attention.fake(query, key, value)
+    return result
+
+
+def sdpa_body(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    attended = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, is_causal=causal, enable_gqa=True)
+    return attended.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+# Opaque, because which kernels it takes is torch_npu's choice, and a plan made on a CPU would show the CPU's.
+sdpa = vendor.define("scaled_dot_product_attention", _sdpa_result, sdpa_body)
+
+
+@once_a_step
+def _in_dtype(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A finite mask value stays finite, since a row of them is not a row that sees nothing."""
+    if mask.dtype == dtype:
+        return mask
+    return torch.where(mask.isinf(), mask, mask.float().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)).to(dtype)
+
+
+@lowering(ops.attention, **_SDPA)
+def torch_npu_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    plain_softmax: bool = False,
+) -> Tensor:
+    given = mask
+    if mask is not None and mask.is_floating_point():
+        mask = _in_dtype(mask, query.dtype)
+    batch, heads, tokens, _ = query.shape
+    if is_one(tokens) and not causal and (mask is None or is_one(mask.shape[1])):
+        # Heads that share a KV head become its tokens, so that no key is repeated. Latent attention needs that.
+        grouped = sdpa(query.reshape(batch, key.shape[1], heads // key.shape[1], -1), key, value, mask, scale, causal)
+        return _finished(grouped.reshape(batch, heads, 1, value.shape[-1]), given, plain_softmax)
+    return _finished(sdpa(query, key, value, mask, scale, causal), given, plain_softmax)
+
+
+@lowering(ops.latent_attention, source=f"{_SDPA['source']}, after a copy that joins the cache's two parts")
+def joined_latent_attention(
+    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_keys: Tensor, *rest: Any
+) -> Tensor:
+    return torch_npu_attention(
+        torch.cat((query, rotary_query), -1), torch.cat((latents, rotary_keys), -1), latents, *rest
+    )

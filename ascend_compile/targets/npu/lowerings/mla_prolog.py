@@ -1,0 +1,138 @@
+"""Lowerings of latent attention's prolog."""
+
+from typing import Any
+
+import torch
+from sympy import Eq
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile._torch import FakeTensor
+from ascend_compile.ops.mla import absorbed_queries
+from ascend_compile.targets.lowering import size_symbols
+from ascend_compile.targets.npu.runtime import formats
+from ascend_compile.targets.npu.lowerings import matmul
+from ascend_compile.targets.npu.lowerings import norm
+from ascend_compile.targets.npu.lowerings import rotary
+from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.lowerings.dense_write import dense_slots
+from ascend_compile.targets.npu.runtime.derived import from_weights
+from ascend_compile.rewrite.inline import once_a_step
+from ascend_compile.targets.npu.lowerings.mla import CONTIGUOUS, DEEPSEEK_SIZES, HEADS
+from ascend_compile.targets.npu.limits import HALVES, LARGE_CHIPS, dense_pages, lowering, need, one_of
+
+D, K, Q, rows, pairing = size_symbols("D K Q rows pairing")
+
+
+@from_weights
+def _transposed_to_nz(weight: Tensor) -> Tensor:
+    columns = weight.t().contiguous()
+    # The format changes neither shape nor values, and only a card has it.
+    on_card = columns.device.type == "npu" and not isinstance(columns, FakeTensor)
+    return formats.to_nz(columns) if on_card else columns
+
+
+@once_a_step
+def _in_shape(metadata: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
+    return metadata.to(dtype).reshape(shape).contiguous()
+
+
+def _has_small_blocks(call: ops.Call) -> bool:
+    size = call["latent_cache"].shape[call["x"].dim() - 1]
+    return bool(size % 16 == 0 and (call["x"].dim() == 3 or size <= 1024))
+
+
+_PROLOG: dict[str, Any] = {"limits": [*DEEPSEEK_SIZES, Eq(pairing, ops.NEIGHBOURS_TO_HALVES), rows > 0]}
+_ONE_DTYPE = need(
+    "weights of the input's dtype",
+    lambda call: all(each is None or each.dtype == call.dtype for each in call.args[1:7]),
+)
+_DENSE_PAGES = dense_pages("latent_cache", "rotary_cache")
+_PAGED_OR_CONTIGUOUS = need(
+    "contiguous caches, or paged ones with contiguous blocks",
+    lambda call: not (_DENSE_PAGES if call["x"].dim() == 2 else CONTIGUOUS)(call),
+)
+_PROLOG_V3: dict[str, Any] = {
+    "chips": LARGE_CHIPS,
+    "limits": [
+        *_PROLOG["limits"],
+        one_of(K, 1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192),
+        one_of(Q, 1536, 2048),
+        one_of(D, 128, 192),
+        HEADS,
+    ],
+    "source": "op-plugin docs, npu_mla_prolog_v3. They forbid slot -1, which vllm-ascend passes for padding",
+}
+_V3_NEEDS = [
+    matmul.FROZEN,
+    need("bfloat16", lambda call: call.dtype == torch.bfloat16),
+    _ONE_DTYPE,
+    need("blocks of a multiple of 16 slots, up to 1024", _has_small_blocks),
+]
+
+
+@lowering(ops.mla_prolog, modes=("aclgraph", "eager"), needs=[*_V3_NEEDS, _PAGED_OR_CONTIGUOUS], **_PROLOG_V3)
+@lowering(
+    ops.mla_prolog,
+    modes=["ge"],
+    needs=[*_V3_NEEDS, CONTIGUOUS, need("a paged cache", lambda call: call["x"].dim() == 2)],
+    **_PROLOG_V3,
+)
+def mla_prolog_v3(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    query_down, query_norm, query_up, key_up, kv_down, kv_norm, cos, sin, *caches, places, query_eps, kv_eps, _, _ = (
+        args
+    )
+    flat = matmul.as_matrix(x).contiguous()
+    if x.dim() == 3:
+        places = dense_slots(places, x.shape[0], caches[0].shape[2])
+        caches = [each.view(-1, 16, 1, each.shape[-1]) for each in caches]
+    query, rotated, *_ = vendor.npu_mla_prolog_v3(
+        flat,
+        _transposed_to_nz(query_down),
+        _transposed_to_nz(query_up),
+        matmul.contiguous_weight(key_up),
+        _transposed_to_nz(kv_down),
+        query_norm,
+        kv_norm,
+        *(_in_shape(each, [flat.shape[0], 64], x.dtype) for each in (sin, cos)),
+        *caches,
+        cache_index=_in_shape(places, [flat.shape[0]], torch.int64),
+        rmsnorm_epsilon_cq=query_eps,
+        rmsnorm_epsilon_ckv=kv_eps,
+    )
+    return query.view(*x.shape[:-1], *query.shape[1:]), rotated.view(*x.shape[:-1], *rotated.shape[1:])
+
+
+_QUERY_ROUTES = {
+    ops.linear: matmul.matmul,
+    ops.rms_norm: norm.rms_norm,
+    ops.rope: rotary.rotary_mul,
+    ops.head_linear: matmul.batch_matmul,
+}
+
+
+@lowering(
+    ops.mla_prolog,
+    chips=("A2", "A3"),
+    dtypes=HALVES,
+    needs=[_ONE_DTYPE, CONTIGUOUS],
+    source="op-plugin docs, npu_kv_rmsnorm_rope_cache. Its second version declares its writes",
+    **_PROLOG,
+)
+def kv_rmsnorm_rope_cache(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    *_, kv_down, kv_norm, cos, sin, latents, rotary_keys, places, _, kv_eps, _, _ = args
+    is_paged = x.dim() == 2
+    batch, tokens = (x.shape[0], 1) if is_paged else x.shape[:2]
+    vendor.npu_kv_rmsnorm_rope_cache_v2(
+        matmul.matmul(x, kv_down, None).view(batch, 1, tokens, 576),
+        kv_norm,
+        *(_in_shape(each, [batch, 1, tokens, 64], x.dtype) for each in (cos, sin)),
+        _in_shape(places, [batch], torch.int64)
+        if is_paged
+        else _in_shape(places.expand(batch, tokens), [batch, tokens], torch.int64),
+        rotary_keys,
+        latents,
+        epsilon=kv_eps,
+        cache_mode="PA" if is_paged else "Norm",
+    )
+    return absorbed_queries(lambda op, *operands: _QUERY_ROUTES[op](*operands), x, *args)  # type: ignore[operator]

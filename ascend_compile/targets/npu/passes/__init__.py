@@ -1,0 +1,1 @@
+"""Passes that only the NPU target has."""

@@ -1,0 +1,1 @@
+"""What runs a lowered graph on a card: ACL graphs, GE and derived weights."""

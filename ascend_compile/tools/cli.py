@@ -1,0 +1,140 @@
+"""The `ascend-compile` command."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ascend_compile.errors import AscendCompileError
+from ascend_compile.options import CHIPS, Options
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ascend-compile", description='Tools of the torch.compile backend "ascend".')
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    doctor = commands.add_parser("doctor", help="check this machine's target, and print a table for a bug report")
+    doctor.add_argument(
+        "--target", choices=("auto", "cpu", "npu"), default="auto", help="auto: the NPU if there is one"
+    )
+    doctor.add_argument("--chip", choices=CHIPS, help="by default the card's, else A2")
+    doctor.set_defaults(command=_doctor)
+    explain = commands.add_parser("explain", help="plan a language model's decode step from its configuration alone")
+    explain.add_argument("model", help="a hub name or a folder")
+    explain.add_argument("--target", choices=("cpu", "npu"), default="cpu")
+    explain.add_argument("--chip", choices=CHIPS, help="by default the card's, else A2")
+    explain.add_argument("--graph-mode", choices=("aclgraph", "ge", "eager"), default="aclgraph")
+    explain.add_argument("--freeze-weights", action="store_true", help="plan with the freeze_weights option")
+    explain.add_argument("--batch", type=_positive, default=1, help="requests in the step (default: 1)")
+    explain.add_argument("--context", type=_positive, default=2048, help="positions in the cache (default: 2048)")
+    explain.add_argument("--tensor-parallel-size", type=_positive, default=1, help="plan one of so many ranks")
+    explain.add_argument("--json", action="store_true", help="print JSON in place of text")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
+    explain.set_defaults(command=_explain)
+    emulate = commands.add_parser(
+        "emulate",
+        help="run a program with an Ascend card emulated on the CPU",
+        usage="%(prog)s [--install] [--chip CHIP] [--record FILE] [-- COMMAND ...]",
+    )
+    emulate.add_argument("--install", action="store_true", help="install the vendor's wheels in the user's cache")
+    emulate.add_argument("--chip", choices=("A2", "A3", "A5"), default="A2", help="default: A2")
+    emulate.add_argument("--record", type=Path, metavar="FILE", help="write what the card does there, as JSON lines")
+    emulate.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="any command, with its arguments")
+    emulate.set_defaults(command=_emulate)
+    given = parser.parse_args(arguments)
+    try:
+        return int(given.command(given))
+    except (AscendCompileError, OSError) as error:
+        print(f"ascend-compile: {error}", file=sys.stderr)
+        return 2
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _emulate(given: argparse.Namespace) -> int:
+    from ascend_compile.emulator import installation
+
+    program = given.program[1:] if given.program[:1] == ["--"] else given.program
+    if not program and not given.install:
+        raise AscendCompileError("emulate needs --install or a command, as in: ascend-compile emulate -- python run.py")
+    if program:
+        print(f"This is an emulation of an Ascend {given.chip} card on the CPU. Its times mean nothing.", flush=True)
+    if given.install:
+        print(f"The emulator is installed in {installation.install()}", flush=True)
+    if program:
+        environment = installation.environment(given.chip, given.record)
+        if not shutil.which(program[0]):
+            raise AscendCompileError(f"The command {program[0]!r} was not found, or is not executable.")
+        if given.record:
+            given.record.write_text("")
+        os.execvpe(program[0], program, environment)
+    return 0
+
+
+def _explain(given: argparse.Namespace) -> int:
+    import torch
+
+    from ascend_compile.tools.planning import explain_decode
+
+    if given.target == "cpu" and (given.chip or given.graph_mode == "ge"):
+        raise AscendCompileError("--chip and --graph-mode ge need --target npu")
+    options = {
+        "target": given.target,
+        "chip": given.chip,
+        "graph_mode": given.graph_mode,
+        "freeze_weights": given.freeze_weights,
+    }
+    dtype = torch.float16 if given.chip == "310P" else torch.bfloat16
+    report = explain_decode(
+        given.model, options, batch=given.batch, context=given.context, dtype=dtype, ranks=given.tensor_parallel_size
+    )
+    print(json.dumps(report.to_dict(), indent=2) if given.json else report)
+    if given.html:
+        given.html.write_text(report.to_html(), encoding="utf-8")
+    return 0
+
+
+def _doctor(given: argparse.Namespace) -> int:
+    import torch
+
+    from ascend_compile.tools import doctor
+    from ascend_compile.targets.cpu import CpuTarget, build
+    from ascend_compile.targets.npu import NpuTarget, card_name, vendor
+
+    if importlib.util.find_spec("torch_npu") and given.target != "cpu":
+        vendor.load_torch_npu()
+    card, options = card_name(), Options(chip=given.chip)
+    npu_targets = [
+        NpuTarget(dataclasses.replace(options, graph_mode=mode), guarded=True) for mode in ("aclgraph", "ge", "eager")
+    ]
+    facts = {
+        **doctor.versions(),
+        "card": card or "none",
+        "chip": npu_targets[0].chip,
+        "CPU kernels": build.instruction_set(),
+    }
+    for target in npu_targets:
+        routes = ", ".join(f"{name} ({state})" for name, state in doctor.attention_routes(target).items())
+        facts[f"NPU attention, {target.options.graph_mode}"] = routes
+    print("\n".join(f"- {name}: {value}" for name, value in facts.items()))
+    if given.target == "npu" and card is None:
+        raise AscendCompileError("No NPU was found, so no lowering was run. See docs/npu.md for the install steps.")
+
+    on_card = card is not None and given.target != "cpu"
+    print("\n| Target | Op | Route | Outcome | Detail |\n| --- | --- | --- | --- | --- |")
+    failed = False
+    torch.manual_seed(0)
+    for checked in npu_targets if on_card else [CpuTarget(options, guarded=True)]:
+        with torch.no_grad():
+            for check in doctor.checks(checked, checked.device_type):
+                print(f"| {' | '.join((checked.name, *dataclasses.astuple(check)))} |", flush=True)
+                failed |= check.failed
+    return failed

@@ -1,0 +1,116 @@
+"""Check this machine's target against the references, and say so in a form fit for a bug report."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile._torch import compile_apart, tree_map_only
+from ascend_compile.backend import ascend
+from ascend_compile.diagnostics.counters import stats
+from ascend_compile.ops.definition import TOLERANCE
+from ascend_compile.ops.paged import sample_step
+from ascend_compile.targets.lowering import Lowering
+from ascend_compile.targets.target import Target
+from ascend_compile.diagnostics.verify_ops import error_of, relative_error
+from ascend_compile.targets.npu import NpuTarget
+
+_PACKAGES = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend", "triton-ascend", "transformers")
+_DECODE_STEPS = ([(1, 130), (1, 7)], [(1, 131), (1, 8)], [(1, 256), (1, 200)], [(1, 129), (1, 1)], [(1, 140), (0, 0)])
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    route: str
+    outcome: str
+    detail: str
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome == "FAILED"
+
+
+def versions() -> dict[str, str]:
+    found = {name: [each.version for each in importlib.metadata.distributions(name=name)] for name in _PACKAGES}
+    return {
+        "python": platform.python_version(),
+        **{name: (each or ["not installed"])[0] for name, each in found.items()},
+    }
+
+
+def attention_routes(target: NpuTarget) -> dict[str, str]:
+    """Each route of paged attention for this chip and graph mode, best first, and whether it is here."""
+    routes = [each for each in target.routes() if each.op is ops.paged_attention]
+    return {each.name: target.withheld.get(each.name, "available") for each in routes}
+
+
+def checks(target: Target, device: str) -> Iterator[Check]:
+    for op in dict.fromkeys(ops.OPS.values()):
+        samples = [args for dtype in (torch.bfloat16, torch.float16, torch.float32) for args in op.samples(dtype)]
+        served: dict[str, tuple[Lowering, list[Any]]] = {}
+        for args in samples:
+            for lowering in target.serving(ops.Call(op, args)):
+                served.setdefault(lowering.name, (lowering, []))[1].append(args)
+        for name, (lowering, calls) in served.items():
+            yield _attempt(op.name, name, _check_lowering, target, lowering, calls, device)
+    if target.options.graph_mode != "eager":
+        yield _attempt("capture and replay", target.options.graph_mode, _check_replay, target, device)
+
+
+def _attempt(subject: str, route: str, check: Any, *args: Any) -> Check:
+    try:
+        passed, detail = check(*args)
+    except Exception as error:
+        # The table is where it is reported, and the remaining checks are still worth running.
+        passed, detail = False, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return Check(subject, route, "ok" if passed else "FAILED", detail)
+
+
+def _on(device: str, args: Any) -> Any:
+    return tree_map_only(Tensor, lambda each: each.to(device, copy=True), args)
+
+
+def _check_lowering(target: Target, lowering: Lowering, calls: list[Any], device: str) -> tuple[bool, str]:
+    op = lowering.op
+    shares = [
+        relative_error(op, target.standalone(lowering), _on(device, args))[1] / ops.Call(op, args).tolerance
+        for args in calls
+    ]
+    return max(shares) <= 1, f"{len(calls)} samples, worst error {max(shares):.0%} of the tolerance"
+
+
+def _decode_step(*args: Any) -> Tensor:
+    attended, key_cache, value_cache = ops.paged_attention_kv_write.functional(*args, None, 0.09, True, 0, 0.0)
+    args[3].copy_(key_cache), args[4].copy_(value_cache)
+    return attended
+
+
+def _check_replay(target: Target, device: str) -> tuple[bool, str]:
+    """One graph, with other lengths, slots and blocks at each step."""
+    options = {"target": target.device_type, "chip": target.options.chip, "graph_mode": target.options.graph_mode}
+    step = compile_apart(_decode_step, backend=ascend, options={**options, "cache_dir": None}, fullgraph=True)
+    buffers, worst, before = None, 0.0, stats()
+    for requests in _DECODE_STEPS:
+        args = sample_step(torch.float16, requests, padding=sum(not tokens for tokens, _ in requests))
+        buffers = buffers or _on(device, args)
+        for buffer, value in zip(buffers, args, strict=True):
+            buffer.copy_(value)
+        actual = step(*buffers)
+        expected = ops.paged_attention_kv_write.reference(*args, None, 0.09, True, 0, 0.0)
+        real = slice(sum(tokens for tokens, _ in requests))
+        worst = max(
+            worst, error_of(actual, expected, real), error_of(buffers[3], args[3]), error_of(buffers[4], args[4])
+        )
+    counts = {name: value - before[name] for name, value in stats().items()}
+    replayed = counts["replays"] > 0 or target.options.graph_mode == "ge"
+    share = worst / TOLERANCE[torch.float16]
+    detail = (
+        f"{counts['replays']} replays, {counts['host_updates']} host updates, worst error {share:.0%} of the tolerance"
+    )
+    return share <= 1 and replayed and not counts["host_updates"], detail
