@@ -7,24 +7,25 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ascend_compile._torch import compile_apart, graph_break_reason
+from ascend_compile._torch.dynamo import compile_apart, graph_break_reason
+from ascend_compile.compiler.pass_list import parse_options
+from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.request import Request
+from ascend_compile.diagnostics.report import Report
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.options import Options
-from ascend_compile.passes import RULE_NAMES
-from ascend_compile.compiler.pipeline import Compilation
-from ascend_compile.diagnostics.report import Report
-from ascend_compile.targets.target import Target
 from ascend_compile.targets.cpu import CpuTarget
 from ascend_compile.targets.npu import NpuTarget
+from ascend_compile.targets.target import Target
 
 
 def ascend(
     module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """The backend. It takes and ignores `mode`, Inductor's presets, which libraries pass by default."""
-    target = select_target(Options.parse(options, RULE_NAMES), inputs, guarded=True)
+    target = select_target(parse_options(options), inputs, guarded=True)
     require_device(target, inputs)
-    return Compilation(target, capture=True).compile(module, inputs)
+    return Compilation(Request(target)).compile(module, inputs)
 
 
 def _device_types(inputs: Sequence[Any]) -> set[str]:
@@ -51,15 +52,14 @@ def require_device(target: Target, inputs: Sequence[Any]) -> None:
 
 
 def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Callable[..., Report]:
-    options = dataclasses.replace(Options.parse(given, RULE_NAMES), cache_dir=None)
+    options = dataclasses.replace(parse_options(given), cache_dir=None)
 
     def explain(*args: Any, **kwargs: Any) -> Report:
         compilations = []
 
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             target = select_target(options, inputs, guarded=True)
-            compilation = Compilation(target, capture=True)
-            compilation.draws = True
+            compilation = Compilation(Request(target, counts=True, draws=True))
             present = target.device_type in (_device_types(inputs) or {"cpu"})
             compiled = compilation.compile(module, inputs) if present else compilation.plan(module, inputs)
             if reason := graph_break_reason(module):

@@ -14,4 +14,4 @@ class CaptureError(AscendCompileError):
 
 
 class VerificationError(AscendCompileError):
-    """A lowered op differs from its reference."""
+    """A lowered op differs from its reference, or a pass changes what a graph computes."""

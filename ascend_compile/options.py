@@ -10,22 +10,16 @@ from typing import Any
 import platformdirs
 
 CHIPS = ("A2", "A3", "A5", "310P")
+GRAPH_MODES = ("aclgraph", "ge", "eager")
 EMULATED_CHIP_VARIABLE = "ASCEND_COMPILE_EMULATED_CHIP"
 """Set in every process that runs under `ascend-compile emulate`."""
 
-ATTENTION_ROUTES = (
-    *("fused_infer_attention", "torch_npu_attention"),
-    *("flash_attn_with_kvcache", "triton_attention", "tensor_length_attention"),
-    *("constant_length_attention", "host_length_attention", "gathered_attention"),
-    *("tensor_length_latent_attention", "triton_latent_attention"),
-    *("sparse_attention_to_every_block", "sparse_attention_to_every_key", "gathered_latent_attention"),
-)
 _CHOICES = {
     "target": ("auto", "cpu", "npu"),
     "chip": CHIPS,
-    "graph_mode": ("aclgraph", "ge", "eager"),
-    "attention_route": ("auto", "platform", *ATTENTION_ROUTES),
+    "graph_mode": GRAPH_MODES,
 }
+_FOLDERS = ("cache_dir", "dump_dir", "ge_dump_dir")
 
 
 @dataclass(frozen=True)
@@ -42,29 +36,33 @@ class Options:
     ge_dump_dir: Path | None = None
     cache_dir: Path | None = field(default_factory=lambda: platformdirs.user_cache_path("ascend_compile"))
     attention_route: str = "auto"
+    dump_dir: Path | None = None
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any] | None, rule_names: Collection[str]) -> "Options":
+    def parse(cls, given: Mapping[str, Any] | None, passes: Collection[str], routes: Collection[str]) -> "Options":
+        """`passes` names those that may be disabled, and `routes` the lowerings of attention."""
         if given is None:
             return cls()
         if not isinstance(given, Mapping):
             raise TypeError(f"ascend_compile's options must be a dict, not {type(given).__name__}")
         for name in given:
             require_choice("option", name, [option.name for option in fields(cls)])
-        return cls(**{name: _checked(name, value, rule_names) for name, value in given.items()})
+        return cls(**{name: _checked(name, value, passes, routes) for name, value in given.items()})
 
 
-def _checked(name: str, value: Any, rule_names: Collection[str]) -> Any:
-    if value is None and name in ("chip", "cache_dir", "ge_dump_dir"):
+def _checked(name: str, value: Any, passes: Collection[str], routes: Collection[str]) -> Any:
+    if value is None and name in ("chip", *_FOLDERS):
         return None
     if name in _CHOICES:
         return require_choice(name, value, _CHOICES[name])
+    if name == "attention_route":
+        return require_choice(name, value, ("auto", "platform", *routes))
     if name == "disable_passes":
         names = [value] if isinstance(value, str) else value or ()
         if not isinstance(names, Collection):
-            raise TypeError(f"Option disable_passes must be a list of rule names, not {value!r}")
-        return tuple(sorted({require_choice("rule", rule, rule_names) for rule in names}))
-    if name in ("cache_dir", "ge_dump_dir"):
+            raise TypeError(f"Option disable_passes must be a list of the passes' names, not {value!r}")
+        return tuple(sorted({require_choice("rule or optional pass", each, passes) for each in names}))
+    if name in _FOLDERS:
         if not isinstance(value, str | os.PathLike) or not os.fspath(value):
             raise TypeError(f"Option {name} must be a folder's path or None, not {value!r}")
         return Path(value).expanduser().absolute()
@@ -77,7 +75,11 @@ def require_choice(kind: str, value: Any, choices: Collection[str]) -> str:
     """`value` if it is one of `choices`; otherwise an error that suggests the nearest."""
     if isinstance(value, str) and value in choices:
         return value
+    raise ValueError(f"Unknown {kind} {value!r}.{suggestion(value, choices)} The choices are: {', '.join(choices)}.")
+
+
+def suggestion(value: Any, choices: Collection[str]) -> str:
+    """A sentence that names the nearest choice, with a space before it. Empty if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(str(value).casefold(), by_folded, n=1, cutoff=0.4)
-    suggestion = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
-    raise ValueError(f"Unknown {kind} {value!r}.{suggestion} The choices are: {', '.join(choices)}.")
+    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""

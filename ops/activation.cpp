@@ -48,8 +48,9 @@ void activate_part(int activation, const Tensor& x, const Tensor& up, int64_t ro
 }  // namespace
 
 ASCEND_KERNEL(activation) {
-  const Tensor &out = arguments.tensors.at(0), &x = arguments.tensors.at(1), &up = arguments.tensors.at(2);
-  const int activation = arguments.scalars.at(0);
+  const Tensor &out = arguments.tensor("out"), &x = arguments.tensor("x"),
+               &up = arguments.optional_tensor("up");
+  const int activation = arguments.scalar("activation");
   require_float_rows(x);
   const RowOutput output = RowOutput::of(arguments, x);
   require(!up || (up.holds_float_rows() && up.sizes == x.sizes), "activation: the shapes differ");

@@ -494,6 +494,16 @@ void attend_as(const Attention& attention, const std::vector<Sequence>& sequence
 
 }  // namespace
 
+Attention Attention::of(const Arguments& arguments) {
+  Attention attention{arguments.tensor("out"), arguments.tensor("query"), arguments.tensor("key_cache"),
+                      arguments.tensor("value_cache")};
+  attention.rotary_query = arguments.optional_tensor("rotary_query");
+  attention.rotary_keys = arguments.optional_tensor("rotary_keys");
+  attention.scale = arguments.scalar("scale");
+  attention.causal = arguments.scalar("causal");
+  return attention;
+}
+
 void Attention::check() const {
   require_float_rows(out, query, keys, values);
   require(out.rank() == 4 && query.rank() == 4 && keys.rank() == 4 && values.rank() == 4,

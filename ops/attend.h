@@ -11,14 +11,16 @@ struct Attention {
   Tensor mask;                       // [batch, query, head, key]: true or 0 where a key is seen
   Tensor block_table;                // [sequence, block]
   Tensor sinks;                      // [head]: a logit that takes weight and has no value
-  Tensor rotary_query, rotary_keys;  // more channels of each, which latent attention keeps apart
+  Tensor rotary_query, rotary_keys;  // more channels of each, which MLA keeps apart
   Tensor log_sums;  // [batch, token, head]: the log of each softmax's denominator, to merge parts by
   float scale = 1;
   bool causal = false;
   int64_t window = 0;  // a query sees keys fewer than this many positions away; 0 is no limit
   float softcap = 0;
-  bool plain_softmax = false;  // see `attention` in ascend_compile/ops/attention.py
+  bool plain_softmax = false;  // see `attention` in ascend_compile/ops/dense_attention.py
 
+  // From the operands that the dense and the paged kernel both have.
+  static Attention of(const Arguments& arguments);
   void check() const;
 };
 

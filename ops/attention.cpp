@@ -42,20 +42,18 @@ struct CacheWrite {
 }  // namespace
 
 ASCEND_KERNEL(dense_write) {
-  const auto& tensors = arguments.tensors;
-  const CacheWrite write{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), tensors.at(4)};
+  const CacheWrite write{arguments.tensor("key_cache"), arguments.tensor("value_cache"),
+                         arguments.tensor("key"), arguments.tensor("value"), arguments.tensor("positions")};
   write.check();
   return [write](Team& team) { write.run(team); };
 }
 
 ASCEND_KERNEL(attention) {
-  const auto& tensors = arguments.tensors;
-  Attention attention{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), tensors.at(4)};
-  attention.rotary_query = tensors.at(5), attention.rotary_keys = tensors.at(6);
-  const CacheWrite write{attention.keys, attention.values, tensors.at(7), tensors.at(8), tensors.at(9)};
-  attention.scale = arguments.scalars.at(0);
-  attention.causal = arguments.scalars.at(1);
-  attention.plain_softmax = arguments.scalars.at(2);
+  Attention attention = Attention::of(arguments);
+  attention.mask = arguments.optional_tensor("mask");
+  attention.plain_softmax = arguments.scalar("plain_softmax");
+  const CacheWrite write{attention.keys, attention.values, arguments.optional_tensor("key"),
+                         arguments.optional_tensor("value"), arguments.optional_tensor("positions")};
   attention.check();
   const auto& shape = attention.query.sizes;
   const int64_t length = attention.keys.sizes[1];

@@ -141,10 +141,24 @@ struct Layer {
 }  // namespace
 
 ASCEND_KERNEL(gated_delta_net) {
-  const auto& t = arguments.tensors;
-  require(t.size() == 15, "gated_delta_net: expected 15 tensors");
-  const Layer layer{t[0], t[1], t[2],  t[3],  t[4],  t[5],  t[6],  t[7],
-                    t[8], t[9], t[10], t[11], t[12], t[13], t[14], float(arguments.scalars.at(0))};
+  const Layer layer{
+      .out = arguments.tensor("out"),
+      .x = arguments.tensor("x"),
+      .b = arguments.tensor("b"),
+      .a = arguments.tensor("a"),
+      .taps = arguments.tensor("taps"),
+      .tap_bias = arguments.optional_tensor("tap_bias"),
+      .log_decay = arguments.tensor("log_decay"),
+      .dt_bias = arguments.tensor("dt_bias"),
+      .history = arguments.tensor("history"),
+      .states = arguments.tensor("states"),
+      .table = arguments.tensor("block_table"),
+      .lengths = arguments.tensor("lengths"),
+      .starts = arguments.tensor("query_starts"),
+      .accepted = arguments.tensor("accepted"),
+      .keeps_steps = arguments.tensor("keeps_steps"),
+      .beta_scale = float(arguments.scalar("beta_scale")),
+  };
   layer.check();
   return [layer](Team& team) {
     const std::vector<Request> requests = layer.read_requests();

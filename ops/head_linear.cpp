@@ -46,8 +46,8 @@ void combine_rows(const Linear& head, int64_t top) {
 }  // namespace
 
 ASCEND_KERNEL(head_linear) {
-  const Tensor &out = arguments.tensors.at(0), &x = arguments.tensors.at(1);
-  Tensor weights = arguments.tensors.at(2);
+  const Tensor &out = arguments.tensor("out"), &x = arguments.tensor("x");
+  Tensor weights = arguments.tensor("weights");
   require_float_rows(out, x);
   const int dim = x.rank() - 2;
   require(dim >= 0 && weights.rank() == 3 && weights.dtype == x.dtype && out.rank() == x.rank() &&

@@ -35,6 +35,42 @@ Kernel find_kernel(const std::string& name) {
   return found->second;
 }
 
+const Arguments::Operand* Arguments::find(std::string_view name, bool is_tensor) const {
+  for (const Operand& operand : operands_) {
+    if (operand.name != name || bool(operand.tensor) != is_tensor) continue;
+    operand.read = true;
+    return &operand;
+  }
+  return nullptr;
+}
+
+const Tensor& Arguments::tensor(std::string_view name) const {
+  if (const Operand* operand = find(name, true)) return operand->tensor;
+  throw std::invalid_argument("the kernel needs a tensor named " + std::string(name));
+}
+
+const Tensor& Arguments::optional_tensor(std::string_view name) const {
+  static const Tensor absent;
+  const Operand* operand = find(name, true);
+  return operand ? operand->tensor : absent;
+}
+
+double Arguments::scalar(std::string_view name) const {
+  if (const Operand* operand = find(name, false)) return operand->scalar;
+  throw std::invalid_argument("the kernel needs a number named " + std::string(name));
+}
+
+double Arguments::scalar_or(std::string_view name, double otherwise) const {
+  const Operand* operand = find(name, false);
+  return operand ? operand->scalar : otherwise;
+}
+
+void Arguments::require_all_read() const {
+  for (const Operand& operand : operands_) {
+    if (!operand.read) throw std::invalid_argument("the kernel has no operand named " + operand.name);
+  }
+}
+
 struct Team::Shared {
   alignas(64) std::atomic<int> arrived{0};
   alignas(64) std::atomic<int> generation{0};

@@ -8,6 +8,7 @@
 #include <functional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace ascend {
@@ -153,9 +154,30 @@ using Task = std::function<void(Team&)>;
 // Runs the tasks in order inside one parallel region, and rethrows the first error.
 void run(const Task* tasks, size_t count, int threads);
 
-struct Arguments {
-  std::vector<Tensor> tensors;
-  std::vector<double> scalars;
+// A launch's operands, by name. One that is None in Python is absent here.
+class Arguments {
+ public:
+  void add(std::string name, Tensor tensor) { operands_.push_back({std::move(name), std::move(tensor)}); }
+  void add(std::string name, double scalar) { operands_.push_back({std::move(name), {}, scalar}); }
+
+  const Tensor& tensor(std::string_view name) const;
+  // An absent one converts to false.
+  const Tensor& optional_tensor(std::string_view name) const;
+  double scalar(std::string_view name) const;
+  double scalar_or(std::string_view name, double otherwise) const;
+  // Without this, a misspelt optional operand would count as absent.
+  void require_all_read() const;
+
+ private:
+  struct Operand {
+    std::string name;
+    Tensor tensor;
+    double scalar = 0;
+    mutable bool read = false;
+  };
+  const Operand* find(std::string_view name, bool is_tensor) const;
+
+  std::vector<Operand> operands_;
 };
 
 using Kernel = Task (*)(const Arguments&);

@@ -221,11 +221,14 @@ void Linear::check() const {
 
 // Takes x and its scales, then an output, a weight, a bias and scales for each projection of it.
 ASCEND_KERNEL(linear) {
-  const auto& tensors = arguments.tensors;
   std::vector<Linear> projections;
-  for (size_t first = 2; first < tensors.size(); first += 4) {
-    projections.push_back({tensors.at(first), tensors[0], tensors.at(first + 1), tensors.at(first + 2),
-                           tensors[1], tensors.at(first + 3)});
+  // A joint projection has up to three weights, each with its own result.
+  for (const std::string suffix : {"", "_2", "_3"}) {
+    if (!suffix.empty() && !arguments.optional_tensor("weight" + suffix)) break;
+    projections.push_back({arguments.tensor("out" + suffix), arguments.tensor("x"),
+                           arguments.tensor("weight" + suffix), arguments.optional_tensor("bias" + suffix),
+                           arguments.optional_tensor("x_scales"),
+                           arguments.optional_tensor("weight_scales")});
     projections.back().check();
   }
   return [projections](Team& team) {

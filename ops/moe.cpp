@@ -8,12 +8,14 @@ namespace ascend {
 // out[token, choice] = x[token, choice] @ weights[experts[token, choice]].T, with that expert's bias and
 // scales
 ASCEND_KERNEL(expert_linear) {
-  const auto& tensors = arguments.tensors;
-  const Tensor &out = tensors.at(0), &x = tensors.at(1), &weights = tensors.at(2), &experts = tensors.at(3);
-  const Tensor &biases = tensors.at(4), &x_scales = tensors.at(5), &scales = tensors.at(6);
-  require(experts.holds_integers(2) && weights.rank() == 3, "moe: wrong experts or weights");
-  const int64_t tokens = experts.sizes[0], choices = experts.sizes[1];
-  require(x.sizes == std::vector{tokens, choices, weights.sizes[2]}, "moe: the weights do not fit the input");
+  const Tensor &out = arguments.tensor("out"), &x = arguments.tensor("x"),
+               &weights = arguments.tensor("weights");
+  const Tensor &topk_ids = arguments.tensor("topk_ids"), &biases = arguments.optional_tensor("biases");
+  const Tensor &x_scales = arguments.optional_tensor("x_scales"),
+               &scales = arguments.optional_tensor("weight_scales");
+  require(topk_ids.holds_integers(2) && weights.rank() == 3, "moe: wrong experts or weights");
+  const int64_t tokens = topk_ids.sizes[0], top_k = topk_ids.sizes[1];
+  require(x.sizes == std::vector{tokens, top_k, weights.sizes[2]}, "moe: the weights do not fit the input");
   for (const Tensor* each : {&biases, &scales}) {
     require(!*each || each->sizes == std::vector{weights.sizes[0], weights.sizes[1]},
             "moe: wrong biases or scales");
@@ -23,12 +25,13 @@ ASCEND_KERNEL(expert_linear) {
         out, x, weights.select(0, expert), biases.select(0, expert), x_scales, scales.select(0, expert)};
   };
   through(0).check();
-  const bool optional = arguments.scalars.at(0);  // expert -1 then gives zeros
+  // Expert -1 then gives zeros.
+  const bool optional = arguments.scalar_or("allows_no_expert", false);
 
   return [=](Team& team) {
     std::vector<std::vector<int64_t>> rows_of(weights.sizes[0]);
-    for (int64_t row = 0; row < tokens * choices; ++row) {
-      const int64_t expert = experts.integer(row / choices, row % choices);
+    for (int64_t row = 0; row < tokens * top_k; ++row) {
+      const int64_t expert = topk_ids.integer(row / top_k, row % top_k);
       require_index(expert, optional ? -1 : 0, weights.sizes[0], "expert");
       if (expert >= 0)
         rows_of[expert].push_back(row);
@@ -42,25 +45,25 @@ ASCEND_KERNEL(expert_linear) {
   };
 }
 
-// out[token] = the sum of shares[token, choice] * x[token, choice]
+// out[token] = the sum of topk_weights[token, choice] * x[token, choice]
 ASCEND_KERNEL(weighted_sum) {
-  const Tensor &out = arguments.tensors.at(0), &x = arguments.tensors.at(1),
-               &shares = arguments.tensors.at(2);
-  require_float_rows(out, x, shares);
-  require(x.rank() == 3 && shares.sizes == std::vector{x.sizes[0], x.sizes[1]} &&
+  const Tensor &out = arguments.tensor("out"), &x = arguments.tensor("x"),
+               &topk_weights = arguments.tensor("topk_weights");
+  require_float_rows(out, x, topk_weights);
+  require(x.rank() == 3 && topk_weights.sizes == std::vector{x.sizes[0], x.sizes[1]} &&
               out.sizes == std::vector{x.sizes[0], x.sizes[2]},
           "moe: the routing weights do not fit the input");
 
   return [=](Team& team) {
     static thread_local Scratch scratch;
-    const int64_t width = x.width(), padded = round_up(width, kLanes), choices = shares.width();
-    float* totals = scratch.get<float>(2 * padded + round_up(choices, kLanes));
+    const int64_t width = x.width(), padded = round_up(width, kLanes), top_k = topk_weights.width();
+    float* totals = scratch.get<float>(2 * padded + round_up(top_k, kLanes));
     float *values = totals + padded, *factors = values + padded;
     const Range tokens = team.share(out.rows(), row_grain(width));
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      widen(shares.dtype, shares.at(token), choices, factors);
+      widen(topk_weights.dtype, topk_weights.at(token), top_k, factors);
       std::fill_n(totals, padded, 0.f);
-      for (int64_t choice = 0; choice < choices; ++choice) {
+      for (int64_t choice = 0; choice < top_k; ++choice) {
         widen(x.dtype, x.at(token, choice), width, values);
         for (int64_t i = 0; i < width; i += kLanes)
           store(totals + i, load(totals + i) + load(values + i) * factors[choice]);

@@ -9,30 +9,30 @@ namespace ascend {
 namespace {
 
 struct CacheWrite {
-  Tensor key_cache, value_cache;  // [block, slot in the block, head, channel]
-  Tensor keys, values, slots;     // [token, head, channel] and [token]
+  Tensor key_cache, value_cache;      // [block, slot in the block, head, channel]
+  Tensor keys, values, slot_mapping;  // [token, head, channel] and [token]
 
   void check() const {
-    require(slots.holds_integers(1), "kv_write: the slots must be a vector of integers");
+    require(slot_mapping.holds_integers(1), "kv_write: the slots must be a vector of integers");
     for (const auto& [fresh, cache] : {std::pair{keys, key_cache}, {values, value_cache}}) {
       require_float_rows(fresh, cache);
       require(
           cache.rank() == 4 && cache.sizes[0] == key_cache.sizes[0] && cache.sizes[1] == key_cache.sizes[1],
           "kv_write: the caches differ in shape");
       require(fresh.dtype == cache.dtype &&
-                  fresh.sizes == std::vector{slots.sizes[0], cache.sizes[2], cache.width()},
+                  fresh.sizes == std::vector{slot_mapping.sizes[0], cache.sizes[2], cache.width()},
               "kv_write: the new keys and values do not fit the cache");
     }
   }
 
   void run(Team& team) const {
-    const int64_t block_size = key_cache.sizes[1], tokens = slots.sizes[0];
+    const int64_t block_size = key_cache.sizes[1], tokens = slot_mapping.sizes[0];
     for (int64_t token = 0; token < tokens; ++token) {
-      require_index(slots.integer(token), -1, key_cache.sizes[0] * block_size, "slot");
+      require_index(slot_mapping.integer(token), -1, key_cache.sizes[0] * block_size, "slot");
     }
     const Range share = team.share(tokens);
     for (int64_t token = share.begin; token < share.end; ++token) {
-      const int64_t slot = slots.integer(token);
+      const int64_t slot = slot_mapping.integer(token);
       if (slot < 0) continue;
       for (const auto& [fresh, cache] : {std::pair{&keys, &key_cache}, {&values, &value_cache}}) {
         for (int64_t head = 0; head < fresh->sizes[1]; ++head) {
@@ -88,22 +88,23 @@ void clear_padding_rows(const Tensor& out, const Tensor& log_sums, const std::ve
 }  // namespace
 
 ASCEND_KERNEL(kv_write) {
-  const auto& tensors = arguments.tensors;
-  const CacheWrite write{tensors.at(0), tensors.at(1), tensors.at(2), tensors.at(3), tensors.at(4)};
+  const CacheWrite write{arguments.tensor("key_cache"), arguments.tensor("value_cache"),
+                         arguments.tensor("key"), arguments.tensor("value"),
+                         arguments.tensor("slot_mapping")};
   write.check();
   return [write](Team& team) { write.run(team); };
 }
 
 ASCEND_KERNEL(paged_attention) {
-  const auto& tensors = arguments.tensors;
-  Attention attention{tensors.at(0), tensors.at(1), tensors.at(2),  tensors.at(3),  {},
-                      tensors.at(4), tensors.at(5), tensors.at(11), tensors.at(12), tensors.at(13)};
-  const Tensor &lengths = tensors.at(6), &query_starts = tensors.at(7);
-  const CacheWrite write{attention.keys, attention.values, tensors.at(8), tensors.at(9), tensors.at(10)};
-  attention.scale = arguments.scalars.at(0);
-  attention.causal = arguments.scalars.at(1);
-  attention.window = arguments.scalars.at(2);
-  attention.softcap = arguments.scalars.at(3);
+  Attention attention = Attention::of(arguments);
+  attention.block_table = arguments.optional_tensor("block_table");
+  attention.sinks = arguments.optional_tensor("sinks");
+  attention.log_sums = arguments.optional_tensor("log_sums");
+  attention.window = arguments.scalar("window");
+  attention.softcap = arguments.scalar("softcap");
+  const Tensor &lengths = arguments.tensor("lengths"), &query_starts = arguments.tensor("query_starts");
+  const CacheWrite write{attention.keys, attention.values, arguments.optional_tensor("key"),
+                         arguments.optional_tensor("value"), arguments.optional_tensor("slot_mapping")};
   attention.check();
   require(attention.query.sizes[0] == 1, "paged_attention: the queries must be one run of tokens");
   require(
@@ -116,12 +117,12 @@ ASCEND_KERNEL(paged_attention) {
     require(attention.keys.sizes[0] == 1 && attention.keys.sizes[1] == attention.query.sizes[1],
             "paged_attention: without a block table, each query needs its own key");
   }
-  if (write.slots) write.check();
+  if (write.slot_mapping) write.check();
 
   return [=](Team& team) {
     static thread_local std::vector<Sequence> sequences;
     read_sequences(attention, lengths, query_starts, sequences);
-    if (write.slots) {
+    if (write.slot_mapping) {
       write.run(team);
       team.barrier();
     }

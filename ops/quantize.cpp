@@ -27,12 +27,13 @@ float largest_in_team(float own, Team& team) {
 }  // namespace
 
 RowOutput RowOutput::of(const Arguments& arguments, const Tensor& like) {
-  const auto& [tensors, scalars] = arguments;
-  RowOutput output{tensors.at(0)};
+  RowOutput output{arguments.tensor("out")};
   require(output.out.holds_rows() && output.out.sizes == like.sizes, "wrong output shape");
   if (!output.quantizes()) return require_float_rows(output.out), output;
-  output.row_scales = tensors.at(tensors.size() - 2), output.given_scale = tensors.back();
-  output.lowest = scalars.at(scalars.size() - 2), output.smallest_scale = scalars.back();
+  output.row_scales = arguments.optional_tensor("row_scales");
+  output.given_scale = arguments.optional_tensor("scale");
+  output.quant_min = arguments.scalar("quant_min");
+  output.min_scale = arguments.scalar("min_scale");
   const Tensor& scales = output.given_scale ? output.given_scale : output.row_scales;
   require(scales.holds_float_rows() && scales.width() == 1 &&
               scales.rows() == (output.given_scale ? 1 : like.rows()),
@@ -52,13 +53,13 @@ void RowOutput::write(int64_t row, Range columns, float* values, DType dtype, Te
   });
   const float scale =
       given_scale ? read_float(given_scale.dtype, given_scale.data)
-                  : std::max(largest_in_team(largest_magnitude(values, width), team) / 127, smallest_scale);
+                  : std::max(largest_in_team(largest_magnitude(values, width), team) / 127, min_scale);
   if (!given_scale && team.rank == 0) narrow(&scale, 1, row_scales.dtype, row_scales.row(row));
   constexpr float kRounder = 0x1.8p23f;
   for (int64_t i = 0; i < width; i += kLanes) {
     Vec steps = load(values + i) / scale;
-    steps = steps > 127.f ? splat(127) : steps < lowest ? splat(lowest) : steps;
-    // The sum's lowest byte is the nearest integer.
+    steps = steps > 127.f ? splat(127) : steps < quant_min ? splat(quant_min) : steps;
+    // The sum's quant_min byte is the nearest integer.
     store(values + i, (steps == steps ? steps : Vec{}) + kRounder);
   }
   int8_t* __restrict target = reinterpret_cast<int8_t*>(first);
@@ -66,7 +67,7 @@ void RowOutput::write(int64_t row, Range columns, float* values, DType dtype, Te
 }
 
 ASCEND_KERNEL(quantize) {
-  const Tensor& x = arguments.tensors.at(1);
+  const Tensor& x = arguments.tensor("x");
   require_float_rows(x);
   const RowOutput output = RowOutput::of(arguments, x);
   return [=](Team& team) {

@@ -7,9 +7,9 @@ namespace ascend {
 
 struct RowOutput {
   Tensor out, row_scales, given_scale;
-  float lowest = -128, smallest_scale = 0;
+  float quant_min = -128, min_scale = 0;
 
-  // The output is the first tensor. An int8 one brings the last two tensors and scalars with it.
+  // From the operand `out`. An int8 one comes with `scale` or `row_scales`, `quant_min` and `min_scale`.
   static RowOutput of(const Arguments& arguments, const Tensor& like);
   bool quantizes() const { return out.dtype == DType::kInt8; }
   // Each thread of the team brings some of the row's columns. `values` is padded to whole vectors, and is

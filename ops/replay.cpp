@@ -11,7 +11,7 @@
 namespace ascend {
 namespace {
 
-using Operands = std::vector<std::optional<at::Tensor>>;
+using Destinations = std::vector<std::optional<at::Tensor>>;
 
 DType dtype_of(const at::Tensor& tensor) {
   static const std::map<at::ScalarType, DType> kDTypes = {
@@ -31,16 +31,27 @@ Tensor describe(const at::Tensor& tensor) {
   return described;
 }
 
-Task prepare(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
-  Arguments arguments{{}, std::move(scalars)};
-  for (const auto& operand : operands) arguments.tensors.push_back(operand ? describe(*operand) : Tensor());
-  return find_kernel(kernel)(arguments);
-}
+struct Prepared {
+  Task task;
+  int64_t bytes;
+};
 
-int64_t bytes_of(const Operands& operands) {
+// Each operand is a tensor, a number or None.
+Prepared prepare(const std::string& kernel, const py::dict& operands) {
+  Arguments arguments;
   int64_t bytes = 0;
-  for (const auto& operand : operands) bytes += operand ? operand->nbytes() : 0;
-  return bytes;
+  for (const auto& [name, value] : operands) {
+    if (THPVariable_Check(value.ptr())) {
+      const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+      arguments.add(name.cast<std::string>(), describe(tensor));
+      bytes += tensor.nbytes();
+    } else if (!value.is_none()) {
+      arguments.add(name.cast<std::string>(), value.cast<double>());
+    }
+  }
+  Task task = find_kernel(kernel)(arguments);
+  arguments.require_all_read();
+  return {std::move(task), bytes};
 }
 
 // OpenMP's threads do not survive a fork, and the child would wait for them for ever.
@@ -49,17 +60,17 @@ bool forked = false;
 // Waking a second thread takes longer than a small kernel does.
 int threads_for(int64_t bytes) { return forked || bytes < (48 << 10) ? 1 : at::get_num_threads(); }
 
-void launch(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
-  const Task task = prepare(kernel, operands, std::move(scalars));
+void launch(const std::string& kernel, const py::dict& operands) {
+  const Prepared prepared = prepare(kernel, operands);
   py::gil_scoped_release released;
-  run(&task, 1, threads_for(bytes_of(operands)));
+  run(&prepared.task, 1, threads_for(prepared.bytes));
 }
 
 // A call through the dispatcher. Its results, if any are wanted, are copied to where the recording had them.
 struct OperatorCall {
   c10::OperatorHandle op;
   torch::jit::Stack arguments;
-  Operands destinations;
+  Destinations destinations;
 
   void operator()() const {
     torch::jit::Stack stack = arguments;
@@ -87,8 +98,9 @@ struct OperatorCall {
 
 class Tape {
  public:
-  void add_kernel(const std::string& kernel, const Operands& operands, std::vector<double> scalars) {
-    add_task(prepare(kernel, operands, std::move(scalars)), bytes_of(operands));
+  void add_kernel(const std::string& kernel, const py::dict& operands) {
+    Prepared prepared = prepare(kernel, operands);
+    add_task(std::move(prepared.task), prepared.bytes);
   }
 
   // Each replay will return copies of these, which fill their storages. A thread copies the part that it is
@@ -110,7 +122,7 @@ class Tape {
   }
 
   void add_operator(const std::string& name, const std::string& overload, const py::args& args,
-                    const py::kwargs& kwargs, Operands destinations) {
+                    const py::kwargs& kwargs, Destinations destinations) {
     const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
     const torch::jit::ToIValueAllowNumbersAsTensors numbers_are_tensors(true);
     auto stack = torch::jit::createStackForSchema(op.schema(), args, kwargs, std::nullopt);
@@ -182,7 +194,7 @@ PYBIND11_MODULE(ascend_kernels, module) {
       .def("add_kernel", &Tape::add_kernel)
       .def("add_operator",
            [](Tape& tape, const std::string& name, const std::string& overload, const py::tuple& args,
-              const py::dict& kwargs, ascend::Operands destinations) {
+              const py::dict& kwargs, ascend::Destinations destinations) {
              tape.add_operator(name, overload, py::args(args), py::kwargs(kwargs), std::move(destinations));
            })
       .def("add_outputs", &Tape::add_outputs)

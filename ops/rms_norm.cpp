@@ -5,10 +5,9 @@
 namespace ascend {
 
 ASCEND_KERNEL(rms_norm) {
-  const auto& tensors = arguments.tensors;
-  const Tensor& total = tensors.at(1);
-  const Tensor &x = tensors.at(2), &residual = tensors.at(3), &weight = tensors.at(4);
-  const float eps = arguments.scalars.at(0), weight_offset = arguments.scalars.at(1);
+  const Tensor &x = arguments.tensor("x"), &weight = arguments.optional_tensor("weight");
+  const Tensor &residual = arguments.optional_tensor("residual"), &total = arguments.optional_tensor("total");
+  const float eps = arguments.scalar("eps"), weight_offset = arguments.scalar("weight_offset");
   require_float_rows(x);
   const RowOutput output = RowOutput::of(arguments, x);
   if (residual) {

@@ -5,15 +5,15 @@
 namespace ascend {
 
 // As in ascend_compile/ops/rotary.py.
-enum Pairing { kHalves, kNeighbours, kNeighboursToHalves };
+enum RopeStyle { kNeox, kInterleaved, kInterleavedToNeox };
 
 ASCEND_KERNEL(rope) {
-  const auto& tensors = arguments.tensors;
-  const Tensor &out = tensors.at(0), &x = tensors.at(1), &cos = tensors.at(2), &sin = tensors.at(3);
-  const Tensor& weight = tensors.at(4);
-  const int pairing = arguments.scalars.at(0);
-  const bool normed = arguments.scalars.at(1);
-  const float eps = arguments.scalars.at(2), weight_offset = arguments.scalars.at(3);
+  const Tensor &out = arguments.tensor("out"), &x = arguments.tensor("x");
+  const Tensor &cos = arguments.tensor("cos"), &sin = arguments.tensor("sin");
+  const int rope_style = arguments.scalar("rope_style");
+  const bool normed = arguments.scalar_or("normed", false);
+  const Tensor& weight = arguments.optional_tensor("weight");
+  const float eps = arguments.scalar_or("eps", 0), weight_offset = arguments.scalar_or("weight_offset", 0);
   require_float_rows(out, x, cos, sin);
   require(out.sizes == x.sizes && sin.sizes == cos.sizes && cos.rows() == x.rows(),
           "rope: the shapes differ");
@@ -38,12 +38,12 @@ ASCEND_KERNEL(rope) {
         widen(sin.dtype, loaded_sin = next, rotated, sines);
       widen(x.dtype, x.row(row), width, values);
       if (normed) normalise(values, gains, width, eps);
-      if (pairing == kNeighboursToHalves) {
+      if (rope_style == kInterleavedToNeox) {
         for (int64_t i = 0; i < half; ++i)
           partners[i] = values[2 * i], partners[i + half] = values[2 * i + 1];
         std::copy_n(partners, rotated, values);
       }
-      if (pairing == kNeighbours) {
+      if (rope_style == kInterleaved) {
         for (int64_t i = 0; i < rotated; i += 2) partners[i] = -values[i + 1], partners[i + 1] = values[i];
       } else {
         for (int64_t i = 0; i < half; ++i) partners[i] = -values[i + half], partners[i + half] = values[i];

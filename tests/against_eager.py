@@ -6,10 +6,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from ascend_compile.backend import select_target
-from ascend_compile.options import Options
-from ascend_compile.passes import RULE_NAMES
-from ascend_compile.compiler.pipeline import Compilation
+from tests.support import compilation_for
 
 
 class Watched:
@@ -19,8 +16,7 @@ class Watched:
         self._compilations = []
 
         def backend(module, inputs):
-            parsed = Options.parse({"cache_dir": None, **options}, RULE_NAMES)
-            self._compilations.append(Compilation(select_target(parsed, inputs, guarded=True), capture=True))
+            self._compilations.append(compilation_for(inputs, **options))
             return self._compilations[-1].compile(module, inputs)
 
         self.eager = function

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 import ascend_compile
-from ascend_compile.options import CHIPS
-from ascend_compile.targets.lowering import describe
-from ascend_compile.targets.npu.limits import ALL_MODES, HALVES, LOWERINGS
+from ascend_compile.options import CHIPS, GRAPH_MODES
+from ascend_compile.targets.limits import FLOAT16S, describe
+from ascend_compile.targets.lowering import LOWERINGS
 from benchmarks.subgraphs import SUBGRAPHS
 
 ROOT = Path(__file__).parent.parent
@@ -29,12 +29,12 @@ def lowerings():
     for each in sorted(LOWERINGS, key=lambda each: each.op.name):
         limits = [
             *([f"the package `{each.package}`"] if each.package else []),
-            *(["float16 or bfloat16"] if each.dtypes == HALVES else []),
+            *(["float16 or bfloat16"] if each.dtypes == FLOAT16S else []),
             *(str(need.__doc__) for need in each.needs),
             *(f"`{describe(limit)}`" for limit in each.limits),
         ]
         chips = "all" if each.chips == CHIPS else ", ".join(each.chips)
-        modes = "all" if each.modes == ALL_MODES else ", ".join(each.modes)
+        modes = "all" if each.modes == GRAPH_MODES else ", ".join(each.modes)
         lines.append(f"| `{each.op.name}` | `{each.name}` | {chips} | {modes} | {'; '.join(limits)} | {each.source} |")
     return "\n".join(lines)
 

@@ -11,10 +11,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ascend_compile
 from ascend_compile import ops
+from ascend_compile.backend import select_target
+from ascend_compile.compiler.pass_list import parse_options
+from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.request import Request
 from ascend_compile.targets.cpu.graph import CpuGraph
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-ALL_OPS = [op for op in dict.fromkeys(ops.OPS.values()) if op is not ops.linear_all_reduce]
+ALL_OPS = [op for op in ops.all_ops() if op is not ops.linear_all_reduce]
 """Those that one process can run."""
 
 
@@ -49,18 +53,18 @@ class Result:
         return [each["reason"] for each in self.report["refused"] if each["rule"] == rule]
 
 
+def compilation_for(inputs, **options):
+    """As the backend makes one, but with the counts that `explain` has."""
+    target = select_target(parse_options({"cache_dir": None, **options}), inputs, guarded=True)
+    return Compilation(Request(target, counts=True))
+
+
 def run(model, *args, dynamic=False, **options):
     """Compile a model, and give its report and what a replay returns. Each call gets copies of the arguments."""
-    from ascend_compile.backend import select_target
-    from ascend_compile.options import Options
-    from ascend_compile.passes import RULE_NAMES
-    from ascend_compile.compiler.pipeline import Compilation
-
     reports = []
 
     def backend(module, inputs):
-        parsed = Options.parse({"cache_dir": None, **options}, RULE_NAMES)
-        compilation = Compilation(select_target(parsed, inputs, guarded=True), capture=True)
+        compilation = compilation_for(inputs, **options)
         reports.append(compilation.report)
         return compilation.compile(module, inputs)
 

@@ -9,9 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ascend_compile import ops, passes
 from ascend_compile.compiler import cache
-from ascend_compile import ops
-from ascend_compile import passes
 from ascend_compile.ops.paged import sample_step
 from tests.against_eager import Watched
 from tests.support import compiled, counting

@@ -10,7 +10,7 @@ import torch
 
 import ascend_compile
 from ascend_compile import ops
-from ascend_compile.targets.cpu import kernels
+from ascend_compile.targets.cpu.lowerings import activation
 from tests.support import compiled, counting
 
 
@@ -71,7 +71,7 @@ def test_eager_graph_mode_fuses_and_does_not_capture():
     function, x = compiled(quick_gelu, graph_mode="eager"), torch.randn(3)
     with counting() as counts:
         for _ in range(3):
-            assert torch.equal(function(x), kernels.quick_gelu(x))
+            assert torch.equal(function(x), activation.quick_gelu(x))
     assert (counts["compiles"], counts["captures"], counts["replays"]) == (1, 0, 0)
 
 
@@ -100,7 +100,7 @@ def test_verify_passes_a_right_kernel_and_names_a_wrong_one(monkeypatch):
     x = torch.randn(4, 8)
     torch.testing.assert_close(compiled(quick_gelu, verify=True)(x), quick_gelu(x))
     torch.compiler.reset()
-    monkeypatch.setitem(kernels._ACTIVATION_CODES, "quick_gelu", list(ops.ACTIVATIONS).index("silu"))
+    monkeypatch.setitem(activation.ACTIVATION_CODES, "quick_gelu", list(ops.ACTIVATIONS).index("silu"))
     with pytest.raises(
         RuntimeError, match=r"lowered to quick_gelu \(.*test_interface.py:\d+\), differs from the reference"
     ):
@@ -132,7 +132,7 @@ def test_another_torch_gets_one_clear_message():
 
 
 def test_a_long_compile_shows_its_progress(monkeypatch):
-    monkeypatch.setattr("ascend_compile.compiler.pipeline._QUIET_SECONDS", 0)
-    monkeypatch.setattr("ascend_compile.compiler.pipeline.logger", logger := mock.Mock())
+    monkeypatch.setattr("ascend_compile.compiler.watchers._QUIET_SECONDS", 0)
+    monkeypatch.setattr("ascend_compile.compiler.watchers.logger", logger := mock.Mock())
     ascend_compile.explain(torch.nn.RMSNorm(4))(torch.randn(2, 4))
     assert any("rms_norm is done" in call.args[1] for call in logger.warning.call_args_list)

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import ascend_compile
-from ascend_compile.tools import cli
 from ascend_compile import ops
+from ascend_compile.targets.cpu.lowerings import activation
+from ascend_compile.tools import cli
 from ascend_compile.tools.planning import explain_decode
-from ascend_compile.targets.cpu import kernels
 from tests.models import tiny
 from tests.paged_llama import PagedLlama
 from tests.support import ALL_OPS, compiled
@@ -95,7 +95,7 @@ def test_the_doctor_checks_the_cpu_target(capsys):
 
 @pytest.mark.slow
 def test_the_doctor_finds_a_wrong_kernel_and_a_missing_card(capsys, monkeypatch):
-    monkeypatch.setitem(kernels._ACTIVATION_CODES, "quick_gelu", 0)
+    monkeypatch.setitem(activation.ACTIVATION_CODES, "quick_gelu", 0)
     assert cli.main(["doctor"]) == 1
     assert "| quick_gelu | quick_gelu | FAILED |" in capsys.readouterr().out
     assert cli.main(["doctor", "--target", "npu"]) == 2

@@ -10,14 +10,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.fx.node import map_aggregate
 
-from ascend_compile._torch import OpOverload, outside_dispatch_modes, schema
+from ascend_compile._torch.operators import OpOverload, outside_dispatch_modes, schema
 from ascend_compile.diagnostics.report import Report
 from ascend_compile.runtime.guard import InputGuard
 from ascend_compile.runtime.replay import Inputs
 
 
 @dataclass
-class Lowered:
+class CompiledGraph:
     module: GraphModule
     prologue: GraphModule | None
     """Gives the calls whose results are the module's last inputs: see runtime/prologue.py."""
@@ -25,6 +25,8 @@ class Lowered:
     """None if the graph cannot be captured."""
     guard: InputGuard | None
     written_inputs: tuple[int, ...]
+    host_updates: int
+    """How many calls take their arguments from the host at each step."""
     report: Report
 
     def to_bytes(self) -> bytes:
@@ -35,10 +37,10 @@ class Lowered:
         return file.getvalue()
 
     @staticmethod
-    def from_bytes(data: bytes) -> "Lowered":
+    def from_bytes(data: bytes) -> "CompiledGraph":
         with outside_dispatch_modes():
-            lowered: Lowered = pickle.loads(data)
-        return lowered
+            compiled: CompiledGraph = pickle.loads(data)
+        return compiled
 
 
 def _take_apart(module: GraphModule) -> tuple[Any, ...]:

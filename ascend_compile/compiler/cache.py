@@ -16,29 +16,23 @@ from typing import Any
 import torch
 from torch import SymFloat, SymInt, Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.fx.node import map_aggregate
 
-from ascend_compile._torch import (
+from ascend_compile._torch.aot import tracing_settings
+from ascend_compile._torch.dynamo import changes_no_setting, has_static_address, is_weight
+from ascend_compile._torch.operators import (
     OpOverload,
     OpOverloadPacket,
     any_autocast_enabled,
-    changes_no_setting,
-    detect_fake_mode,
-    has_static_address,
-    is_plain,
     is_traced_through,
-    is_weight,
     schema,
-    storage_id,
-    symbolic_item,
-    symbols_of,
-    tracing_settings,
-    tree_leaves,
 )
-from ascend_compile.compiler.artifact import Lowered
+from ascend_compile._torch.symbolic import expression_of, guard_scalar, hint_of, shape_env_of, symbolic_item, symbols_of
+from ascend_compile._torch.tensors import detect_fake_mode, is_plain, storage_id, tree_leaves
+from ascend_compile.compiler.artifact import CompiledGraph
+from ascend_compile.compiler.request import Request
+from ascend_compile.registration import digest_of_sources, extensions_key
 from ascend_compile.rewrite.nodes import example, source_line
-from ascend_compile.targets.target import Target
 
 logger = logging.getLogger(__name__)
 
@@ -80,29 +74,32 @@ class CompileCache:
         values = example(module.graph.find_nodes(op="placeholder"))
         numbers = [each if isinstance(each, SymInt) else symbolic_item(each) for each in values]
         # An unbacked size has no value to guard on. What is known of it is asserted in the graph.
-        self._integers = [each for each in numbers if isinstance(each, SymInt) and each.node.hint is not None]
+        self._integers = [each for each in numbers if isinstance(each, SymInt) and hint_of(each) is not None]
         self._floats = [each for each in numbers if isinstance(each, SymFloat)]
         self._numbers: list[SymInt | SymFloat] = [*self._integers, *self._floats]
-        self._shape_env = self._numbers[0].node.shape_env if self._numbers else None
+        self._shape_env = shape_env_of(self._numbers[0]) if self._numbers else None
         self._guards_of_dynamo = len(self._shape_env.guards) if self._shape_env else 0
         self._path = path
-        self._path_by_floats = path.with_name(_digest((path.name, [each.node.hint for each in self._floats])))
+        self._path_by_floats = path.with_name(_digest((path.name, [hint_of(each) for each in self._floats])))
         self._nodes = list(module.graph.nodes)
 
     @classmethod
-    def of(cls, module: GraphModule, target: Target) -> "CompileCache | None":
+    def of(cls, module: GraphModule, request: Request) -> "CompileCache | None":
         """None if the cache is off, or if the graph calls code that may change without the graph changing."""
-        options = target.options
-        if options.cache_dir is None or options.verify or not _is_stable_graph(module):
+        options, target = request.options, request.target
+        if options.cache_dir is None or options.verify or options.dump_dir or not _is_stable_graph(module):
+            return None
+        if (extensions := extensions_key()) is None:
             return None
         key = (
             own_sources(),
+            extensions,
             torch.__version__,
             dataclasses.replace(options, cache_dir=None, ge_dump_dir=None, strict=False),
             target.identity(),
-            target.guarded,
-            sorted(target.expected_ops),
-            sorted(map(str, target.largest_sizes.items())),
+            request.caller_captures,
+            request.counts,
+            sorted(request.expected_ops),
             _global_state(target.device_type),
             _size_ranges(module),
             _shared_storages(module),
@@ -110,24 +107,24 @@ class CompileCache:
         )
         return cls(options.cache_dir / "graphs" / _digest(key), module)
 
-    def load(self) -> Lowered | None:
+    def load(self) -> CompiledGraph | None:
         payload = (self._floats and _read(self._path_by_floats)) or _read(self._path)
         if payload is None:
             return None
         assumptions, refused_nodes, data = pickle.loads(payload)
         if not self._assume(assumptions):
             return None
-        lowered = Lowered.from_bytes(data)
-        lowered.report.refused = [
+        compiled = CompiledGraph.from_bytes(data)
+        compiled.report.refused = [
             refusal if index is None else dataclasses.replace(refusal, source=source_line(self._nodes[index]))
-            for refusal, index in zip(lowered.report.refused, refused_nodes, strict=True)
+            for refusal, index in zip(compiled.report.refused, refused_nodes, strict=True)
         ]
-        return lowered
+        return compiled
 
     def _assume(self, assumptions: _Assumptions) -> bool:
         if guards := assumptions.integer_guards:
             assert self._shape_env is not None
-            if not self._shape_env.evaluate_guards_expression(guards, [each.node.hint for each in self._integers]):
+            if not self._shape_env.evaluate_guards_expression(guards, [hint_of(each) for each in self._integers]):
                 return False
             self._shape_env.evaluate_guards_expression(guards, self._integers)
         for index in assumptions.constant_floats:
@@ -142,30 +139,30 @@ class CompileCache:
         floats = tuple(
             index
             for index, each in enumerate(self._floats)
-            if each.node.expr.is_number or any(symbols & symbols_of(each) for symbols in added)
+            if expression_of(each).is_number or any(symbols & symbols_of(each) for symbols in added)
         )
         if not guarded or not self._integers:
             return _Assumptions(None, floats)
-        integers = {each.node.expr for each in self._integers if each.node.expr.is_symbol}
+        integers = {expression_of(each) for each in self._integers if expression_of(each).is_symbol}
         checkable = integers.union(*(symbols_of(each) for each in self._numbers))
         if not all(symbols <= checkable for symbols in added):
             return None
-        if not all(each.node.expr.free_symbols <= integers for each in self._integers):
+        if not all(expression_of(each).free_symbols <= integers for each in self._integers):
             return None
         # A guard may name a symbol that another guard has since replaced.
         guards = [guard for guard in shape_env.guards if shape_env.replace(guard.expr).free_symbols <= integers]
         return _Assumptions(shape_env.produce_guards_expression(self._integers, guards=guards), floats)
 
-    def _refused_nodes(self, lowered: Lowered) -> list[int | None]:
+    def _refused_nodes(self, compiled: CompiledGraph) -> list[int | None]:
         """A node of each refusal's source line, by which a program that has moved finds the line again."""
         by_trace = {node.meta.get("stack_trace"): index for index, node in enumerate(self._nodes)}
         by_line = {source_line(self._nodes[index]): index for index in by_trace.values()}
-        return [by_line.get(refusal.source) for refusal in lowered.report.refused]
+        return [by_line.get(refusal.source) for refusal in compiled.report.refused]
 
-    def store(self, lowered: Lowered, *, guarded: bool) -> None:
+    def store(self, compiled: CompiledGraph, *, guarded: bool) -> None:
         if (assumptions := self._assumptions(guarded=guarded)) is None:
             return
-        payload = pickle.dumps((assumptions, self._refused_nodes(lowered), lowered.to_bytes()))
+        payload = pickle.dumps((assumptions, self._refused_nodes(compiled), compiled.to_bytes()))
         path = self._path_by_floats if assumptions.constant_floats else self._path
         folder = path.parent
         try:
@@ -236,8 +233,7 @@ def _trim(folder: Path) -> None:
 
 @functools.cache
 def own_sources() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return digest_of_sources(Path(__file__).parents[1])
 
 
 def _global_state(device_type: str) -> Any:
@@ -311,8 +307,8 @@ def _describe(node: Node) -> Any:
 
 
 def _describe_value(value: Any) -> Any:
-    if isinstance(value, SymFloat) and value.node.expr.is_number:
-        return value.node.hint  # The expression's text is rounded.
+    if isinstance(value, SymFloat) and expression_of(value).is_number:
+        return hint_of(value)  # The expression's text is rounded.
     if not isinstance(value, Tensor):
         return str(value) if isinstance(value, (*_LITERALS, SymInt, SymFloat, torch.SymBool)) else type(value).__name__
     place = (value.stride(), value.storage_offset(), value.is_conj(), value.is_neg()) if is_plain(value) else None

@@ -1,33 +1,32 @@
 """Find what keeps a graph from being compiled, or captured."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ascend_compile._torch import (
-    HigherOrderOperator,
-    OpOverload,
-    auto_functionalized_v2_dense,
-    is_plain,
-    is_weight,
-    tree_leaves,
-    view_offsets,
-)
-from ascend_compile.ops import OPS
-from ascend_compile.diagnostics.report import Report
+from ascend_compile._torch.aot import auto_functionalized_v2_dense, view_offsets
+from ascend_compile._torch.dynamo import is_weight
+from ascend_compile._torch.operators import HigherOrderOperator, OpOverload
+from ascend_compile._torch.symbolic import statically_known_true
+from ascend_compile._torch.tensors import is_plain, tree_leaves
+from ascend_compile.compiler.request import Request
+from ascend_compile.diagnostics.costs import rough_totals
+from ascend_compile.diagnostics.report import Fallback
+from ascend_compile.ops import OPS, Call
+from ascend_compile.ops.library import is_extension
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import (
+    arguments,
     base_of,
     escapes,
     example,
     fake,
     is_aten,
     is_tensor,
-    launches_kernel,
     operand,
     tensor,
 )
@@ -42,7 +41,7 @@ from ascend_compile.runtime.guard import InputGuard
 from ascend_compile.runtime.replay import Inputs
 from ascend_compile.targets.target import Target
 
-_UNCAPTURED = ", so the graph runs uncaptured"
+_UNCAPTURED = "{}, so the graph runs uncaptured"
 # What can be copied in the time that a replay saves: on any call, and on each launch. Beyond that a step that moves
 # much memory may spend a share of it, which reusing the pool's warm pages wins back.
 _COPY_BUDGET_BYTES = 1 << 20
@@ -57,36 +56,46 @@ def records_gradients(module: GraphModule) -> bool:
     return any(isinstance(value, Tensor) and value.grad_fn is not None for value in values)
 
 
-def can_capture(context: Context, target: Target, report: Report, *, by_us: bool) -> bool:
-    """Of a lowered graph. Also reports the ops that we know nothing of, and counts host updates."""
-    obstacles = []
+@dataclass(frozen=True)
+class Survey:
+    can_capture: bool
+    host_updates: int
+    fallbacks: list[Fallback]
+
+
+def survey(context: Context, request: Request) -> Survey:
+    """Of a lowered graph. Its fallbacks also name the operators that we know nothing of."""
+    target, unknown, uncapturable, host_updates = request.target, [], [], 0
     for node in context.graph.nodes:
         op = node.args[0] if node.target is auto_functionalized_v2_dense else node.target
-        if reason := _obstacle(node, op, context, target):
-            obstacles.append((str(op), reason))
-            report.host_updates += target.needs_host(node) and target.options.graph_mode != "eager"
-        elif (
-            isinstance(op, OpOverload)
-            and not is_aten(node)
-            and op not in OPS
-            and not _is_collective(op)
-            and not target.knows(op)
-        ):
-            if op.name() not in target.expected_ops:
-                report.fall_back(str(op), "is unknown to us, and runs its own implementation")
+        if reason := _capture_refusal(node, op, context, target):
+            uncapturable.append((_label(node, op), reason))
+            host_updates += target.needs_host(node) and target.options.graph_mode != "eager"
+        elif isinstance(op, OpOverload) and not _is_known(node, op, target):
+            if op.name() not in request.expected_ops:
+                unknown.append(Fallback(str(op), "is unknown to us, and runs its own implementation"))
             if not target.replays_python:
-                obstacles.append((str(op), "may do more than launch kernels"))
+                uncapturable.append((str(op), "may do more than launch kernels"))
     tensors = _tensors(list(context.graph.nodes))
-    if len({each.device for each in tensors}) > 1 and not obstacles:
-        obstacles.append(("the whole graph", "has tensors on the host, which a replay would not read again"))
+    if len({each.device for each in tensors}) > 1 and not uncapturable:
+        uncapturable.append(("the whole graph", "has tensors on the host, which a replay would not read again"))
     if any(each.layout != torch.strided or each.is_nested or each.is_quantized for each in tensors):
-        obstacles.append(("the whole graph", "has sparse, nested or quantised tensors"))
+        uncapturable.append(("the whole graph", "has sparse, nested or quantised tensors"))
     inputs, outputs = _tensors(context.graph.find_nodes(op="placeholder")), _tensors(context.graph.output_node().args)
     if any(each.is_conj() or each.is_neg() for each in (*inputs, *outputs)):
-        obstacles.append(("the whole graph", "takes or gives a lazily conjugated tensor"))
-    for op, reason in obstacles if by_us else ():
-        report.fall_back(op, reason + _UNCAPTURED)
-    return not obstacles
+        uncapturable.append(("the whole graph", "takes or gives a lazily conjugated tensor"))
+    uncaptured = [Fallback(op, _UNCAPTURED.format(reason)) for op, reason in uncapturable if request.captures]
+    return Survey(not uncapturable, host_updates, unknown + uncaptured)
+
+
+def _is_known(node: Node, op: OpOverload, target: Target) -> bool:
+    if is_extension(op):
+        return "lowering" in node.meta
+    return is_aten(node) or op in OPS or _is_collective(op) or target.knows(op)
+
+
+def _label(node: Node, op: object) -> str:
+    return node.meta["lowering"].name if is_extension(op) and "lowering" in node.meta else str(op)
 
 
 def _is_collective(op: OpOverload) -> bool:
@@ -97,13 +106,15 @@ def _tensors(nodes: Any) -> list[Tensor]:
     return [each for each in tree_leaves(fake(nodes)) if isinstance(each, Tensor)]
 
 
-def _obstacle(node: Node, op: object, context: Context, target: Target) -> str | None:
+def _capture_refusal(node: Node, op: object, context: Context, target: Target) -> str | None:
     if isinstance(op, HigherOrderOperator):
         return "has control flow or effects"
     if target.needs_host(node):
         return "takes lengths from the host"
     if op in target.outside_graph:
         return "depends on what the graph computes"
+    if is_extension(op) and (lowering := node.meta.get("lowering")):
+        return target.capture_refusal(lowering, Call(lowering.op, tuple(fake(arguments(node)))))
     depends_on_data = context.sizes.depends_on_data
     if isinstance(op, OpOverload) and depends_on_data(node) and not any(map(depends_on_data, node.all_input_nodes)):
         return "gives a shape or a number that depends on data"
@@ -154,7 +165,7 @@ def _tensor_operands(node: Node) -> list[Node]:
 
 
 def input_roles(
-    graph: Graph, target: Target, static: Collection[int], written: Collection[int], prepared: int, moved_bytes: int
+    graph: Graph, target: Target, static: Collection[int], written: Collection[int], prepared: int
 ) -> Inputs:
     """The last `prepared` inputs come from the prologue, and may have any shape."""
     placeholders, output = graph.find_nodes(op="placeholder"), graph.output_node()
@@ -170,7 +181,7 @@ def input_roles(
     weights = [index for index in constant if is_weight(placeholders[index])] or constant
     kept = {*static, *written, *(index for index in tensors if placeholders[index] in addressed)}
     others = sorted(set(tensors).difference(weights))
-    launches = sum(map(launches_kernel, graph.nodes))
+    totals = rough_totals(graph)
 
     def shows_strides(index: int) -> bool:
         node = placeholders[index]
@@ -192,6 +203,6 @@ def input_roles(
         exposed=frozenset(index for index in tensors if placeholders[index] in exposed),
         strided=frozenset(index for index in others if index in written or shows_strides(index)),
         copy_budget=_COPY_BUDGET_BYTES
-        + _COPY_BUDGET_BYTES_PER_LAUNCH * launches
-        + int(_COPY_BUDGET_SHARE * moved_bytes),
+        + _COPY_BUDGET_BYTES_PER_LAUNCH * totals.launches
+        + int(_COPY_BUDGET_SHARE * totals.bytes_moved),
     )

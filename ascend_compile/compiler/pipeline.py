@@ -1,6 +1,5 @@
-"""From Dynamo's graph to a function that runs it: import, functionalise, fuse, lower, capture."""
+"""From Dynamo's graph to a function that runs it: trace, run the passes, cache, capture."""
 
-import copy
 import functools
 import logging
 import time
@@ -9,49 +8,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
-from ascend_compile import passes
-from ascend_compile.compiler import capturability as survey
-from ascend_compile._torch import (
-    Convention,
-    TracingError,
-    any_autocast_enabled,
-    detect_fake_mode,
-    disable_autocast,
-    functionalise,
-    input_name,
-    inside_transform,
-    is_weight,
-    with_separate_storages,
-)
+from ascend_compile._torch.aot import Convention, TracingError, functionalise, with_separate_storages
+from ascend_compile._torch.dynamo import input_name, is_weight
+from ascend_compile._torch.operators import any_autocast_enabled, disable_autocast
+from ascend_compile._torch.tensors import detect_fake_mode, inside_transform
+from ascend_compile.compiler import capturability
+from ascend_compile.compiler.artifact import CompiledGraph
 from ascend_compile.compiler.cache import CompileCache
-from ascend_compile.diagnostics.costs import bytes_moved
+from ascend_compile.compiler.driver import Finished, Phase, State, Watcher, run_passes
+from ascend_compile.compiler.pass_list import pass_list
+from ascend_compile.compiler.request import Request
+from ascend_compile.compiler.watchers import Dump, Progress
+from ascend_compile.diagnostics import costs
 from ascend_compile.diagnostics.counters import count
-from ascend_compile.errors import FallbackError
 from ascend_compile.diagnostics.layer_watcher import LayerWatcher
-from ascend_compile.compiler.artifact import Lowered
-from ascend_compile.ops import OPS, Call
-from ascend_compile.passes.late import scalars as integers
-from ascend_compile.passes.addressed import copy_addressed_values, drop_idle_copies
-from ascend_compile.passes.late.counters import batch_counters
-from ascend_compile.passes.late.reinplace import write_in_place, write_inputs_last
+from ascend_compile.diagnostics.report import Fallback, Report
+from ascend_compile.diagnostics.verify_graph import GraphVerifier
+from ascend_compile.errors import FallbackError
+from ascend_compile.options import Options
 from ascend_compile.passes.layout import ignores_layout
-from ascend_compile.passes.pre_aot.retarget import retarget
-from ascend_compile.passes.pre_aot.repeats import fold_repeats, unfold
-from ascend_compile.diagnostics.report import Report
+from ascend_compile.passes.pre_aot.repeats import unfold
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import base_of, fake, is_aten, launches_kernel, source_line, written_operands
-from ascend_compile.rewrite.sizes import Sizes, materialise
+from ascend_compile.rewrite.nodes import base_of, fake, is_tensor, written_operands
+from ascend_compile.rewrite.sizes import Sizes
+from ascend_compile.rewrite.snapshot import Snapshot
 from ascend_compile.runtime.guard import GuardError
-from ascend_compile.runtime.prologue import Prepare, call_now, can_hoist, hoist, with_prologue
+from ascend_compile.runtime.prologue import with_prologue
 from ascend_compile.runtime.replay import Replayer
-from ascend_compile.targets.target import Target
-from ascend_compile.diagnostics.verify_ops import verified
 
 logger = logging.getLogger(__name__)
 
-_QUIET_SECONDS = 10
+Function = Callable[..., Any]
+
 _TRAINING = "records gradients, so it runs in eager PyTorch. For inference, call it under torch.no_grad()"
 _TRANSFORMED = "it is called inside a torch.func transform or a dual level, which the compiled graph would ignore"
 
@@ -59,28 +49,25 @@ _TRANSFORMED = "it is called inside a torch.func transform or a dual level, whic
 class Compilation:
     """One of Dynamo's graphs on its way to a target."""
 
-    def __init__(self, target: Target, *, capture: bool, prepare: Prepare = call_now) -> None:
-        """Without `capture` the result runs its kernels one by one, for a caller that captures them itself."""
-        self.target, self.options, self._prepare = target, target.options, prepare
-        self._capture = capture and self.options.graph_mode == "aclgraph"
-        self.report = Report(target=target.name, graphs=1)
-        self.from_cache, self._last_heard_of = False, time.monotonic()
-        self.draws = False
-        """Whether the report keeps a layer as each pass leaves it."""
-        self.lowered: Lowered | None = None
-        self._checking_twin: GraphModule | None = None
+    def __init__(self, request: Request) -> None:
+        self._request, self._target, self._options = request, request.target, request.options
+        self.report = Report(target=request.target.name, graphs=1)
+        self.from_cache = False
+        self.compiled: CompiledGraph | None = None
+        self._verifier: GraphVerifier | None = None
 
-    def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if survey.records_gradients(module):
+    def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
+        if capturability.records_gradients(module):
             return self._leave_to_eager(module)
         # A caller that drops Dynamo's guards, as vLLM does, answers for its inputs itself.
-        if not self.target.guarded:
+        if not self._target.guarded:
             return self._compile(module, inputs)
-        eager = _unchanged(module)
+        eager = Snapshot(module)
         try:
             compiled = None if inside_transform() else self._compile(module, with_separate_storages(inputs))
         except TracingError as error:
             self._fall_back("the whole graph", f"runs in eager PyTorch: {error}")
+            self.report.launches_after, self.report.bytes_after = self.report.launches_before, self.report.bytes_before
             return eager
 
         def call(*args: Any) -> Any:
@@ -95,156 +82,162 @@ class Compilation:
 
         return call
 
-    def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        devices = [each.device for each in inputs if isinstance(each, Tensor)]
-        device_index = next((each.index for each in devices if each.type == self.target.device_type), None)
-        cache = CompileCache.of(module, self.target)
-        if cache and (lowered := cache.load()):
-            count("cache_hits")
-            self.lowered, self.report, self.from_cache = lowered, lowered.report, True
-            return _called_directly(self._runner(lowered, device_index), lowered.written_inputs)
-        direct: list[Callable[..., Any]] = []
+    def plan(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
+        """Fill in the report for a target that is not present. The result runs the graph in eager PyTorch."""
+        if capturability.records_gradients(module):
+            return self._leave_to_eager(module)
+        eager = Snapshot(module)
+        self._run_passes(module, with_separate_storages(inputs), lambda compiled, _: compiled.module.forward)
+        return eager
 
-        def make_runner(lowered: Lowered, convention: Convention) -> Callable[..., Any]:
+    def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
+        devices = [each.device for each in inputs if isinstance(each, Tensor)]
+        device_index = next((each.index for each in devices if each.type == self._target.device_type), None)
+        cache = CompileCache.of(module, self._request)
+        if cache and (cached := cache.load()):
+            count("cache_hits")
+            self.compiled, self.report, self.from_cache = cached, cached.report, True
+            return self._runner(cached, device_index)
+        if self._options.verify:
+            self._verifier = GraphVerifier(module, self._target, self.report)
+        direct: list[Function] = []
+
+        def make_runner(compiled: CompiledGraph, convention: Convention) -> Function:
             if convention.direct and cache:
-                cache.store(lowered, guarded=self.target.guarded)
-            run = _called_directly(self._runner(lowered, device_index), lowered.written_inputs)
+                cache.store(compiled, guarded=self._target.guarded)
+            run = self._runner(compiled, device_index, convention)
             if convention.direct:
                 direct.append(run)
             return run
 
         wrapped = self._run_passes(module, inputs, make_runner)
-        return direct[0] if direct else wrapped
+        run = direct[0] if direct else wrapped
+        return self._verifier.outer(run) if self._verifier else run
 
-    def plan(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        """Fill in the report for a target that is not present. The result runs the graph in eager PyTorch."""
-        if survey.records_gradients(module):
-            return self._leave_to_eager(module)
-        eager = _unchanged(module)
-        self._run_passes(module, with_separate_storages(inputs), lambda lowered, _: lowered.module.forward)
-        return eager
-
-    def refusal(self, target: Any, args: tuple[Any, ...]) -> str | None:
-        """Why the target would not run this call, if it is of one of our ops."""
-        if target not in OPS:
-            return None
-        chosen = self.target.choose(Call(OPS[target], args))
-        return chosen if isinstance(chosen, str) else None
-
-    def _leave_to_eager(self, module: GraphModule) -> Callable[..., Any]:
+    def _leave_to_eager(self, module: GraphModule) -> Function:
         self._fall_back("the whole graph", _TRAINING)
         _warn_of_training()
         count("compiles")
-        self.report.graph_inputs = list(map(input_name, module.graph.find_nodes(op="placeholder")))
-        calls = sum(node.op.startswith("call") for node in module.graph.nodes)
-        self.report.launches_before = self.report.launches_after = calls
+        self._describe_original(module)
+        self.report.launches_after, self.report.bytes_after = self.report.launches_before, self.report.bytes_before
         return module.forward
 
-    def _run_passes(
-        self, module: GraphModule, inputs: Sequence[Any], finish: Callable[[Lowered, Convention], Callable[..., Any]]
-    ) -> Callable[..., Any]:
+    def _describe_original(self, module: GraphModule) -> None:
         self.report.graph_inputs = list(map(input_name, module.graph.find_nodes(op="placeholder")))
-        retarget(module, self.refusal, self.options.disable_passes, self.report)
-        decompositions = self.target.decompositions()
-        traces = fold_repeats(module, decompositions)
+        if self._request.counts:
+            totals = costs.eager_totals(module.graph, self._counted_size)
+            self.report.launches_before, self.report.bytes_before = totals.launches, totals.bytes_moved
 
-        def lower(functional: GraphModule, convention: Convention) -> Callable[..., Any]:
-            unfold(functional, traces)
-            return finish(self._lower(functional, convention), convention)
+    @property
+    def _counted_size(self) -> int | None:
+        """vLLM traces a step of arbitrary size, so there the report is about a step of one token."""
+        return None if self._target.guarded else 1
 
-        wrapped = functionalise(module, inputs, lower, decompositions)
+    def _run_passes(
+        self, module: GraphModule, inputs: Sequence[Any], finish: Callable[[CompiledGraph, Convention], Function]
+    ) -> Function:
+        self._describe_original(module)
+        passes, state = pass_list(), State(self._request, self.report, module)
+        watchers: list[Watcher] = [Progress(), *map(Dump, filter(None, [self._options.dump_dir]))]
+        for watch in watchers:
+            watch(Finished("dynamo", module, True, None))
+        before_aot = [each for each in passes if each.phase is Phase.PRE_AOT]
+        run_passes(before_aot, state, [*watchers, functools.partial(self._keep_for_verify, state, False)])
+        module.recompile()
+        started = time.perf_counter()
+
+        def compile_functional(functional: GraphModule, convention: Convention) -> Function:
+            unfold(functional, state.traces)
+            state.module, state.convention = functional, convention
+            watchers.append(functools.partial(self._keep_for_verify, state, True))
+            if self._request.draws:
+                draw = LayerWatcher(functional.graph, self.report.steps)
+                watchers.append(lambda finished: draw(finished.name) if finished.changed else None)
+            for watch in watchers:
+                watch(Finished("aot_autograd", functional, True, time.perf_counter() - started))
+            later = [each for each in passes if each.phase is not Phase.PRE_AOT]
+            self.compiled = self._build(state, lambda: run_passes(later, state, watchers))
+            return finish(self.compiled, convention)
+
+        wrapped = functionalise(module, inputs, compile_functional, self._target.aten_decompositions())
         count("compiles")
         return wrapped
 
-    def _lower(self, module: GraphModule, convention: Convention) -> Lowered:
-        graph, report, target = module.graph, self.report, self.target
+    def _keep_for_verify(self, state: State, is_functional: bool, finished: Finished) -> None:
+        # A graph with folded layers cannot run. Their fault would show in the graph that is traced from it.
+        if self._verifier and finished.changed and (is_functional or not state.traces):
+            self._verifier.keep(finished.name, finished.module, is_functional=is_functional)
+
+    def _build(self, state: State, run_later_passes: Callable[[], None]) -> CompiledGraph:
+        graph, target, convention = state.graph, self._target, state.convention
         placeholders = graph.find_nodes(op="placeholder")
         fake_mode = detect_fake_mode(fake(list(graph.nodes)))
         assert fake_mode is not None
         written = {base_of(each) for node in graph.nodes for each in written_operands(node)}
-        frozen = {node for node in placeholders if self.options.freeze_weights and is_weight(node)} - written
-        context = Context(graph, fake_mode, Sizes(graph, guarded=target.guarded), self.refusal, ignores_layout, frozen)
-        report.launches_before, report.bytes_before = sum(map(launches_kernel, graph.nodes)), bytes_moved(graph.nodes)
-        draw = LayerWatcher(graph, report.steps) if self.draws else lambda _: None
-
-        def watch(change: str) -> None:
-            draw(change)
-            self._show_progress(f"{change} is done, and {len(graph.nodes)} nodes are left")
-
-        self._show_progress("tracing is done")
-
         written_inputs = tuple(index for index, node in enumerate(placeholders) if node in written)
-        guard = (
-            survey.input_guard(graph, {*written_inputs, *convention.written_by_wrappers}) if target.guarded else None
+        all_written = {*written_inputs, *convention.written_by_wrappers}
+        guard = capturability.input_guard(graph, all_written) if target.guarded else None
+        frozen = {node for node in placeholders if self._options.freeze_weights and is_weight(node)} - written
+        sizes = Sizes(graph, guarded=target.guarded)
+        state.context = Context(graph, fake_mode, sizes, target.refusal, ignores_layout, frozen)
+
+        run_later_passes()
+        state.module.recompile()
+
+        survey, hoisted, roles = capturability.survey(state.context, self._request), state.hoisted, None
+        if survey.can_capture and self._request.captures:
+            static = {*convention.static_inputs, *range(len(placeholders), len(placeholders) + len(hoisted.derived))}
+            roles = capturability.input_roles(graph, target, static, written_inputs, len(hoisted.each_step))
+        self._describe_result(state, survey)
+        return CompiledGraph(
+            state.module, hoisted.prologue, roles, guard, written_inputs, survey.host_updates, self.report
         )
-        write_inputs_last(context, convention.aliasing_outputs)
-        addressed = copy_addressed_values(graph)
-        varying = context.sizes.varying()
-        context.sizes.inline(graph)
-        passes.fuse(context, self.options.disable_passes, report, watch)
-        write_in_place(context, report)
-        if self.options.verify:
-            self._checking_twin = _with_checks(module, target)
-        target.lower(context, report)
-        drop_idle_copies(addressed)
-        if self.options.graph_mode != "ge":
-            batch_counters(context)
-        if self._capture:
-            integers.read_from_tensors(context)
-        materialise(graph)
-        if not target.guarded and context.sizes.varying() < varying:
-            raise AssertionError("A pass has fixed a size that its caller lets vary, and no guard would notice")
 
-        derived = [node for node in graph.nodes if node.target in target.derivations]
-        report.launches_after = sum(map(launches_kernel, graph.nodes)) - len(derived)
-        report.bytes_after = bytes_moved(node for node in graph.nodes if node.target not in target.derivations)
-        report.aten_ops.update(str(node.target) for node in graph.nodes if is_aten(node) and launches_kernel(node))
-        outside = target.outside_graph if self.options.graph_mode == "aclgraph" else ()
-        hoisted = [node for node in graph.nodes if node.target in outside and can_hoist(node, written)]
-        hoisted += integers.computed_on_the_host(graph) if self._capture else []
-        report.graph_inputs += [node.name for node in (*derived, *hoisted)]
-        prologue = hoist(graph, [*derived, *hoisted])
-        module.recompile()
-        watch("lowering")
+    def _describe_result(self, state: State, survey: capturability.Survey) -> None:
+        report, hoisted = self.report, state.hoisted
+        report.graph_inputs += [node.name for node in (*hoisted.derived, *hoisted.each_step)]
+        report.host_updates = survey.host_updates
+        for each in survey.fallbacks:
+            report.fall_back(each.op, each.reason)
+        if self._request.counts:
+            totals = costs.lowered_totals(state.graph, self._counted_size, opens_bodies=not self._target.replays_python)
+            report.launches_after = totals.launches + sum(map(is_tensor, hoisted.each_step))
+            report.bytes_after, report.aten_ops = totals.bytes_moved, totals.left_to_aten
 
-        roles = None
-        if survey.can_capture(context, target, report, by_us=self._capture):
-            static = {*convention.static_inputs, *range(len(placeholders), len(placeholders) + len(derived))}
-            roles = survey.input_roles(graph, target, static, written_inputs, len(hoisted), report.bytes_after)
-        self.lowered = Lowered(module, prologue, roles, guard, written_inputs, report)
-        return self.lowered
+    def _runner(
+        self, compiled: CompiledGraph, device_index: int | None, convention: Convention | None = None
+    ) -> Function:
+        forbid_if_strict(self._options, self.report.fallbacks)
 
-    def _show_progress(self, state: str) -> None:
-        if time.monotonic() - self._last_heard_of > _QUIET_SECONDS:
-            self._last_heard_of = time.monotonic()
-            logger.warning('Backend "ascend" is still compiling: %s.', state)
+        def after_prologue(run: Function) -> Function:
+            return with_prologue(run, compiled.prologue, self._request.prepare) if compiled.prologue else run
 
-    def _runner(self, lowered: Lowered, device_index: int | None) -> Callable[..., Any]:
-        if self.options.strict and self.report.fallbacks:
-            self._fall_back(self.report.fallbacks[0].op, self.report.fallbacks[0].reason)
-        run = self.target.executable(lowered.module)
-        if self._capture and lowered.inputs is not None:
-            device = self.target.device(device_index)
-            run = Replayer(run, lowered.inputs, lowered.guard, device, self._not_captured, self.report.note)
-        elif lowered.guard:
-            run = lowered.guard.before(run)
-        if lowered.prologue is not None:
-            run = with_prologue(run, lowered.prologue, self._prepare)
-        if self.report.host_updates:
-            run = _counting_host_updates(run, self.report.host_updates)
-        if self._checking_twin is None:
-            return run
-        checking = self._checking_twin.forward
-        return _first_call_to(lowered.guard.before(checking) if lowered.guard else checking, run)
+        run = executable = self._target.executable(compiled.module)
+        if compiled.inputs is not None:
+            device = self._target.device(device_index)
+            run = Replayer(run, compiled.inputs, compiled.guard, device, self._not_captured, self.report.note)
+        elif compiled.guard:
+            run = compiled.guard.before(run)
+        run = after_prologue(run)
+        if compiled.host_updates:
+            run = _counting_host_updates(run, compiled.host_updates)
+        if self._verifier and convention:
+            written = {*compiled.written_inputs, *convention.written_by_wrappers} if convention.same_inputs else None
+            run = self._verifier.inner(run, after_prologue(executable), compiled.guard, written)
+        return _called_directly(run, compiled.written_inputs)
 
     def _not_captured(self, reason: str) -> None:
         self._fall_back("the whole graph", f"runs uncaptured: {reason}")
 
     def _fall_back(self, op: str, reason: str) -> None:
-        if self.options.strict:
-            raise FallbackError(f"The strict option forbids this fallback. {op}: {reason}")
+        forbid_if_strict(self._options, [Fallback(op, reason)])
         self.report.fall_back(op, reason)
         logger.info("%s: %s", op, reason)
+
+
+def forbid_if_strict(options: Options, fallbacks: Sequence[Fallback]) -> None:
+    if options.strict and fallbacks:
+        raise FallbackError(f"The strict option forbids this fallback. {fallbacks[0].op}: {fallbacks[0].reason}")
 
 
 @functools.cache
@@ -252,39 +245,7 @@ def _warn_of_training() -> None:
     logger.warning('Backend "ascend" was given a graph that %s.', _TRAINING)
 
 
-def _unchanged(module: GraphModule) -> Callable[..., Any]:
-    """Runs Dynamo's graph as it is now, whatever passes do to it later. Its code is generated only if needed."""
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    original = functools.cache(lambda: GraphModule(module, graph))
-    return lambda *args: original().forward(*args)
-
-
-def _with_checks(module: GraphModule, target: Target) -> GraphModule:
-    """A copy in which each of our ops compares its lowering with its reference."""
-    twin = GraphModule(module, copy.deepcopy(module.graph))
-    for node in twin.graph.nodes:
-        if (op := OPS.get(node.target)) and not isinstance(chosen := target.choose(Call(op, fake(node.args))), str):
-            label = f"{node.name}, lowered to {chosen.name} ({source_line(node)}),"
-            node.target = verified(op, target.standalone(chosen), label)
-    materialise(twin.graph)
-    twin.recompile()
-    return twin
-
-
-def _first_call_to(first: Callable[..., Any], later: Callable[..., Any]) -> Callable[..., Any]:
-    passed = False
-
-    def run(*args: Any) -> Any:
-        nonlocal passed
-        results = (later if passed else first)(*args)
-        passed = True
-        return results
-
-    return run
-
-
-def _counting_host_updates(run: Callable[..., Any], updates: int) -> Callable[..., Any]:
+def _counting_host_updates(run: Function, updates: int) -> Function:
     def counted(*args: Any) -> Any:
         count("host_updates", updates)
         return run(*args)
@@ -292,7 +253,7 @@ def _counting_host_updates(run: Callable[..., Any], updates: int) -> Callable[..
     return counted
 
 
-def _called_directly(run: Callable[..., Any], written_inputs: Sequence[int]) -> Callable[..., Any]:
+def _called_directly(run: Function, written_inputs: Sequence[int]) -> Function:
     """What is left of AOTAutograd's wrappers for a graph whose inputs and outputs need no translation."""
 
     def call(*args: Any) -> Any:

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ascend_compile._torch import tree_leaves
+from ascend_compile._torch.tensors import tree_leaves
 from ascend_compile.diagnostics.page import Launch, Step
 from ascend_compile.rewrite.nodes import fake, launches_kernel, layer_of
 

@@ -12,16 +12,17 @@ from ascend_compile.ops import Call, Op, results_of
 
 def relative_error(op: Op, run: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, float]:
     """What `run` returns, and its worst error in a result or a written cache, as a share of the largest value."""
+    args = op.bind(*args)
     copies = [each.detach().to("cpu", copy=True) if isinstance(each, Tensor) else each for each in args]
     returned = run(*args)
     expected = (*results_of(op.reference(*copies)), *(copies[index] for index in op.written))
     actual = (*results_of(returned), *(args[index] for index in op.written))
-    real = op.real_rows(*copies)
+    real = op.real_rows(*copies) if op.real_rows else ...
     errors = [
         error_of(*pair, real if index < op.result_count else ...)
         for index, pair in enumerate(zip(actual, expected, strict=True))
     ]
-    return returned, max(errors)
+    return returned, max(errors, default=0.0)
 
 
 def error_of(actual: Tensor, expected: Tensor, rows: Any = ...) -> float:

@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ascend_compile._torch.tensors import borrow_cpu_storage
 from ascend_compile.emulator import graphs, runtime
-from ascend_compile.emulator.host_memory import bytes_at, on_host
+from ascend_compile.emulator.host_memory import on_host
 
 # By HcclDataType and HcclReduceOp.
 _DTYPES = {
@@ -80,7 +81,7 @@ def gather(communicator: int | str, part: Tensor) -> Tensor:
 
 def _at(address: int, count: int, dtype_code: int) -> Tensor:
     dtype = _DTYPES[dtype_code]
-    return torch.empty(0, dtype=dtype).set_(bytes_at(address, count * dtype.itemsize))
+    return torch.empty(0, dtype=dtype).set_(borrow_cpu_storage(address, count * dtype.itemsize))
 
 
 def _launch(name: str, run: Callable[[], Any]) -> None:

@@ -7,23 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CPU = torch.device("cpu")
+from ascend_compile._torch.operators import below_python_overrides
+from ascend_compile._torch.tensors import borrow_cpu_storage
 
 
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
     """Hides what a kernel does inside from the program's default device, its modes and autograd."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.inference_mode():
+    with below_python_overrides(), torch.inference_mode():
         yield
 
 
 def is_on_card(value: Any) -> bool:
     return isinstance(value, Tensor) and value.device.type == "npu"
-
-
-def bytes_at(address: int, size: int) -> Any:
-    """A CPU storage over memory that it does not own."""
-    return torch._C._construct_storage_from_data_pointer(address, _CPU, size)
 
 
 def host_view(value: Any) -> Any:
@@ -32,7 +28,9 @@ def host_view(value: Any) -> Any:
         return value
     storage = value.untyped_storage()
     view = torch.empty(0, dtype=value.dtype)
-    view.set_(bytes_at(storage.data_ptr(), storage.nbytes()), value.storage_offset(), value.shape, value.stride())
+    view.set_(
+        borrow_cpu_storage(storage.data_ptr(), storage.nbytes()), value.storage_offset(), value.shape, value.stride()
+    )
     return view.conj() if value.is_conj() else view
 
 

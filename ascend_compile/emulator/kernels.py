@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_compile._torch.operators import operators_with_kernel_for
+from ascend_compile._torch.operators import schema as schema_of
 from ascend_compile.emulator import graphs, warm_up
 from ascend_compile.emulator.errors import CardError, NotEmulatedError
 from ascend_compile.emulator.host_memory import each_operand, host_view, is_on_card, on_host, tensors_in
@@ -32,7 +34,7 @@ _replaced: set[str] = set()
 
 def replace_kernels(_module: Any) -> None:
     """Call it again after a library has registered more."""
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1")
+    registered = operators_with_kernel_for("PrivateUse1")
     for name in sorted({*registered, *HOST_FUNCTIONS} - _replaced):
         namespace, _, local_name = name.partition("::")
         packet, _, overload = local_name.partition(".")
@@ -56,12 +58,12 @@ class _Kernel:
 
     @functools.cached_property
     def _outs(self) -> list[str]:
-        arguments = self._op._schema.arguments
+        arguments = schema_of(self._op).arguments
         return [each.name for each in arguments if each.is_out or (each.kwarg_only and each.name == "out")]
 
     @functools.cached_property
     def _only_writes(self) -> bool:
-        schema = self._op._schema
+        schema = schema_of(self._op)
         return bool(self._outs) or not schema.returns or (schema.is_mutable and schema.returns[0].alias_info)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +79,7 @@ class _Kernel:
         on_card = list(filter(is_on_card, operands))
         if self._only_writes:
             graphs.launch(self._name, run, on_card)
-            written = tensors_in([kwargs[out] for out in self._outs] or args[0])[: len(self._op._schema.returns)]
+            written = tensors_in([kwargs[out] for out in self._outs] or args[0])[: len(schema_of(self._op).returns)]
             return written[0] if len(written) == 1 else tuple(written) or None
 
         recording = graphs.is_recording()

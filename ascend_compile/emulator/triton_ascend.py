@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
+from ascend_compile import foreign
 from ascend_compile.emulator import triton_bfloat16
 from ascend_compile.emulator.errors import CardError
 
@@ -26,16 +27,16 @@ def attach(_triton: ModuleType) -> None:
     _add_ascend_extension()
     # The interpreter swaps the language's functions in and out at every call, which is most of its time.
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
+    foreign.replace(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
     # It would copy every operand's whole storage, a KV cache too, to the host and back. Ours are there already.
-    interpreter.GridExecutor._init_args_hst = lambda _, args, kwargs: (list(args), kwargs)
-    interpreter.GridExecutor._restore_args_dev = lambda *_: None
+    foreign.replace(interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (list(args), kwargs))
+    foreign.replace(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
     # Checks for integer overflow, which only a debug build acts on, are a third of its time.
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    foreign.replace(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     utilities = SimpleNamespace(get_device_properties=lambda _: dict(_DEVICE_PROPERTIES))
     triton.runtime.driver.set_active(SimpleNamespace(utils=utilities))
-    interpreter.InterpretedFunction.run = _as_a_launch(interpreter.InterpretedFunction.run)
+    foreign.replace(interpreter.InterpretedFunction, "run", _as_a_launch(interpreter.InterpretedFunction.run))
 
 
 def _as_a_launch(interpret: Callable[..., Any]) -> Callable[..., None]:
@@ -72,15 +73,15 @@ def _allow_any_block_size() -> None:
         values = semantic.builder.create_make_range(None, start, end)
         return semantic.make_tensor(values, tl.block_type(tl.int32, [end - start]))
 
-    TritonSemantic.arange = arange
-    triton._utils.is_power_of_two = lambda size: size > 0
+    foreign.replace(TritonSemantic, "arange", arange)
+    foreign.replace(triton._utils, "is_power_of_two", lambda size: size > 0)
 
 
 def _add_ascend_extension() -> None:
     cann, extension = ModuleType("triton.language.extra.cann"), ModuleType("triton.language.extra.cann.extension")
     vars(extension).update(extract_slice=_extract_slice, insert_slice=_insert_slice, get_element=_get_element)
     vars(cann).update(extension=extension)
-    tl.extra.cann = cann
+    foreign.add(tl.extra, "cann", cann)
     sys.modules.update({module.__name__: module for module in (cann, extension)})
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from ascend_compile import foreign
+
 
 def _widened(value: Any) -> Any:
     if value.dtype.scalar != tl.bfloat16:
@@ -22,18 +24,21 @@ def _rounded(data: Any) -> Any:
 
 
 def mend_interpreter() -> None:
-    cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
-
-    def cast_through_float32(builder: Any, value: Any, dtype: Any) -> Any:
+    def cast_through_float32(cast: Any, builder: Any, value: Any, dtype: Any) -> Any:
         return _rounded(_widened(value).data) if dtype.scalar == tl.bfloat16 else cast(builder, _widened(value), dtype)
 
-    def binary_through_float32(builder: Any, left: Any, right: Any, operation: Any) -> Any:
+    def binary_through_float32(binary: Any, builder: Any, left: Any, right: Any, operation: Any) -> Any:
         result = binary(builder, _widened(left), _widened(right), operation)
         # The interpreter gives a comparison its operands' dtype, to which a later broadcast would convert it.
         if result.data.dtype == bool:
             return TensorHandle(result.data, tl.int1)
         return _rounded(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
-    InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op = cast_through_float32, binary_through_float32
-    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widened(a), _widened(b), *rest)
-    InterpreterBuilder.get_bf16 = lambda _, value: _rounded([value])
+    foreign.wrap(InterpreterBuilder, "cast_impl", cast_through_float32)
+    foreign.wrap(InterpreterBuilder, "binary_op", binary_through_float32)
+    foreign.wrap(
+        InterpreterBuilder,
+        "create_dot",
+        lambda dot, builder, a, b, *rest: dot(builder, _widened(a), _widened(b), *rest),
+    )
+    foreign.add(InterpreterBuilder, "get_bf16", lambda _, value: _rounded([value]))

@@ -1,6 +1,5 @@
 """What vllm-ascend needs, beside torch_npu and Triton, to run on the emulated card."""
 
-import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -9,13 +8,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ascend_compile import foreign
 from ascend_compile.emulator.errors import NotEmulatedError
 from ascend_compile.options import EMULATED_CHIP_VARIABLE
 
 
 def build_for_this_chip(build_info: Any) -> None:
     """Its wheel is built for A2. The chip that it is built for chooses its Python code paths."""
-    build_info.__device_type__ = os.environ[EMULATED_CHIP_VARIABLE]
+    foreign.replace(build_info, "__device_type__", os.environ[EMULATED_CHIP_VARIABLE])
 
 
 class _Missing(ModuleType):
@@ -59,17 +59,14 @@ def shorten_start_up(worker_module: Any) -> None:
 
     from ascend_compile.emulator import warm_up
 
-    def with_dummy_steps(start: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @functools.wraps(start)
-        def shortened(worker: Any) -> Any:
-            # That warm-up is there to compile Triton kernels, and the interpreter compiles nothing.
-            worker.model_runner.supports_v2_triton_warmup = lambda: False
-            # The verify option of backend "ascend" reads the results of the first step.
-            verifies = (worker.compilation_config.inductor_compile_config.get("ascend") or {}).get("verify")
-            with warm_up.dummy_steps(lambda: is_forward_context_available() and not verifies):
-                return start(worker)
-
-        return shortened
+    def with_dummy_steps(start: Callable[[Any], Any], worker: Any) -> Any:
+        # That warm-up is there to compile Triton kernels, and the interpreter compiles nothing. V1 has none.
+        if hasattr(worker.model_runner, "supports_v2_triton_warmup"):
+            foreign.replace(worker.model_runner, "supports_v2_triton_warmup", lambda: False)
+        # The verify option of backend "ascend" reads the results of the first step.
+        verifies = (worker.compilation_config.inductor_compile_config.get("ascend") or {}).get("verify")
+        with warm_up.dummy_steps(lambda: is_forward_context_available() and not verifies):
+            return start(worker)
 
     for name in ("determine_available_memory", "compile_or_warm_up_model"):
-        setattr(worker_module.NPUWorker, name, with_dummy_steps(getattr(worker_module.NPUWorker, name)))
+        foreign.wrap(worker_module.NPUWorker, name, with_dummy_steps)

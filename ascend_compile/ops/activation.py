@@ -40,7 +40,7 @@ def quick_gelu(x: Tensor) -> Tensor:
     return ACTIVATIONS["quick_gelu"](wide(x)).to(x.dtype).contiguous()
 
 
-def _gated_result(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
+def gated_result(x: Tensor, up: Tensor | None) -> Tensor:
     return x.new_empty(x.shape if up is not None else (*x.shape[:-1], x.shape[-1] // 2))
 
 
@@ -50,7 +50,7 @@ def _gated_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
         yield 3 * torch.randn(2, 3, 40, dtype=dtype), torch.randn(2, 3, 40, dtype=dtype), activation
 
 
-@op(fake=_gated_result, samples=_gated_samples, x="... D")
+@op(fake=gated_result, samples=_gated_samples, x="... D")
 def gated_activation(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
     """activation(x) * up. Without `up`, the two are the first and the second half of x's last dimension."""
     gate, up = x.chunk(2, dim=-1) if up is None else (x, up)

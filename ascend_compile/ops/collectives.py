@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ascend_compile._torch import all_reduce
+from ascend_compile._torch.distributed import all_reduce
 from ascend_compile.ops.definition import op
-from ascend_compile.ops.matmul import linear
+from ascend_compile.ops.matmul import linear, linear_result
 
 
 def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
@@ -18,7 +18,7 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
         yield *args, dist.group.WORLD.group_name, dist.get_world_size()  # type: ignore[union-attr]
 
 
-@op(fake=lambda x, weight, bias, *_: linear.fake(x, weight, bias), samples=_samples, x="... K", weight="N K")
+@op(fake=linear_result, samples=_samples, x="... K", weight="N K")
 def linear_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str, ranks: int) -> Tensor:
     """The sum of `linear` over the `ranks` of the process group with this name."""
     return all_reduce(linear.reference(x, weight, bias), group)

@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ascend_compile.ops.cost import Cost, paged_reads
 from ascend_compile.ops.definition import op, wide
+from ascend_compile.ops.operands import INDEX, MASK
 
 ABSORBING_BIAS = 256
 """Added in 16 bits, a bias larger than this rounds the score away, as a finite mask value is meant to."""
 
 
-def _result(query: Tensor, value: Tensor) -> Tensor:
+def attention_result(query: Tensor, value: Tensor) -> Tensor:
     """Token-major, so that the transpose and reshape which models do next are views."""
     batch, heads, tokens, _ = query.shape
     return query.new_empty((batch, tokens, heads, value.shape[-1])).transpose(1, 2)
@@ -44,8 +46,9 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 
 
 @op(
-    fake=lambda query, key, value, *_: _result(query, value),
+    fake=attention_result,
     samples=_samples,
+    dtypes={"mask": MASK},
     query="B N S D",
     key="B H L D",
     value="B H L Dv",
@@ -59,29 +62,33 @@ def attention(
     causal: bool,
     plain_softmax: bool = False,
 ) -> Tensor:
-    """torch's scaled_dot_product_attention with grouped heads. The mask has four dimensions and broadcasts.
+    """torch's scaled_dot_product_attention with GQA. The mask has four dimensions and broadcasts.
 
     With `plain_softmax` it is attention as written out, which differs in three ways. A row whose keys are all hidden
     gives NaN, not zeros. A bool mask replaces hidden scores, so a NaN among them is lost. A score with a large bias
     is rounded to the mask's dtype.
     """
     if plain_softmax:
-        return _result(query, value).copy_(_written_out(wide(query), wide(key), wide(value), mask, scale, causal))
+        return attention_result(query, value).copy_(
+            _written_out(wide(query), wide(key), wide(value), mask, scale, causal)
+        )
     if mask is not None and mask.is_floating_point():
         mask = mask.to(wide(query).dtype)
     attended = F.scaled_dot_product_attention(
         wide(query), wide(key), wide(value), mask, scale=scale, is_causal=causal, enable_gqa=True
     )
-    return _result(query, value).copy_(attended)
+    return attention_result(query, value).copy_(attended)
 
 
 def _dense_write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
-    return (args[1:6] for args in _write_samples(dtype))
+    for _, key, value, key_cache, value_cache, positions, *_ in _write_samples(dtype):
+        yield key, value, key_cache, value_cache, positions
 
 
 @op(
-    fake=lambda *_: None,
+    fake=lambda: None,
     samples=_dense_write_samples,
+    dtypes={"positions": INDEX},
     writes=("key_cache", "value_cache"),
     key_cache="B H L D",
     value_cache="B H L Dv",
@@ -93,10 +100,17 @@ def dense_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tens
     value_cache.index_copy_(2, positions.long(), value)
 
 
-def _write_then_attend(run: Callable[..., Any], query: Tensor, *args: Any) -> Any:
-    run(dense_write, *args[:5])
-    # As in a traced call, a lowering gets `plain_softmax` only where it is set.
-    return run(attention, query, *args[2:4], *args[5:8], *filter(None, args[8:]))
+def _write_then_attend(
+    run: Callable[..., Any],
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    positions: Tensor,
+    **operands: Any,
+) -> Any:
+    run(dense_write, key, value, key_cache, value_cache, positions)
+    return run(attention, key=key_cache, value=value_cache, **operands)
 
 
 def _write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
@@ -108,9 +122,11 @@ def _write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 
 
 @op(
-    fake=lambda query, key, value, *_: _result(query, value),
+    fake=attention_result,
     samples=_write_samples,
-    steps=_write_then_attend,
+    decomposition=_write_then_attend,
+    dtypes={"positions": INDEX, "mask": MASK},
+    cost=Cost(paged_reads("key_cache", "value_cache")),
     writes=("key_cache", "value_cache"),
     query="B N S D",
     key_cache="B H L D",

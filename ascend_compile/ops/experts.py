@@ -1,5 +1,6 @@
 """A mixture of experts."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ascend_compile.ops.activation import CLAMPED_SWIGLU, clamped_swiglu, gated_activation
-from ascend_compile.ops.definition import like_input, op, wide
+from ascend_compile.ops.cost import Cost, expert_reads
+from ascend_compile.ops.definition import Call, like_input, op, wide
+from ascend_compile.ops.operands import FLOAT_OR_INT8, INDEX
 from ascend_compile.ops.quantized import PER_TOKEN, int8_linear, quantize, random_int8
 
 PLAIN_EXPERTS = (None,) * 4
@@ -16,8 +19,8 @@ PLAIN_EXPERTS = (None,) * 4
 
 def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     def routed(tokens: int, *weights: Tensor) -> tuple[Tensor, ...]:
-        shares, experts = torch.randn(tokens, 6).softmax(-1).topk(2)
-        return torch.randn(tokens, 64, dtype=dtype), *weights, experts, shares
+        topk_weights, topk_ids = torch.randn(tokens, 6).softmax(-1).topk(2)
+        return torch.randn(tokens, 64, dtype=dtype), *weights, topk_ids, topk_weights
 
     gate_up, down = torch.randn(6, 96, 64, dtype=dtype) / 8, torch.randn(6, 64, 48, dtype=dtype) / 7
     for tokens, activation in ((1, "silu"), (19, "silu"), (3, "gelu_tanh")):
@@ -28,40 +31,55 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     yield *routed(3, random_int8(6, 96, 64), random_int8(6, 64, 48)), "silu", None, None, *scales
 
 
-@op(fake=like_input, samples=_samples, int8=("gate_up", "down"), x="T D", gate_up="E N D", down="E D I", experts="T K")
+def _tolerance(call: Call) -> float | None:
+    """int8 experts quantise their inner activations, where a rounding can move a value by a whole step."""
+    return 5e-2 if call["gate_up"].dtype == torch.int8 else None
+
+
+@op(
+    fake=like_input,
+    samples=_samples,
+    dtypes={"gate_up": FLOAT_OR_INT8, "down": FLOAT_OR_INT8, "topk_ids": INDEX},
+    cost=Cost(expert_reads(lambda operands: math.prod(operands["topk_ids"].shape), "gate_up", "down")),
+    tolerance=_tolerance,
+    x="T D",
+    gate_up="E N D",
+    down="E D I",
+    topk_ids="T K",
+)
 def moe(
     x: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    experts: Tensor,
-    shares: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
     activation: str,
     gate_up_biases: Tensor | None,
     down_biases: Tensor | None,
     gate_up_scales: Tensor | None,
     down_scales: Tensor | None,
 ) -> Tensor:
-    """Each token goes through the gated MLPs that `experts` names, and their results are summed by `shares`.
+    """Each token goes through the gated MLPs that `topk_ids` names, and their results are summed by `topk_weights`.
 
     Weights with scales are int8, and what they multiply is quantised for each token.
     """
 
     def project(rows: Tensor, expert: int, weights: Tensor, biases: Tensor | None, scales: Tensor | None) -> Tensor:
         if scales is None:
-            product = wide(rows) @ wide(weights[expert]).T
+            projected = wide(rows) @ wide(weights[expert]).T
         else:
-            steps = quantize.reference(rows, *PER_TOKEN)
-            product = int8_linear.reference(*steps, weights[expert], scales[expert], None, torch.float32)
-        return product if biases is None else product + biases[expert]
+            quantized = quantize.reference(rows, *PER_TOKEN)
+            projected = int8_linear.reference(*quantized, weights[expert], scales[expert], None, torch.float32)
+        return projected if biases is None else projected + biases[expert]
 
     total = torch.zeros_like(wide(x), memory_format=torch.contiguous_format)
-    for expert in experts.unique().tolist():
-        tokens, choices = torch.where(experts == expert)
+    for expert in topk_ids.unique().tolist():
+        tokens, choices = torch.where(topk_ids == expert)
         both = project(x[tokens], expert, gate_up, gate_up_biases, gate_up_scales)
         clamped = activation == CLAMPED_SWIGLU
         hidden = clamped_swiglu(both) if clamped else gated_activation.reference(both, None, activation)
         total.index_add_(
-            0, tokens, project(hidden, expert, down, down_biases, down_scales) * shares[tokens, choices, None]
+            0, tokens, project(hidden, expert, down, down_biases, down_scales) * topk_weights[tokens, choices, None]
         )
     return total.to(x.dtype)
 
@@ -71,12 +89,13 @@ def _adapter_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 
 
 @op(
-    fake=lambda x, weights, adapters: x.new_empty(x.shape[0], weights.shape[1]),
+    fake=lambda x, weights: x.new_empty(x.shape[0], weights.shape[1]),
     samples=_adapter_samples,
+    dtypes={"adapters": INDEX},
     x="T K",
     weights="E N K",
 )
 def adapter_linear(x: Tensor, weights: Tensor, adapters: Tensor) -> Tensor:
     """Each token times the transposed weight of its own adapter. Adapter -1 gives zeros."""
-    product = torch.einsum("tk,tnk->tn", wide(x), wide(weights[adapters.clamp(min=0)]))
-    return product.masked_fill(adapters[:, None] < 0, 0).to(x.dtype).contiguous()
+    projected = torch.einsum("tk,tnk->tn", wide(x), wide(weights[adapters.clamp(min=0)]))
+    return projected.masked_fill(adapters[:, None] < 0, 0).to(x.dtype).contiguous()

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from ascend_compile.ops.definition import op, wide
 
 
-def _result(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_result(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
@@ -19,13 +19,13 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     yield torch.randn(2, 9, 70, dtype=dtype), torch.randn(53, 70, dtype=dtype), torch.randn(53, dtype=dtype)
 
 
-@op(fake=_result, samples=_samples, x="... K", weight="N K", bias="N")
+@op(fake=linear_result, samples=_samples, x="... K", weight="N K", bias="N")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x @ weight.T + bias."""
     return F.linear(wide(x), wide(weight), None if bias is None else wide(bias)).to(x.dtype).contiguous()
 
 
-def _joint_result(x: Tensor, first: Tensor, second: Tensor, third: Tensor | None, *_: Any) -> Tensor:
+def joint_result(x: Tensor, first: Tensor, second: Tensor, third: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], sum(each.shape[0] for each in (first, second, third) if each is not None)))
 
 
@@ -36,7 +36,7 @@ def _joint_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     yield x[0, :1], *weights[:2], None, None, None, None, True
 
 
-@op(fake=_joint_result, samples=_joint_samples, x="... K")
+@op(fake=joint_result, samples=_joint_samples, x="... K")
 def joint_linear(
     x: Tensor,
     first: Tensor,
@@ -64,5 +64,5 @@ def _head_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     weights="N K M",
 )
 def head_linear(x: Tensor, weights: Tensor) -> Tensor:
-    """Each head of x times a matrix of its own."""
+    """A batched matmul: each head of x times that head's matrix."""
     return torch.einsum("...nk,nkm->...nm", wide(x), wide(weights)).to(x.dtype).contiguous()

@@ -29,7 +29,7 @@ def _add_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
         yield x, x.std() * torch.randn_like(x), *rest
 
 
-@op(fake=lambda x, *_: (like_input(x), like_input(x)), samples=_add_samples, x="... D", weight="D")
+@op(fake=lambda x: (like_input(x), like_input(x)), samples=_add_samples, x="... D", weight="D")
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
 ) -> tuple[Tensor, Tensor]:

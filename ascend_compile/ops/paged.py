@@ -5,17 +5,21 @@ Requests lie side by side along the token dimension: request r owns the tokens f
 no request owns are padding: they write nothing, and their output rows mean nothing (the CPU's are 0).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ascend_compile.ops.cost import Cost, paged_reads
 from ascend_compile.ops.definition import op, wide
+from ascend_compile.ops.operands import INDEX
 
 _CACHE_SHAPES: dict[str, Any] = {"key_cache": "blocks block H D", "value_cache": "blocks block H Dv"}
-_ATTENTION_SHAPES: dict[str, Any] = {
+METADATA_DTYPES = dict.fromkeys(("block_table", "lengths", "query_starts"), INDEX)
+_ATTENTION: dict[str, Any] = {
+    "cost": Cost(paged_reads("key_cache", "value_cache")),
     "query": "T N D",
     "block_table": "R pages",
     "lengths": "R",
@@ -36,15 +40,15 @@ def sample_step(
     """The tensors of `paged_attention_kv_write` for requests of (new tokens, length), in shuffled blocks."""
     pages = max(1, -(-max(length for _, length in requests) // block_size))
     table = 1 + torch.randperm(len(requests) * pages, dtype=torch.int32).view(len(requests), pages)
-    slots = [
+    slot_mapping = [
         int(table[request, position // block_size]) * block_size + position % block_size
         for request, (tokens, length) in enumerate(requests)
         for position in range(length - tokens, length)
     ] + [-1] * padding
     return (
-        *(torch.randn(len(slots), count, head_size, dtype=dtype) for count in (heads[0], heads[1], heads[1])),
+        *(torch.randn(len(slot_mapping), count, head_size, dtype=dtype) for count in (heads[0], heads[1], heads[1])),
         *(torch.randn(table.numel() + 1, block_size, heads[1], head_size, dtype=dtype) for _ in range(2)),
-        torch.tensor(slots, dtype=torch.int64),
+        torch.tensor(slot_mapping, dtype=torch.int64),
         table,
         torch.tensor([length for _, length in requests], dtype=torch.int32),
         torch.tensor([0, *accumulate(tokens for tokens, _ in requests)], dtype=torch.int32),
@@ -63,7 +67,8 @@ def _step_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 
 
 def _write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
-    yield sample_step(dtype, [(1, 130), (3, 7)], padding=2)[1:6]
+    _, key, value, key_cache, value_cache, slot_mapping, *_ = sample_step(dtype, [(1, 130), (3, 7)], padding=2)
+    yield key, value, key_cache, value_cache, slot_mapping
 
 
 def _attention_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
@@ -74,17 +79,18 @@ def _attention_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 
 
 @op(
-    fake=lambda *_: None,
+    fake=lambda: None,
     samples=_write_samples,
     writes=("key_cache", "value_cache"),
+    dtypes={"slot_mapping": INDEX},
     key="T H D",
-    slots="T",
+    slot_mapping="T",
     **_CACHE_SHAPES,
 )
-def kv_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
+def kv_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor) -> None:
     """Write each token's key and value to its slot."""
-    real = slots >= 0
-    blocks, offsets = slots[real] // key_cache.shape[1], slots[real] % key_cache.shape[1]
+    real = slot_mapping >= 0
+    blocks, offsets = slot_mapping[real] // key_cache.shape[1], slot_mapping[real] % key_cache.shape[1]
     key_cache[blocks, offsets] = key[real]
     value_cache[blocks, offsets] = value[real]
 
@@ -94,19 +100,16 @@ def real_tokens(lengths: Tensor, query_starts: Tensor) -> Tensor:
     return (lengths > 0).repeat_interleave(counts).nonzero().flatten() + query_starts[0]
 
 
-def _real_tokens(*args: Any) -> Tensor:
-    return real_tokens(*args[-7:-5])
-
-
-def _result(query: Tensor, value_cache: Tensor) -> Tensor:
+def paged_attention_result(query: Tensor, value_cache: Tensor) -> Tensor:
     return query.new_empty((*query.shape[:2], value_cache.shape[-1]))
 
 
 @op(
-    fake=lambda query, key_cache, value_cache, *_: _result(query, value_cache),
+    fake=paged_attention_result,
     samples=_attention_samples,
-    real_rows=_real_tokens,
-    **_ATTENTION_SHAPES,
+    real_rows=real_tokens,
+    dtypes=METADATA_DTYPES,
+    **_ATTENTION,
 )
 def paged_attention(
     query: Tensor,
@@ -127,7 +130,7 @@ def paged_attention(
     either off. A head's sink is a logit that takes weight and has no value. Without a block table nothing is
     cached: the caches are one block that holds this step's tokens.
     """
-    out = _result(query, value_cache).zero_()
+    out = paged_attention_result(query, value_cache).zero_()
     block_size, group = key_cache.shape[1], query.shape[1] // key_cache.shape[2]
     starts = query_starts.tolist()
     for request, length in enumerate(lengths.tolist()):
@@ -157,12 +160,21 @@ def paged_attention(
     return out
 
 
+def _write_then_attend(
+    run: Callable[..., Any], key: Tensor, value: Tensor, slot_mapping: Tensor, **operands: Any
+) -> Any:
+    run(kv_write, key, value, operands["key_cache"], operands["value_cache"], slot_mapping)
+    return run(paged_attention, **operands)
+
+
 @op(
-    fake=lambda query, key, value, key_cache, value_cache, *_: _result(query, value_cache),
+    fake=paged_attention_result,
     samples=_step_samples,
-    real_rows=_real_tokens,
+    real_rows=real_tokens,
     writes=("key_cache", "value_cache"),
-    **_ATTENTION_SHAPES,
+    decomposition=_write_then_attend,
+    dtypes={**METADATA_DTYPES, "slot_mapping": INDEX},
+    **_ATTENTION,
 )
 def paged_attention_kv_write(
     query: Tensor,
@@ -170,7 +182,7 @@ def paged_attention_kv_write(
     value: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    slots: Tensor,
+    slot_mapping: Tensor,
     block_table: Tensor,
     lengths: Tensor,
     query_starts: Tensor,
@@ -181,7 +193,7 @@ def paged_attention_kv_write(
     softcap: float,
 ) -> Tensor:
     """`kv_write`, then `paged_attention`."""
-    kv_write.reference(key, value, key_cache, value_cache, slots)
+    kv_write.reference(key, value, key_cache, value_cache, slot_mapping)
     attended: Tensor = paged_attention.reference(
         query, key_cache, value_cache, block_table, lengths, query_starts, sinks, scale, causal, window, softcap
     )

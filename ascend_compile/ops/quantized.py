@@ -1,15 +1,15 @@
-"""Symmetric int8 quantisation of activations, its fusions, and the product with int8 weights."""
+"""Symmetric int8 quantisation of activations, its fusions, and the matmul with int8 weights."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ascend_compile.ops.activation import gated_activation
-from ascend_compile.ops.definition import op, run_fake, run_reference
+from ascend_compile.ops.activation import gated_activation, gated_result
+from ascend_compile.ops.definition import op, run_reference
 from ascend_compile.ops.norm import add_rms_norm, rms_norm
+from ascend_compile.ops.operands import FLOAT_OR_INT8
 
 PER_TOKEN = (None, -128, 0.0)
 """The last arguments of `quantize` and its fusions, for plain dynamic quantisation."""
@@ -20,7 +20,7 @@ def _schemes() -> list[tuple[Any, ...]]:
     return [PER_TOKEN, (torch.tensor([_STATIC_SAMPLE]), -128, 0.0)]
 
 
-def _result(x: Tensor, scale: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+def quantize_result(x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     scales = (*x.shape[:-1], 1) if scale is None else (0,)
     return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(scales, dtype=torch.float32)
 
@@ -30,24 +30,37 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
         yield torch.randn(2, 3, 70, dtype=dtype), *scheme
 
 
-@op(fake=_result, samples=_samples, x="... D")
-def quantize(x: Tensor, scale: Tensor | None, lowest: int, smallest_scale: float) -> tuple[Tensor, Tensor]:
-    """round(x / scale) between `lowest` and 127.
+@op(fake=quantize_result, samples=_samples, x="... D")
+def quantize(x: Tensor, scale: Tensor | None, quant_min: int, min_scale: float) -> tuple[Tensor, Tensor]:
+    """round(x / scale) between `quant_min` and 127.
 
     Without a scale, each row gets the one that takes its largest magnitude to 127, and those are the second result.
     """
-    found = _result(x, scale)[1]
+    found = quantize_result(x, scale)[1]
     if scale is None:
-        scale = found.copy_((x.float().abs().amax(-1, keepdim=True) / 127).clamp(min=smallest_scale))
-    return (x.float() / scale).round().clamp(lowest, 127).nan_to_num().to(torch.int8).contiguous(), found
+        scale = found.copy_((x.float().abs().amax(-1, keepdim=True) / 127).clamp(min=min_scale))
+    return (x.float() / scale).round().clamp(quant_min, 127).nan_to_num().to(torch.int8).contiguous(), found
 
 
-def _norm_steps(run: Callable[..., Any], x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    norm, scheme = rest[:3], rest[3:]
-    normed, total = (
-        (run(rms_norm, x, *norm), x.new_empty(0)) if residual is None else run(add_rms_norm, x, residual, *norm)
-    )
-    return *run(quantize, normed, *scheme), total
+def _norm_then_quantize(
+    run: Callable[..., Any],
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    **scheme: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if residual is None:
+        normed, total = run(rms_norm, x, weight, eps, weight_offset), x.new_empty(0)
+    else:
+        normed, total = run(add_rms_norm, x, residual, weight, eps, weight_offset)
+    quantized, scales = run(quantize, normed, **scheme)
+    return quantized, scales, total
+
+
+def norm_quant_result(x: Tensor, residual: Tensor | None, scale: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    return *quantize_result(x, scale), x.new_empty(0 if residual is None else x.shape)
 
 
 def _norm_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
@@ -61,7 +74,7 @@ def _norm_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
         yield x, None, weight, 1e-2, 1.0, *scheme
 
 
-@op(fake=partial(_norm_steps, run_fake), samples=_norm_samples, steps=_norm_steps, x="... D")
+@op(fake=norm_quant_result, samples=_norm_samples, decomposition=_norm_then_quantize, x="... D")
 def norm_quant(
     x: Tensor,
     residual: Tensor | None,
@@ -69,18 +82,18 @@ def norm_quant(
     eps: float,
     weight_offset: float,
     scale: Tensor | None,
-    lowest: int,
-    smallest_scale: float,
+    quant_min: int,
+    min_scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`quantize` of `rms_norm`, or of `add_rms_norm`, whose sum is then the third result."""
-    steps, scales, total = _norm_steps(
-        run_reference, x, residual, weight, eps, weight_offset, scale, lowest, smallest_scale
-    )
-    return steps, scales, total
+    scheme = {"scale": scale, "quant_min": quant_min, "min_scale": min_scale}
+    return _norm_then_quantize(run_reference, x, residual, weight, eps, weight_offset, **scheme)
 
 
-def _activation_steps(run: Callable[..., Any], x: Tensor, up: Tensor | None, activation: str, *scheme: Any) -> Any:
-    return run(quantize, run(gated_activation, x, up, activation), *scheme)
+def _activate_then_quantize(
+    run: Callable[..., Any], x: Tensor, up: Tensor | None, activation: str, **scheme: Any
+) -> Any:
+    return run(quantize, run(gated_activation, x, up, activation), **scheme)
 
 
 def _activation_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
@@ -89,12 +102,17 @@ def _activation_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
         yield torch.randn(2, 3, 40, dtype=dtype), torch.randn(2, 3, 40, dtype=dtype), "gelu_tanh", *scheme
 
 
-@op(fake=partial(_activation_steps, run_fake), samples=_activation_samples, steps=_activation_steps, x="... D")
+@op(
+    fake=lambda x, up, scale: quantize_result(gated_result(x, up), scale),
+    samples=_activation_samples,
+    decomposition=_activate_then_quantize,
+    x="... D",
+)
 def activation_quant(
-    x: Tensor, up: Tensor | None, activation: str, scale: Tensor | None, lowest: int, smallest_scale: float
+    x: Tensor, up: Tensor | None, activation: str, scale: Tensor | None, quant_min: int, min_scale: float
 ) -> tuple[Tensor, Tensor]:
     """`quantize` of `gated_activation`."""
-    return _activation_steps(run_reference, x, up, activation, scale, lowest, smallest_scale)
+    return quantize.reference(gated_activation.reference(x, up, activation), scale, quant_min, min_scale)
 
 
 def random_int8(*shape: int) -> Tensor:
@@ -108,11 +126,9 @@ def _linear_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 
 
 @op(
-    fake=lambda x, x_scales, weight, weight_scales, bias, dtype: x.new_empty(
-        (*x.shape[:-1], weight.shape[0]), dtype=dtype
-    ),
+    fake=lambda x, weight, dtype: x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype),
     samples=_linear_samples,
-    int8=("x", "weight"),
+    dtypes={"x": FLOAT_OR_INT8, "weight": FLOAT_OR_INT8},
     x="... K",
     weight="N K",
 )

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch.fx import Graph, Node
 
-from ascend_compile._torch import is_erased, view_offsets
+from ascend_compile._torch.aot import view_offsets
+from ascend_compile._torch.dynamo import is_erased
 from ascend_compile.rewrite.nodes import base_of, calls, is_view, operand, tensor
 from ascend_compile.rewrite.sizes import same_layout
 from ascend_compile.rewrite.storage import addresses_storage, fills_new_storage

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ascend_compile._torch import is_erased, storage_id
+from ascend_compile._torch.dynamo import is_erased
+from ascend_compile._torch.operators import PrivateAten
+from ascend_compile._torch.symbolic import statically_known_true
+from ascend_compile._torch.tensors import storage_id
 from ascend_compile.rewrite.emit import Context, erase_if_unused
 from ascend_compile.rewrite.nodes import (
     ALLOCATIONS,
@@ -42,7 +44,7 @@ _RESPELL: dict[Any, Respell] = {}
 _RESHAPES = {
     aten.reshape.default,
     aten.view.default,
-    aten._unsafe_view.default,
+    PrivateAten.unsafe_view.default,
     aten.unsqueeze.default,
     aten.squeeze.default,
     aten.squeeze.dim,
@@ -248,7 +250,7 @@ def _cat(node: Node, parts: list[Node], dim: int) -> Node | None:
     return _if_same_kind(node, kept[0]) if len(kept) == 1 else None
 
 
-@_respells(aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+@_respells(PrivateAten.to_copy.default, torch.ops.prims.convert_element_type.default)
 def _cast(node: Node, x: Node, *_: Any) -> Node | None:
     result, source = tensor(node), tensor(x)
     if node.kwargs.get("pin_memory") or (result.device, result.layout) != (source.device, source.layout):
@@ -256,7 +258,7 @@ def _cast(node: Node, x: Node, *_: Any) -> Node | None:
     if node.kwargs.get("memory_format") not in (None, torch.preserve_format) and not same_layout(result, source):
         return None
     x = unwidened(x)
-    _become(node, aten._to_copy.default, x, dtype=result.dtype)
+    _become(node, PrivateAten.to_copy.default, x, dtype=result.dtype)
     return _if_same_kind(node, x)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
+from ascend_compile.rewrite.nodes import operands
 
 aten = torch.ops.aten
 
@@ -16,7 +17,6 @@ _IGNORE_ALL_BUT_FIRST = {
     aten.index_put.default,
     aten.select_scatter.default,
     aten.slice_scatter.default,
-    ops.rope.functional,
 }
 
 
@@ -26,5 +26,5 @@ def ignores_layout(user: Node, operand: Node) -> bool:
     if user.target in _IGNORE_ALL_BUT_FIRST:
         return user.args[0] is not operand
     if op := ops.OPS.get(user.target):
-        return all(user.args[index] is not operand for index in op.written)
+        return all(op.ignores_layout(name) for name, each in operands(user).items() if each is operand)
     return user.target in _IGNORE_EVERY_OPERAND

@@ -3,15 +3,18 @@
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from ascend_compile._torch import FakeTensorMode, is_erased
+from ascend_compile._torch.dynamo import is_erased
+from ascend_compile._torch.operators import OpOverload, PrivateAten, as_overload, schema
+from ascend_compile._torch.tensors import FakeTensorMode
+from ascend_compile.registration import is_built_in
 from ascend_compile.rewrite.nodes import aliases, base_of, escapes, fake, is_view, tensor
-from ascend_compile.rewrite.pattern import LOGICAL_VIEWS
+from ascend_compile.rewrite.pattern import LOGICAL_VIEWS, DeclaredOp
 from ascend_compile.rewrite.sizes import Sizes, inverse, memory_order, plain, provably_equal, same_layout
 
 aten = torch.ops.aten
@@ -26,6 +29,7 @@ class Hindered(Refused):
 
 
 def require(condition: Any, reason: str) -> None:
+    """Refuse the match unless the condition holds. The report gives the reason."""
     if not condition:
         raise Refused(reason)
 
@@ -56,15 +60,6 @@ class Context:
         )
 
 
-@runtime_checkable
-class DeclaredOp(Protocol):
-    """An op that says which operands it is defined for, whatever the target."""
-
-    functional: Any
-
-    def refusal(self, args: Sequence[Any]) -> str | None: ...
-
-
 class Emit:
     """Adds nodes before `root`. Nothing else in the graph changes until `commit`."""
 
@@ -78,12 +73,20 @@ class Emit:
         """The dtype of the value being replaced."""
         return tensor(self.root).dtype
 
-    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        args = map_aggregate(args, plain)
+    def __call__(self, target: Any, /, *args: Any, **kwargs: Any) -> Node:
+        """A call of one of our ops, or of an operator that writes nothing."""
+        args, kwargs = map_aggregate((args, kwargs), plain)
         if isinstance(target, DeclaredOp):
+            args, kwargs = target.bind(*args, **kwargs), {}
             if reason := target.refusal(fake(args)):
                 raise Refused(reason)
             target = target.functional
+        target = as_overload(target)
+        if not _is_functional(target):
+            raise TypeError(
+                f"A rule emits an op, or an overload that writes nothing such as torch.ops.aten.mul.Tensor, "
+                f"not {target!r}. To call a function of your own, make it an op."
+            )
         if reason := self.context.refusal(target, fake(args)):
             raise Hindered(reason)
         with self.context.fake_mode:
@@ -103,7 +106,7 @@ class Emit:
         return [self(operator.getitem, node, index) for index in range(len(node.meta["val"]))]
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        return node if tensor(node).dtype == dtype else self(aten._to_copy.default, node, dtype=dtype)
+        return node if tensor(node).dtype == dtype else self(PrivateAten.to_copy.default, node, dtype=dtype)
 
     def promoted(self, *nodes: Node) -> list[Node]:
         """The operands in the one dtype that holds each of them and the result."""
@@ -165,6 +168,13 @@ class Emit:
     def abandon(self) -> None:
         for node in reversed(self.created):
             self.context.graph.erase_node(node)
+
+
+def _is_functional(target: Any) -> bool:
+    """Passes learn from an operator's schema which memory it shares and writes."""
+    if isinstance(target, OpOverload):
+        return not schema(target).is_mutable
+    return target is operator.getitem or (hasattr(target, "__module__") and is_built_in(target))
 
 
 def erase_if_unused(node: Node, *, replaced: bool = False) -> None:

@@ -1,29 +1,30 @@
-"""Put the operators that a lowering calls into the graph, in place of our op."""
+"""Put the operators that a lowering or a decomposition calls into the graph, in place of our op."""
 
 import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Node
 
-from ascend_compile._torch import TorchDispatchMode, current_dispatch_mode, schema, tree_leaves, tree_map_only
-from ascend_compile.ops import results_of
+from ascend_compile._torch.operators import TorchDispatchMode, current_dispatch_mode, schema
+from ascend_compile._torch.tensors import tree_leaves, tree_map_only
 from ascend_compile.rewrite.emit import Context, Emit
-from ascend_compile.rewrite.nodes import base_of, fake, is_tensor, is_view, written_operands
+from ascend_compile.rewrite.nodes import arguments, base_of, fake, is_tensor, is_view, written_operands
 from ascend_compile.rewrite.sizes import plain
-from ascend_compile.targets.npu.limits import Function
 
 aten = torch.ops.aten
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _results_of_this_step: ContextVar[dict[Hashable, Any] | None] = ContextVar("results_of_this_step", default=None)
 
 
-def once_a_step(function: Function) -> Function:
+def once_per_step(function: Function) -> Function:
     """Layers that call this with the same arguments share one result. It must not be written to."""
 
     @functools.wraps(function)
@@ -61,11 +62,12 @@ class Inliner(TorchDispatchMode):
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
         self._shared: dict[Hashable, Any] = {}
 
-    def inline(self, node: Node, run: Callable[..., Any]) -> None:
+    def inline(self, node: Node, run: Callable[..., Any]) -> list[Node]:
+        """Returns the new nodes."""
         self._emit = Emit(self._context, node)
-        args = torch.fx.map_arg(node.args, self._stand_in)
+        args = torch.fx.map_arg(arguments(node), self._stand_in)
         with self._context.fake_mode, self:
-            results = [self._node(each) for each in results_of(run(*args))]
+            results = [self._node(each) for each in tree_leaves(run(*args)) if each is not None]
         single = is_tensor(node)
         for old in [node] if single else list(node.users):
             self._emit.replace(old, results[0 if single else old.args[1]])  # type: ignore[index]
@@ -74,6 +76,7 @@ class Inliner(TorchDispatchMode):
             node.graph.erase_node(old)
         if not single:
             node.graph.erase_node(node)
+        return self._emit.created
 
     def _stand_in(self, node: Node) -> Any:
         """A fake of this node's own, with its true strides: passes leave those of views stale."""

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ascend_compile._torch import OpOverload, schema, tree_leaves
+from ascend_compile._torch.operators import OpOverload, PrivateAten, schema
+from ascend_compile._torch.tensors import tree_leaves
 
 aten = torch.ops.aten
 
@@ -63,6 +64,12 @@ def arguments(node: Node) -> list[Any]:
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
 
 
+def operands(node: Node) -> dict[str, Any]:
+    """Every argument of an operator's call by name, defaults included."""
+    assert isinstance(node.target, OpOverload)
+    return dict(zip((each.name for each in schema(node.target).arguments), arguments(node), strict=True))
+
+
 def packet(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
@@ -79,13 +86,15 @@ def is_view(node: Node) -> bool:
     """Whether the result may share the memory of the first operand."""
     if node.target is operator.getitem:
         return is_view(operand(node))
-    return isinstance(node.target, OpOverload) and (node.target.is_view or node.target is aten._unsafe_view.default)
+    return isinstance(node.target, OpOverload) and (
+        node.target.is_view or node.target is PrivateAten.unsafe_view.default
+    )
 
 
 def is_cast(node: Any) -> bool:
     """Whether this is the canonical form of a change between floating-point dtypes."""
     return (
-        calls(node, aten._to_copy.default)
+        calls(node, PrivateAten.to_copy.default)
         and node.kwargs.keys() == {"dtype"}
         and tensor(node).is_floating_point()
         and tensor(operand(node)).is_floating_point()
@@ -123,12 +132,11 @@ def escapes(node: Node) -> bool:
     return any(user.op == "output" for alias in aliases(node) for user in alias.users)
 
 
-def written_operands(node: Node, op: Any = None) -> list[Node]:
-    """The tensors that the node writes in place. `op` is what it stands for, if it calls a plain function."""
-    op = op or node.target
-    if not isinstance(op, OpOverload) or not schema(op).is_mutable:
+def written_operands(node: Node) -> list[Node]:
+    """The tensors that the node writes in place."""
+    if not isinstance(node.target, OpOverload) or not schema(node.target).is_mutable:
         return []
-    parameters = zip(schema(op).arguments, arguments(node), strict=True)
+    parameters = zip(schema(node.target).arguments, arguments(node), strict=True)
     return [each for parameter, each in parameters if parameter.is_write and isinstance(each, Node)]
 
 
@@ -141,7 +149,7 @@ def launches_kernel(node: Node) -> bool:
 
 
 def _is_assertion(node: Node) -> bool:
-    return packet(node) in (aten._assert_tensor_metadata, aten._assert_scalar)
+    return packet(node) in (PrivateAten.assert_tensor_metadata, PrivateAten.assert_scalar)
 
 
 def source_line(node: Node) -> str:

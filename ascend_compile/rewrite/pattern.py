@@ -4,15 +4,16 @@ Sums and products match in any order and grouping, and every call looks through 
 A match may have flaws, such as another sign or operand: it is then a near miss, to report and not to rewrite.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch.fx import Node
 
-from ascend_compile._torch import OpOverload, outside_dispatch_modes, schema
+from ascend_compile._torch.operators import OpOverload, as_overload, outside_dispatch_modes, schema
 from ascend_compile.rewrite.nodes import arguments, calls, fake, is_cast, is_tensor, operand, tensor, unwidened
 
 aten = torch.ops.aten
@@ -22,6 +23,17 @@ _SIGN_DIFFERS = "a sign differs"
 
 LOGICAL_VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, aten.select.int, aten.expand.default)
 """The views that pick elements by index. Others, such as `as_strided`, depend on where the elements lie in memory."""
+
+
+@runtime_checkable
+class DeclaredOp(Protocol):
+    """What patterns and rewrites need of one of our ops. It says which operands it is defined for, on any target."""
+
+    functional: Any
+
+    def bind(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]: ...
+
+    def refusal(self, args: Sequence[Any]) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,12 @@ class Pattern:
         """Also bind the matched node."""
         return Named(name, self)
 
+    def bound_names(self) -> set[str]:
+        """Every name that some match of it binds."""
+        fields = [each for value in vars(self).values() for each in (value if isinstance(value, tuple) else [value])]
+        own = {self.name} if isinstance(self, Value | Scalar | Argument | Named) else set()
+        return own.union(*(each.bound_names() for each in fields if isinstance(each, Pattern)))
+
     def __or__(self, other: "Pattern") -> "Pattern":
         return Either((self, other))
 
@@ -73,11 +91,21 @@ class Pattern:
     def __truediv__(self, other: Any) -> "Pattern":
         return self * Inverse(as_pattern(other))
 
+    def __rtruediv__(self, other: Any) -> "Pattern":
+        return Inverse(self) if other == 1 else as_pattern(other) / self
+
+    def __pow__(self, exponent: Any) -> "Pattern":
+        power = Call(aten.pow.Tensor_Scalar, self, exponent)
+        return power | self * self if exponent == 2 else power
+
     def __add__(self, other: Any) -> "Pattern":
         return Sum(self, as_pattern(other))
 
-    def __sub__(self, other: "Pattern") -> "Pattern":
-        return Call(aten.sub.Tensor, self, other, 1) | Sum(self, -other)
+    def __sub__(self, other: Any) -> "Pattern":
+        return Call(aten.sub.Tensor, self, other, 1) | Sum(self, as_pattern(-other))
+
+    def __rsub__(self, other: Any) -> "Pattern":
+        return Call(aten.rsub.Scalar, self, other, 1) | as_pattern(other) - self
 
     def __neg__(self) -> "Pattern":
         return Negated(self)
@@ -198,11 +226,20 @@ class Items(Pattern):
 class Call(Pattern):
     """A call of `target`. Arguments that are left out, or given as `...`, may be anything."""
 
-    def __init__(self, target: Any, *args: Any, where: Callable[[Node], str | None] | None = None) -> None:
-        """An op that may not be loaded is given by name. `where` returns the flaw of a call, if it has one."""
-        assert not isinstance(target, OpOverload) or len(args) <= len(schema(target).arguments)
+    def __init__(
+        self, target: Any, /, *args: Any, where: Callable[[Node], str | None] | None = None, **named: Any
+    ) -> None:
+        """An operator that may not be loaded is given by name. `where` returns the flaw of a call, if it has one."""
+        target = target.functional if isinstance(target, DeclaredOp) else as_overload(target)
+        if isinstance(target, OpOverload):
+            args = _in_order(target, args, named)
+        elif named or not (isinstance(target, str) or target is operator.getitem):
+            raise TypeError(f"A pattern calls an op, or an overload such as torch.ops.aten.mul.Tensor, not {target!r}.")
         self.target, self.args, self.where = target, tuple(map(as_pattern, args)), where
         self._named = isinstance(target, str)
+
+    def __repr__(self) -> str:
+        return f"Call({self.target}, {self.args}, {getattr(self.where, '__qualname__', None)})"
 
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
         subject, match = _behind_casts(subject, match)
@@ -214,6 +251,14 @@ class Call(Pattern):
         elif calls(subject, aten.neg.default) and match.inner:
             for flawed in match.through(subject).flawed(_SIGN_DIFFERS):
                 yield from self.match(subject.args[0], flawed)
+
+
+def _in_order(target: OpOverload, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+    parameters = [each.name for each in schema(target).arguments]
+    if len(args) > len(parameters) or not set(named) <= set(parameters[len(args) :]):
+        raise TypeError(f"A pattern's arguments do not fit {target}({', '.join(parameters)}).")
+    last = max((parameters.index(name) + 1 for name in named), default=0)
+    return (*args, *(named.get(name, ...) for name in parameters[len(args) : last]))
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,19 @@
-"""Rules, and the driver that applies one to a graph."""
+"""Rules, their registry, and the driver that applies one to a graph."""
 
+import enum
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ascend_compile._torch import is_erased
+from ascend_compile._torch.dynamo import is_erased
+from ascend_compile._torch.symbolic import statically_known_true
+from ascend_compile.options import suggestion
+from ascend_compile.registration import is_built_in, note_definition, redefines
 from ascend_compile.rewrite.emit import Context, Emit, Hindered, Refused, require
 from ascend_compile.rewrite.nodes import holds_exactly, is_aten, is_cast, is_tensor, is_view, packet, tensor
 from ascend_compile.rewrite.pattern import Match, Pattern, is_scalar
@@ -20,22 +23,94 @@ aten = torch.ops.aten
 _SELECTIONS = (aten.abs, aten.amax, aten.clamp, aten.clamp_min)
 
 
-@dataclass(frozen=True)
+class Stage(enum.Enum):
+    """When a rule runs. Each stage builds on the ops that those before it have made."""
+
+    RECOGNISE = enum.auto()
+    """One op in place of its formula, such as RMSNorm."""
+    FUSE = enum.auto()
+    """An op with the ATen calls beside it, such as a norm with its residual add."""
+    COMBINE = enum.auto()
+    """Two ops as one, such as attention with its KV write."""
+    JOIN = enum.auto()
+    """Several projections of one input as one."""
+
+
+@dataclass(frozen=True, eq=False)
 class Rule:
     name: str
     pattern: Pattern
     rewrite: Callable[..., Node]
-    """Takes an Emit and the pattern's bindings by name, None where unbound, and returns the new value."""
+    """Takes an Emit and the pattern's bindings by name, and returns the new value."""
+    unbound: dict[str, Any]
+    """For each of its parameters, the value that it gets where the match does not bind it."""
+    stage: Stage | None
+    priority: int
     counted: bool
-    resembles: Pattern | None = None
-    """A looser formula. Where only this matches, its flaws are reported as a near miss."""
+    resembles: Pattern | None
+
+    @property
+    def is_built_in(self) -> bool:
+        return is_built_in(self.rewrite)
+
+
+RULES: list[Rule] = []
 
 
 def rule(
-    pattern: Pattern, *, name: str = "", counted: bool = True, resembles: Pattern | None = None
+    pattern: Pattern,
+    *,
+    stage: Stage | None = None,
+    priority: int = 0,
+    name: str = "",
+    counted: bool = True,
+    resembles: Pattern | None = None,
 ) -> Callable[[Callable[..., Node]], Rule]:
-    """Make a rule of a function. One that only tidies up is not `counted` in the report."""
-    return lambda rewrite: Rule(name or rewrite.__name__, pattern, rewrite, counted, resembles)
+    """Register a function that takes an `Emit` and the names that `pattern` binds, and returns the new value.
+
+    - Without a `stage` the rule runs before every stage, and after the last.
+    - Within a stage a higher `priority` runs first, and of equals an extension's.
+    - `name` is what the report and `disable_passes` call it, by default the function's. Rules may share one.
+    - A rule that only tidies up is not `counted` in the report.
+    - `resembles` is a looser formula. Where only that matches, its flaws are reported as a near miss.
+    """
+    if not isinstance(pattern, Pattern):
+        raise TypeError(f"A rule needs a pattern, as in @rule(x * sigmoid(x)) with x = Value('x'), not {pattern!r}.")
+    if stage is not None and not isinstance(stage, Stage):
+        raise TypeError(f"A rule's stage is None or one of {', '.join(map(str, Stage))}, not {stage!r}.")
+
+    def register(rewrite: Callable[..., Node]) -> Rule:
+        unbound = _parameters(rewrite, pattern)
+        made = Rule(name or rewrite.__name__, pattern, rewrite, unbound, stage, priority, counted, resembles)
+        RULES[:] = [*(each for each in RULES if not redefines(rewrite, each.rewrite)), made]
+        note_definition("rule", made.name, rewrite, pattern, stage, priority, counted)
+        return made
+
+    return register
+
+
+def _parameters(rewrite: Callable[..., Node], pattern: Pattern) -> dict[str, Any]:
+    names, declared = sorted(pattern.bound_names()), list(inspect.signature(rewrite).parameters.values())
+    if not declared or declared[0].name in names:
+        raise TypeError(f"The rule {rewrite.__name__} must take `emit` first, and then the pattern's names.")
+    unbound: dict[str, Any] = {}
+    for each in declared[1:]:
+        if each.kind is each.VAR_KEYWORD:
+            unbound = dict.fromkeys(names) | unbound
+        elif each.name in names:
+            unbound[each.name] = None if each.default is each.empty else each.default
+        else:
+            raise TypeError(
+                f"The rule {rewrite.__name__} has a parameter {each.name!r}, which its pattern does not bind."
+                f"{suggestion(each.name, names)} The pattern binds: {', '.join(names)}."
+            )
+    return unbound
+
+
+def rules_of(stage: Stage | None) -> list[Rule]:
+    """In the order that they run in, which does not depend on the order of imports."""
+    found = [each for each in RULES if each.stage in (stage, None)]
+    return sorted(found, key=lambda each: (-each.priority, each.is_built_in, each.rewrite.__module__))
 
 
 @dataclass
@@ -55,15 +130,14 @@ def apply_rule(rule: Rule, context: Context) -> Outcome:
     """Rewrite every match. Later nodes go first, so that the largest match of a formula wins."""
     outcome = Outcome()
     misses: list[_Miss] = []
-    parameters = list(inspect.signature(rule.rewrite).parameters)[1:]
     for root in reversed(list(context.graph.nodes)):
-        if is_erased(root) or root.op != "call_function" or not is_tensor(root):
+        if is_erased(root) or root.op != "call_function" or not is_tensor(root) or root.meta.get("rule") is rule:
             continue
         tried = []
         for match in sorted(rule.pattern.match(root, Match()), key=lambda each: len(each.flaws)):
             emit = Emit(context, root)
             try:
-                _rewrite(rule, parameters, match, emit)
+                _rewrite(rule, match, emit)
             except Refused as refusal:
                 emit.abandon()
                 distance = -1 if isinstance(refusal, Hindered) else len(match.flaws)
@@ -97,13 +171,37 @@ def _resemblance(rule: Rule, root: Node) -> list[_Miss]:
     return [_Miss(inf, _work(match), root, _flaws(match) or unknown)] if match else []
 
 
-def _rewrite(rule: Rule, parameters: list[str], match: Match, emit: Emit) -> None:
+def _rewrite(rule: Rule, match: Match, emit: Emit) -> None:
     require(not match.flaws, _flaws(match))
     _check_operands(match, emit)
     _check_precision(match, emit.dtype)
-    emit.replace(emit.root, rule.rewrite(emit, *map(match.bindings.get, parameters)))
+    bindings = {name: match.bindings.get(name, unbound) for name, unbound in rule.unbound.items()}
+    emit.replace(emit.root, (_new_value if rule.is_built_in else _new_value_of_extension)(rule, emit, bindings))
     _check_inner_users(match, emit)
+    for node in emit.created:
+        node.meta["rule"] = rule
     emit.commit()
+
+
+def _new_value(rule: Rule, emit: Emit, bindings: dict[str, Any]) -> Node:
+    new = rule.rewrite(emit, **bindings)
+    if not is_tensor(new):
+        raise TypeError(f"The rule {rule.name} returned {new!r}. It must return one tensor's node, as emit gives it.")
+    return new
+
+
+def _new_value_of_extension(rule: Rule, emit: Emit, bindings: dict[str, Any]) -> Node:
+    """A pattern looks through widening casts. A rule that overlooks that must not round what the program did not."""
+
+    def is_narrower(value: Any) -> bool:
+        are_floats = is_tensor(value) and tensor(value).is_floating_point() and emit.dtype.is_floating_point
+        return are_floats and not holds_exactly(tensor(value).dtype, emit.dtype)
+
+    if is_narrower(new := _new_value(rule, emit, bindings)):
+        widened = {name: emit.promoted(each)[0] for name, each in bindings.items() if is_narrower(each)}
+        new = _new_value(rule, emit, bindings | widened)
+    require(not is_narrower(new), f"the result is {emit.dtype}, and the rule gives {tensor(new).dtype}")
+    return new
 
 
 def _check_operands(match: Match, emit: Emit) -> None:

@@ -5,24 +5,25 @@ from typing import Any
 import torch
 from torch import SymFloat, SymInt
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.fx.node import map_aggregate
 
-from ascend_compile._torch import outside_dispatch_modes, tree_leaves
+from ascend_compile._torch.operators import PrivateAten, outside_dispatch_modes
+from ascend_compile._torch.symbolic import free_symbols, hint_of
+from ascend_compile._torch.tensors import tree_leaves
 from ascend_compile.rewrite.nodes import fake, has_tag, is_aten, is_tensor, packet, tensor
 from ascend_compile.rewrite.pattern import constant_of
 from ascend_compile.rewrite.sizes import Sizes
 
 aten = torch.ops.aten
 
-_NOT_TAGGED_POINTWISE = (aten.scalar_tensor, aten._to_copy, aten.true_divide, aten.floor_divide)
+_NOT_TAGGED_POINTWISE = (aten.scalar_tensor, PrivateAten.to_copy, aten.true_divide, aten.floor_divide)
 
 
 def constant_given(size: Any, scalar: Any, sizes: Sizes) -> float | None:
     """The value of a scalar that depends on nothing but this size, which a guard then fixes."""
     if not _follows_from(set(free_symbols(size)), scalar):
         return None
-    if isinstance(size, SymInt) and (size.node.hint is None or not sizes.holds(size == size.node.hint)):
+    if isinstance(size, SymInt) and (hint_of(size) is None or not sizes.holds(size == hint_of(size))):
         return None
     with outside_dispatch_modes():
         return float(_evaluate(scalar))
@@ -47,4 +48,4 @@ def _evaluate(scalar: Any) -> Any:
         args, kwargs = map_aggregate((scalar.args, scalar.kwargs), _evaluate)
         return scalar.target(*args, **kwargs)
     value = fake(scalar)
-    return value.node.hint if isinstance(value, SymInt | SymFloat) else value
+    return hint_of(value) if isinstance(value, SymInt | SymFloat) else value

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols, guard_or_false, statically_known_true
 from torch.fx.node import map_aggregate
 
-from ascend_compile._torch import tree_leaves
+from ascend_compile._torch.symbolic import expression_of, free_symbols, guard_or_false, hint_of, statically_known_true
+from ascend_compile._torch.tensors import tree_leaves
 
 
 class Sizes:
@@ -25,11 +25,11 @@ class Sizes:
             for size in (value.shape if isinstance(value, Tensor) else [value])
         ]
         self._sizes = [size for size in sizes if isinstance(size, SymInt)]
-        self._given = {size.node.expr for size in self._sizes}
+        self._given = {expression_of(size) for size in self._sizes}
 
     def varying(self) -> int:
         """How many of the inputs' sizes vary. A guard that pins one down lowers this."""
-        return sum(not size.node.expr.is_number for size in self._sizes)
+        return sum(not expression_of(size).is_number for size in self._sizes)
 
     def holds(self, condition: Any) -> bool:
         return guard_or_false(condition) if self.guarded else statically_known_true(condition)
@@ -65,19 +65,21 @@ def materialise(graph: Graph) -> None:
     users = []
     for node in graph.nodes:
         sizes = [each for each in tree_leaves((node.args, node.kwargs)) if isinstance(each, SymInt)]
-        found.update((size.node.expr, size) for size in sizes)
+        found.update((expression_of(size), size) for size in sizes)
         users += [node] if sizes else []
+    if not users:
+        return
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         nodes = dict(zip(found, graph.materialize_symints(list(found.values())), strict=True))
     for user in users:
         user.args, user.kwargs = map_aggregate(
-            (user.args, user.kwargs), lambda each: nodes[each.node.expr] if isinstance(each, SymInt) else each
+            (user.args, user.kwargs), lambda each: nodes[expression_of(each)] if isinstance(each, SymInt) else each
         )
 
 
 def plain(size: Any) -> Any:
     """An int where a symbolic size has turned out constant."""
-    return int(size.node.expr) if isinstance(size, SymInt) and size.node.expr.is_number else size
+    return int(expression_of(size)) if isinstance(size, SymInt) and expression_of(size).is_number else size
 
 
 def is_one(size: Any) -> bool:
@@ -96,7 +98,7 @@ def same_layout(first: Tensor, second: Tensor, holds: Callable[[Any], bool] = st
 
 def memory_order(value: Tensor) -> list[int]:
     """The dimensions from outermost to innermost."""
-    hints = [stride.node.hint or 0 if isinstance(stride, SymInt) else stride for stride in value.stride()]
+    hints = [hint_of(stride) or 0 if isinstance(stride, SymInt) else stride for stride in value.stride()]
     return sorted(range(value.dim()), key=lambda dim: -hints[dim])
 
 

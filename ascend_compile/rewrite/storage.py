@@ -3,15 +3,11 @@
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ascend_compile._torch import (
-    HigherOrderOperator,
-    OpOverload,
-    auto_functionalized_v2_dense,
-    storage_id,
-    view_offsets,
-)
+from ascend_compile._torch.aot import auto_functionalized_v2_dense, view_offsets
+from ascend_compile._torch.operators import HigherOrderOperator, OpOverload
+from ascend_compile._torch.symbolic import statically_known_true
+from ascend_compile._torch.tensors import storage_id
 from ascend_compile.rewrite.nodes import aliases, base_of, fake, is_tensor, is_view, operand, packet, tensor
 
 aten = torch.ops.aten

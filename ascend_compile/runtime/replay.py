@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ascend_compile._torch import storage_id
+from ascend_compile._torch.tensors import storage_id
+from ascend_compile.runtime.device import Device, Graph
 from ascend_compile.runtime.guard import InputGuard
 from ascend_compile.runtime.spans import Spans
 from ascend_compile.runtime.staging import InputBuffer, InputNumber, are_plain, as_input_view, own_copy, staged_bytes
-from ascend_compile.targets.target import Device, Graph
 
 MOST_GRAPHS = 32
 """For each compiled graph and each set of weights that it runs with. The least recently used goes first."""

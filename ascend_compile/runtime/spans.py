@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from ascend_compile._torch import compute_required_storage_length
+from ascend_compile._torch.tensors import compute_required_storage_length
 
 _MOST_SOLVER_STEPS = 10_000
 

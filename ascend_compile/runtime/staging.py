@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile._torch import storage_id
+from ascend_compile._torch.tensors import storage_id
 from ascend_compile.runtime.spans import span_bytes, span_length
 
 # A view with another dtype needs an offset that is a multiple of its element's size.

@@ -1,91 +1,55 @@
 """What the pipeline asks of a target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
-from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ascend_compile._torch import OpOverload
-from ascend_compile.ops import Call, Op
+from ascend_compile._torch.operators import OpOverload
+from ascend_compile.ops import OPS, Call, Op
 from ascend_compile.options import Options
-from ascend_compile.diagnostics.report import Report
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.targets.lowering import Lowering
+from ascend_compile.runtime.device import Device
+from ascend_compile.targets.lowering import Lowering, lowerings_of
 
 
-class Graph(Protocol):
-    """What outlives a capture."""
-
-    def replay(self) -> None: ...
-
-    def copying(self, outputs: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
-        """A function that replays, and returns copies of outputs that each fill a storage of their own."""
-
-
-@dataclass
-class Capture:
-    results: Sequence[Any]
-    """What the step returned when it ran. They are the caller's to keep."""
-    graph: Graph | None = None
-    outputs: Sequence[Any] = ()
-    """Where each replay leaves its results, until any graph of the pool replays again."""
-    failure: str = ""
-
-
-class Lock(Protocol):
-    def acquire(self, blocking: bool) -> bool: ...
-
-    def release(self) -> None: ...
-
-
-class Device(Protocol):
-    """Records steps into one memory pool."""
-
-    @property
-    def pool_lock(self) -> Lock: ...
-
-    def capture(self, step: Callable[[], Sequence[Any]], borrowed: Sequence[Tensor]) -> Capture:
-        """Run `step` exactly once for real, and record it. The graph does not keep `borrowed` alive."""
-
-    def is_capturing(self) -> bool: ...
-
-
+@dataclass(frozen=True)
 class Target(ABC):
-    name: str
-    device_type: str
-    replays_python: bool
+    options: Options
+    guarded: bool
+    """Whether the caller checks Dynamo's guards. vLLM drops them, so there a condition on sizes needs a proof."""
+    largest_sizes: Mapping[Any, int] = field(default_factory=dict)
+    """The most that each symbolic size will be, for such proofs."""
+    withheld: Mapping[str, str] = field(default_factory=dict)
+    """Why each of these routes is not to be taken, whatever the call."""
+
+    device_type: ClassVar[str]
+    replays_python: ClassVar[bool]
     """Whether a replay calls an operator's Python body again. A device replays only what that body launched."""
-    outside_graph: Sequence[OpOverload] = ()
+    outside_graph: ClassVar[Sequence[OpOverload]] = ()
     """Operators that cannot be captured, and whose results become inputs of the graph."""
-    derivations: Sequence[OpOverload] = ()
+    derivations: ClassVar[Sequence[OpOverload]] = ()
     """Operators that make a weight of frozen ones. Their results become inputs too, and never move."""
 
-    def __init__(self, options: Options, *, guarded: bool) -> None:
-        self.options, self.guarded = options, guarded
-        self.largest_sizes: dict[Any, int] = {}
-        self.expected_ops: set[str] = set()
-        """Names of the caller's own operators that it leaves in the graph on purpose."""
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
 
     @abstractmethod
-    def lowerings(self, call: Call) -> Sequence[Lowering]:
-        """The candidates for a call, best first."""
-
-    @abstractmethod
-    def lower(self, context: Context, report: Report) -> None:
-        """Turn each call of our ops into what the target runs."""
-
-    @abstractmethod
-    def identity(self) -> Any:
-        """Whatever, beside the graph and the options, decides what `lower` gives."""
+    def lower(self, context: Context, routes: Mapping[Node, Lowering]) -> None:
+        """Turn each of these calls of our ops into what the target runs."""
 
     @abstractmethod
     def device(self, index: int | None) -> Device: ...
 
-    def decompositions(self) -> dict[OpOverload, Callable[..., Any]]:
+    def identity(self) -> Any:
+        """Whatever, beside the graph and the options, decides what a graph compiles to."""
+        return self.name, self.guarded, sorted(map(str, self.largest_sizes.items())), sorted(self.withheld.items())
+
+    def aten_decompositions(self) -> dict[OpOverload, Callable[..., Any]]:
         """How to trace the operators that this target's device keeps whole and rules expect taken apart."""
         return {}
 
@@ -97,13 +61,13 @@ class Target(ABC):
         """Whether the host would have to refresh this node's arguments at each replay."""
         return False
 
-    def choose_and_report(self, call: Call, report: Report) -> Lowering | None:
-        chosen = self.choose(call)
-        if isinstance(chosen, str):
-            report.fall_back(repr(call.op), f"runs as its PyTorch reference: {chosen}")
-            return None
-        report.routes[chosen.name] += 1
-        return chosen
+    def capture_refusal(self, lowering: Lowering, call: Call) -> str | None:
+        """Why a captured graph cannot hold an extension's lowering, if it cannot."""
+        return None
+
+    def advice(self, op: Op) -> str | None:
+        """What the user could install to give this op a better route."""
+        return None
 
     def standalone(self, lowering: Lowering) -> Callable[..., Any]:
         """A lowering as a function of real tensors."""
@@ -113,37 +77,61 @@ class Target(ABC):
         """A lowered graph as a function that can be called or captured."""
         return module.forward
 
-    def serving(self, call: Call) -> Iterator[Lowering]:
-        """Every lowering that can serve the call, best first."""
-        yield from (each for each in self.lowerings(call) if not self._refusal(each, call))
-        routes = self._routes_of_steps(call)
-        names = [each.name for each in routes if isinstance(each, Lowering)]
-        if call.op.steps and len(names) == len(routes):
-            run = partial(call.op.steps, self._run_step)
-            run.__name__ = "+".join(dict.fromkeys(names))  # type: ignore[attr-defined]
-            yield Lowering(call.op, run)
-
-    def _run_step(self, op: Op, *args: Any) -> Any:
-        return next(self.serving(Call(op, args))).run(*args)
-
-    def _routes_of_steps(self, call: Call) -> list[Lowering | str]:
-        routes = []
-
-        def choose(op: Op, *args: Any) -> Any:
-            routes.append(self.choose(Call(op, args)))
-            return op.fake(*args)
-
-        if call.op.steps is not None:
-            call.op.steps(choose, *call.args)
-        return routes
+    def lowerings(self, op: Op) -> Sequence[Lowering]:
+        """The candidates, best first."""
+        return [each for each in lowerings_of(op, self.device_type) if self.options.graph_mode in each.modes]
 
     def choose(self, call: Call) -> Lowering | str:
         """The best lowering that serves the call, or why none does."""
         return next(self.serving(call), None) or self.refusals(call) or f"{self.name} has no lowering of {call.op.name}"
 
+    def refusal(self, operator: Any, args: tuple[Any, ...]) -> str | None:
+        """Why the target would not run this call, if it is of one of our ops."""
+        chosen = self.choose(Call(OPS[operator], args)) if operator in OPS else None
+        return chosen if isinstance(chosen, str) else None
+
+    def serving(self, call: Call) -> Iterator[Lowering]:
+        """Every lowering that can serve the call, best first; then a decomposition, and an extension's reference."""
+        yield from (each for each in self.lowerings(call.op) if not self._refusal(each, call))
+        parts = self._routes_of_parts(call)
+        lowerings = [each for each in parts if isinstance(each, Lowering)]
+        if call.op.decomposition and len(lowerings) == len(parts):
+            run = partial(call.op.decomposition, self._run_part)
+            yield Lowering(call.op, self._name_of_decomposition(call.op, lowerings), run, is_decomposition=True)
+        yield from (each for each in self._as_reference(call.op) if not self._refusal(each, call))
+
     def refusals(self, call: Call) -> str:
-        reasons = [*(self._refusal(each, call) for each in self.lowerings(call)), *self._routes_of_steps(call)]
+        candidates = (*self.lowerings(call.op), *self._as_reference(call.op))
+        reasons = [*(self._refusal(each, call) for each in candidates), *self._routes_of_parts(call)]
         return "; ".join(dict.fromkeys(each for each in reasons if isinstance(each, str)))
 
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
+        if reason := self.withheld.get(lowering.name):
+            return f"{lowering.name} {reason}"
         return lowering.refusal(call, None if self.guarded else self.largest_sizes)
+
+    def _as_reference(self, op: Op) -> list[Lowering]:
+        """Our own references are written to be exact, and are slower than the formula that a rule would replace."""
+        if op.is_built_in:
+            return []
+        note = f"{op!r} runs as its PyTorch reference where no lowering for the {self.device_type.upper()} serves it."
+        return [Lowering(op, f"{op.name}_reference", op.in_place, op.reference, self.device_type, note=note)]
+
+    def _name_of_decomposition(self, op: Op, parts: Sequence[Lowering]) -> str:
+        return "+".join(dict.fromkeys(each.name for each in parts)) or op.name
+
+    def _run_part(self, op: Op, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(op, op.bind(*args, **kwargs))
+        return next(self.serving(call)).run(*call.args)
+
+    def _routes_of_parts(self, call: Call) -> list[Lowering | str]:
+        routes = []
+
+        def choose(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+            part = Call(op, op.bind(*args, **kwargs))
+            routes.append(self.choose(part))
+            return op.fake(*part.args)
+
+        if call.op.decomposition is not None:
+            call.op.decomposition(choose, *call.args)
+        return routes

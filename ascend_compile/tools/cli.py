@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ascend_compile.errors import AscendCompileError
-from ascend_compile.options import CHIPS, Options
+from ascend_compile.options import CHIPS, GRAPH_MODES, Options
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     explain.add_argument("model", help="a hub name or a folder")
     explain.add_argument("--target", choices=("cpu", "npu"), default="cpu")
     explain.add_argument("--chip", choices=CHIPS, help="by default the card's, else A2")
-    explain.add_argument("--graph-mode", choices=("aclgraph", "ge", "eager"), default="aclgraph")
+    explain.add_argument("--graph-mode", choices=GRAPH_MODES, default="aclgraph")
     explain.add_argument("--freeze-weights", action="store_true", help="plan with the freeze_weights option")
     explain.add_argument("--batch", type=_positive, default=1, help="requests in the step (default: 1)")
     explain.add_argument("--context", type=_positive, default=2048, help="positions in the cache (default: 2048)")
@@ -105,21 +105,20 @@ def _explain(given: argparse.Namespace) -> int:
 def _doctor(given: argparse.Namespace) -> int:
     import torch
 
-    from ascend_compile.tools import doctor
     from ascend_compile.targets.cpu import CpuTarget, build
     from ascend_compile.targets.npu import NpuTarget, card_name, vendor
+    from ascend_compile.tools import doctor
 
     if importlib.util.find_spec("torch_npu") and given.target != "cpu":
         vendor.load_torch_npu()
     card, options = card_name(), Options(chip=given.chip)
-    npu_targets = [
-        NpuTarget(dataclasses.replace(options, graph_mode=mode), guarded=True) for mode in ("aclgraph", "ge", "eager")
-    ]
+    npu_targets = [NpuTarget(dataclasses.replace(options, graph_mode=mode), guarded=True) for mode in GRAPH_MODES]
     facts = {
         **doctor.versions(),
         "card": card or "none",
         "chip": npu_targets[0].chip,
         "CPU kernels": build.instruction_set(),
+        "extensions": doctor.extensions(),
     }
     for target in npu_targets:
         routes = ", ".join(f"{name} ({state})" for name, state in doctor.attention_routes(target).items())

@@ -10,18 +10,22 @@ import torch
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile._torch import compile_apart, tree_map_only
+from ascend_compile._torch.dynamo import compile_apart
+from ascend_compile._torch.tensors import tree_map_only
 from ascend_compile.backend import ascend
 from ascend_compile.diagnostics.counters import stats
+from ascend_compile.diagnostics.verify_ops import error_of, relative_error
 from ascend_compile.ops.definition import TOLERANCE
 from ascend_compile.ops.paged import sample_step
+from ascend_compile.registration import EXTENSIONS, load_extensions
 from ascend_compile.targets.lowering import Lowering
-from ascend_compile.targets.target import Target
-from ascend_compile.diagnostics.verify_ops import error_of, relative_error
 from ascend_compile.targets.npu import NpuTarget
+from ascend_compile.targets.target import Target
 
 _PACKAGES = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend", "triton-ascend", "transformers")
 _DECODE_STEPS = ([(1, 130), (1, 7)], [(1, 131), (1, 8)], [(1, 256), (1, 200)], [(1, 129), (1, 1)], [(1, 140), (0, 0)])
+
+_PLAIN_ATTENTION: dict[str, Any] = {"sinks": None, "scale": 0.09, "causal": True, "window": 0, "softcap": 0.0}
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,25 @@ def versions() -> dict[str, str]:
 
 def attention_routes(target: NpuTarget) -> dict[str, str]:
     """Each route of paged attention for this chip and graph mode, best first, and whether it is here."""
-    routes = [each for each in target.routes() if each.op is ops.paged_attention]
-    return {each.name: target.withheld.get(each.name, "available") for each in routes}
+    missing: dict[Any, str] = target.missing_packages
+    return {each.name: missing.get(each.package, "available") for each in target.routes(ops.paged_attention)}
+
+
+def extensions() -> str:
+    """What is added from outside this package, with the module that each comes from."""
+    load_extensions()
+    return ", ".join(f"{each.kind} {each.name} ({each.function.__module__})" for each in EXTENSIONS) or "none"
 
 
 def checks(target: Target, device: str) -> Iterator[Check]:
-    for op in dict.fromkeys(ops.OPS.values()):
+    for op in ops.all_ops():
         samples = [args for dtype in (torch.bfloat16, torch.float16, torch.float32) for args in op.samples(dtype)]
         served: dict[str, tuple[Lowering, list[Any]]] = {}
         for args in samples:
             for lowering in target.serving(ops.Call(op, args)):
                 served.setdefault(lowering.name, (lowering, []))[1].append(args)
+        if not samples and not op.is_built_in:
+            yield Check(op.name, "any", "not checked", "the op has no samples")
         for name, (lowering, calls) in served.items():
             yield _attempt(op.name, name, _check_lowering, target, lowering, calls, device)
     if target.options.graph_mode != "eager":
@@ -85,10 +97,8 @@ def _check_lowering(target: Target, lowering: Lowering, calls: list[Any], device
     return max(shares) <= 1, f"{len(calls)} samples, worst error {max(shares):.0%} of the tolerance"
 
 
-def _decode_step(*args: Any) -> Tensor:
-    attended, key_cache, value_cache = ops.paged_attention_kv_write.functional(*args, None, 0.09, True, 0, 0.0)
-    args[3].copy_(key_cache), args[4].copy_(value_cache)
-    return attended
+def _decode_step(*args: Any) -> Any:
+    return ops.paged_attention_kv_write(*args, **_PLAIN_ATTENTION)
 
 
 def _check_replay(target: Target, device: str) -> tuple[bool, str]:
@@ -102,11 +112,10 @@ def _check_replay(target: Target, device: str) -> tuple[bool, str]:
         for buffer, value in zip(buffers, args, strict=True):
             buffer.copy_(value)
         actual = step(*buffers)
-        expected = ops.paged_attention_kv_write.reference(*args, None, 0.09, True, 0, 0.0)
+        expected = ops.paged_attention_kv_write.reference(*args, **_PLAIN_ATTENTION)
         real = slice(sum(tokens for tokens, _ in requests))
-        worst = max(
-            worst, error_of(actual, expected, real), error_of(buffers[3], args[3]), error_of(buffers[4], args[4])
-        )
+        in_caches = (error_of(buffers[index], args[index]) for index in ops.paged_attention_kv_write.written)
+        worst = max(worst, error_of(actual, expected, real), *in_caches)
     counts = {name: value - before[name] for name, value in stats().items()}
     replayed = counts["replays"] > 0 or target.options.graph_mode == "ge"
     share = worst / TOLERANCE[torch.float16]

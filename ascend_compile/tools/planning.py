@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ascend_compile._torch import all_reduce, imagined_ranks
+from ascend_compile._torch.distributed import all_reduce, fake_process_group
 from ascend_compile.backend import explainer
-from ascend_compile.errors import AscendCompileError
 from ascend_compile.diagnostics.report import Report
+from ascend_compile.errors import AscendCompileError
 
 _SHARDED = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size")
 
@@ -34,7 +34,7 @@ def explain_decode(
         ) from error
     cache = transformers.StaticCache(config=model.config, max_cache_len=context)
     tokens = torch.zeros(batch, 1, dtype=torch.int64, device="meta")
-    with torch.no_grad(), imagined_ranks(ranks) if ranks > 1 else contextlib.nullcontext() as group:
+    with torch.no_grad(), fake_process_group(ranks) if ranks > 1 else contextlib.nullcontext() as group:
         # The cache allocates its tensors in its first step.
         model(tokens, cache=cache)
         if group is not None:

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ascend_compile.options import Options
 from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.request import Request
+from ascend_compile.options import Options
 from ascend_compile.targets.npu import NpuTarget
 
 
@@ -29,7 +30,7 @@ class Compiled:
 
         def backend(module, inputs):
             npu = target(chip, graph_mode, **options)
-            self.compilations.append(Compilation(npu, capture=capture))
+            self.compilations.append(Compilation(Request(npu, caller_captures=not capture, counts=True)))
             return self.compilations[-1].compile(module, inputs)
 
         self._function = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic, isolate_recompiles=True)
@@ -43,7 +44,7 @@ class Compiled:
 
     @property
     def module(self):
-        return self.compilations[-1].lowered.module
+        return self.compilations[-1].compiled.module
 
 
 def environment_without_a_card():

@@ -94,7 +94,7 @@ def delayed(function, seconds):
 @in_a_process
 def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_slow(tmp_path):
     from ascend_compile.integrations.vllm.ascend import route_trials, startup_check
-    from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
+    from ascend_compile.integrations.vllm.ascend.state import AscendState
     from ascend_compile.targets.npu.kernels import paged_attention
 
     attend, logger = paged_attention.attend, mock.Mock()
@@ -111,10 +111,10 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
 
         def verdict(kernel, **changes):
             paged_attention.attend = kernel
-            WORKER.reset()
+            AscendState.of(config).dropped_routes.clear()
             with mock.patch.dict(options, changes):
                 startup_check.drop_bad_routes(config)
-            return WORKER.dropped_routes.get("triton_attention")
+            return AscendState.of(config).dropped_routes.get("triton_attention")
 
         assert "wrong numbers" in verdict(attend), "the verdict is cached"
         assert verdict(wrong(attend), attention_route="triton_attention") is None

@@ -8,18 +8,17 @@ import torch_npu
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ascend_compile.tools import doctor
-from ascend_compile import emulator
-from ascend_compile import ops
-from ascend_compile._torch import schema
-from ascend_compile.ops.paged import sample_step
-from ascend_compile.options import ATTENTION_ROUTES, CHIPS
+from ascend_compile import emulator, ops
+from ascend_compile._torch.operators import schema
+from ascend_compile.compiler.pass_list import parse_options
 from ascend_compile.diagnostics.verify_ops import relative_error
-from ascend_compile.targets.npu.runtime import derived
-from ascend_compile.targets.npu.lowerings import host_lengths
-from ascend_compile.targets.npu.lowerings import paged_write
+from ascend_compile.ops.paged import sample_step
+from ascend_compile.options import CHIPS, GRAPH_MODES
+from ascend_compile.targets.lowering import LOWERINGS
 from ascend_compile.targets.npu import vendor
-from ascend_compile.targets.npu.limits import ALL_MODES, LOWERINGS
+from ascend_compile.targets.npu.lowerings import host_lengths, paged_write
+from ascend_compile.targets.npu.runtime import derived
+from ascend_compile.tools import doctor
 from tests.models import tiny
 from tests.npu.engines import model_of
 from tests.npu.support import Compiled, on_card, target
@@ -73,7 +72,7 @@ def served(npu, op):
 @pytest.mark.usefixtures("flash_package")
 def test_every_lowering_gives_the_reference_s_results():
     seen = set()
-    for npu in (target(chip, mode) for chip in CHIPS for mode in ALL_MODES):
+    for npu in (target(chip, mode) for chip in CHIPS for mode in GRAPH_MODES):
         for op in ALL_OPS:
             routes = list(served(npu, op))
             assert routes, f"{npu.name} has no lowering of {op}"
@@ -82,7 +81,7 @@ def test_every_lowering_gives_the_reference_s_results():
                     error = relative_error(op, lowering.run, on_card(args))[1]
                 assert error <= ops.Call(op, args).tolerance / 2, (npu.name, lowering.name, args[0].dtype)
             seen |= {(op, each.name) for each, _ in routes}
-    assert seen >= {(each.op, each.name) for each in LOWERINGS if each.op in ALL_OPS}
+    assert seen >= {(each.op, each.name) for each in LOWERINGS if each.op in ALL_OPS and each.target == "npu"}
     assert CHECKED_BY_META == set(vendor.REAL_NAMES) - {vendor.npu_apply_rotary_pos_emb, vendor.npu_mm_all_reduce_base}  # noqa: SIM300
 
 
@@ -136,21 +135,25 @@ def test_a_flash_package_whose_source_was_not_read_is_not_used(tmp_path, monkeyp
 def test_each_route_is_right_on_caches_that_are_strided_by_page_or_does_not_take_them():
     served = set()
     for args in ops.paged_attention_kv_write.samples(torch.float16):
-        for npu in (target("A3", mode) for mode in ALL_MODES):
+        for npu in (target("A3", mode) for mode in GRAPH_MODES):
             query, key, value, keys, values, *rest = on_card(args)
             both = torch.stack((keys, values), dim=1).repeat(8, 1, 1, 1, 1)
             strided = (query, key, value, both[:, 0], both[:, 1], *rest)
-            for lowering in npu.serving(call := ops.Call(ops.paged_attention_kv_write, strided)):
-                if (name := (lowering.name.split("+")[1], *args[-3:])) not in served:
-                    assert relative_error(call.op, lowering.run, strided)[1] < call.tolerance, lowering.name
-                    served.add(name)
+            whole = ops.Call(ops.paged_attention_kv_write, strided)
+            attention = ops.Call(ops.paged_attention, tuple(whole[name] for name in ops.paged_attention.parameters))
+            for call in (whole, attention):
+                for lowering in npu.serving(call):
+                    if (name := (lowering.name.split("+")[-1], call.op, *args[-3:])) not in served:
+                        assert relative_error(call.op, lowering.run, call.args)[1] < call.tolerance, lowering.name
+                        served.add(name)
     fast = {"flash_attn_with_kvcache", "triton_attention", "host_length_attention", "constant_length_attention"}
     assert {name for name, *_ in served} == {*fast, "gathered_attention"}
 
 
 def test_the_option_names_every_route_of_attention():
     attentions = (ops.attention, ops.paged_attention, ops.paged_latent_attention)
-    assert set(ATTENTION_ROUTES) == {each.name for each in LOWERINGS if each.op in attentions}
+    routes = {each.name for each in LOWERINGS if each.op in attentions and each.target == "npu"}
+    assert len(routes) == 13 and {parse_options({"attention_route": each}).attention_route for each in routes} == routes
 
 
 @pytest.mark.parametrize(
@@ -198,7 +201,7 @@ def test_a_lowered_graph_is_loaded_from_the_cache_with_its_schedule(tmp_path, fl
 
 
 @pytest.mark.parametrize(
-    "mode", [pytest.param(each, marks=[pytest.mark.sweep] * (each != "aclgraph")) for each in ALL_MODES]
+    "mode", [pytest.param(each, marks=[pytest.mark.sweep] * (each != "aclgraph")) for each in GRAPH_MODES]
 )
 def test_the_doctor_finds_nothing_wrong(mode):
     assert [check for check in doctor.checks(target(None, mode), "npu") if check.failed] == []

@@ -10,7 +10,7 @@ import transformers
 from torchair._ge_concrete_graph import fx2ge_converter
 
 from ascend_compile import ops
-from ascend_compile._torch import all_reduce
+from ascend_compile._torch.distributed import all_reduce
 from examples import gpt_fast
 from tests.models import tiny
 from tests.npu.support import Compiled, target

@@ -37,7 +37,7 @@ def test_what_each_configuration_selects(tmp_path):
     os.chdir(tmp_path)
     model_of("qwen3").save_pretrained(tmp_path)
     ours = configure(tmp_path)
-    assert compiler_for(ours) == "ascend_compile.integrations.vllm.compiler"
+    assert compiler_for(ours) == "ascend_compile.integrations.vllm.ascend.adapter"
     assert ours.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
     assert ours.parallel_config.worker_cls.startswith("vllm_ascend.")
     assert compiler_for(configure(tmp_path, backend="")) == "vllm_ascend.compilation.compiler_interface"
@@ -65,13 +65,13 @@ def assert_each_read_fails_closed(llm, names):
     from ascend_compile.integrations.vllm.ascend.layers import attention_layers
 
     layer = attention_layers(llm.llm_engine.vllm_config)[0]
-    assert layer.lasting_obstacle() is None
+    assert layer.lasting_refusal() is None
     for name in names:
         patch = renamed(layer.module.impl, name)
-        assert f"has no attribute {name!r}" in layer.lasting_obstacle()
+        assert f"has no attribute {name!r}" in layer.lasting_refusal()
         patch.undo()
     with mock.patch.object(layer.module.impl, "use_pcp", True):
-        assert layer.lasting_obstacle() == "it is context-parallel"
+        assert layer.lasting_refusal() == "it is context-parallel"
 
 
 @in_a_process

@@ -1,12 +1,12 @@
 """The strategy reaches every rule, both where it fires and where it must not.
 
-The spellings in `passes/vendor_forms.py` call ops of torch_npu or vLLM, and the paged forms of `attention_kv_write`
-and `mla_prolog` arise only under vLLM. tests/npu and tests/vllm cover those.
+The spellings in `passes/fusion/vendor_ops.py` call ops of torch_npu or vLLM, and the paged forms of
+`attention_kv_write` and `mla_prolog` arise only under vLLM. tests/npu and tests/vllm cover those.
 """
 
 import pytest
 
-from ascend_compile import passes
+from ascend_compile.compiler import pass_list
 from tests.programs.draws import for_each_program
 from tests.programs.formulas import FORMULAS
 from tests.programs.oracle import check
@@ -16,13 +16,13 @@ NEEDS_SEVERAL_RANKS = {"matmul_all_reduce"}
 
 
 def test_every_rule_has_a_formula():
-    assert set(FORMULAS) == set(passes.RULE_NAMES) - NEEDS_SEVERAL_RANKS
+    assert set(FORMULAS) == set(pass_list.rule_names()) - NEEDS_SEVERAL_RANKS
 
 
 @pytest.fixture
 def fired(monkeypatch):
     """The names of the rules that have fired. The report leaves out those that only tidy up."""
-    names, apply_rule = set(), passes.apply_rule
+    names, apply_rule = set(), pass_list.apply_rule
 
     def recording(rule, *args):
         outcome = apply_rule(rule, *args)
@@ -30,7 +30,7 @@ def fired(monkeypatch):
             names.add(rule.name)
         return outcome
 
-    monkeypatch.setattr(passes, "apply_rule", recording)
+    monkeypatch.setattr(pass_list, "apply_rule", recording)
     return names
 
 

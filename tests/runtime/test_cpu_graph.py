@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from ascend_compile.errors import CaptureError
-from ascend_compile.targets.cpu import kernels
 from ascend_compile.targets.cpu.graph import CpuGraph, Pool, _out_variant, is_capturing, launch_python
+from ascend_compile.targets.cpu.lowerings.activation import gated_activation, quick_gelu
+from ascend_compile.targets.cpu.lowerings.matmul import linear
 from tests.support import poison
 
 
@@ -19,11 +20,11 @@ def capture(step, pool=None):
 def test_addresses_are_fixed_and_scalars_frozen():
     state = {"x": torch.ones(4), "factor": 2}
     original = state["x"]
-    graph, output = capture(lambda: kernels.quick_gelu(state["x"] * state["factor"]).cumsum(0))
+    graph, output = capture(lambda: quick_gelu(state["x"] * state["factor"]).cumsum(0))
     state.update(x=torch.zeros(4), factor=5)
     original.fill_(3)
     graph.replay()
-    assert torch.equal(output, kernels.quick_gelu(torch.full((4,), 6.0)).cumsum(0))
+    assert torch.equal(output, quick_gelu(torch.full((4,), 6.0)).cumsum(0))
 
 
 def test_a_replay_is_one_native_call_however_many_kernels():
@@ -33,7 +34,7 @@ def test_a_replay_is_one_native_call_however_many_kernels():
         def step():
             y = x
             for _ in range(depth):
-                y = kernels.linear(y, weight, None).tanh().sort().values
+                y = linear(y, weight, None).tanh().sort().values
             return y
 
         graph, calls = capture(step)[0], []
@@ -49,8 +50,8 @@ def test_graphs_of_one_pool_replay_in_any_order_over_poisoned_scratch():
     pool, weight = Pool(), torch.randn(16, 16)
 
     def step(x):
-        hidden = kernels.linear(x, weight, None)
-        return torch.cat((kernels.quick_gelu(hidden), hidden.T.softmax(0).T), -1).double()
+        hidden = linear(x, weight, None)
+        return torch.cat((quick_gelu(hidden), hidden.T.softmax(0).T), -1).double()
 
     inputs = {rows: torch.randn(rows, 16) for rows in (1, 4, 8)}
     graphs = {rows: capture(lambda x=x: step(x), pool) for rows, x in inputs.items()}
@@ -113,6 +114,6 @@ def test_32_captured_sizes_need_the_memory_of_the_largest():
             x, out = torch.randn(rows, 64), torch.empty(rows, 128)
             graphs.append(graph := CpuGraph())
             with graph.capturing(pool):
-                out.copy_(kernels.gated_activation(kernels.linear(x, weight, None), None, "silu"))
+                out.copy_(gated_activation(linear(x, weight, None), None, "silu"))
         used.append(pool.used_bytes)
     assert used[0] == used[1] > 0

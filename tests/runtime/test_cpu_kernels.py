@@ -4,16 +4,17 @@ import pytest
 import torch
 
 from ascend_compile import ops
+from ascend_compile.diagnostics.verify_ops import relative_error
 from ascend_compile.ops.paged import sample_step
 from ascend_compile.ops.quantized import random_int8
-from ascend_compile.diagnostics.verify_ops import relative_error
-from ascend_compile.targets.cpu.kernels import LOWERINGS
+from ascend_compile.options import Options
+from ascend_compile.targets.cpu import CpuTarget, native_kernel
 from tests.runtime.support import Draw
 from tests.support import ALL_OPS, DTYPES
 
 
 def check(op, args):
-    error = relative_error(op, LOWERINGS[op].run, args)[1]
+    error = relative_error(op, CpuTarget(Options(), guarded=True).choose(ops.Call(op, args)).run, args)[1]
     assert error <= max(2e-5, 1.01 * torch.finfo(ops.Call(op, args).dtype).eps), (
         op,
         [getattr(each, "shape", each) for each in args],
@@ -122,7 +123,7 @@ def test_int8_products_are_exact_at_the_ends_of_the_range(rows):
     ends = torch.tensor([-128, 0, 127], dtype=torch.int8)
     x, weight = ends[torch.arange(rows) % 3, None].repeat(1, 1040), ends[:, None].repeat(1, 1040)
     one = torch.ones(1)
-    product = LOWERINGS[ops.int8_linear].run(x, one, weight, one, None, torch.float32)
+    product = native_kernel(ops.int8_linear)(x, one, weight, one, None, torch.float32)
     assert torch.equal(product.long(), x.long() @ weight.long().T)
 
 
@@ -139,7 +140,7 @@ def test_a_plain_softmax_gives_nan_where_its_reference_does(threads, tokens):
     hidden = torch.zeros(seen.shape).masked_fill(~seen, -1e4)
     for mask, keys_read in ((seen, keys), (hidden.half(), keys.nan_to_num()), (hidden.mT.contiguous().mT, keys)):
         args = query, keys_read, values, mask, 0.2, False, True
-        torch.testing.assert_close(LOWERINGS[ops.attention].run(*args), ops.attention.reference(*args), equal_nan=True)
+        torch.testing.assert_close(native_kernel(ops.attention)(*args), ops.attention.reference(*args), equal_nan=True)
 
 
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)
@@ -148,5 +149,5 @@ def test_activations_over_the_whole_range(activation):
     args = (x, torch.ones_like(x), activation)
     expected = ops.ACTIVATIONS[activation](x.double()).float()
     torch.testing.assert_close(
-        LOWERINGS[ops.gated_activation].run(*args), expected, rtol=2e-6, atol=1e-6, equal_nan=True
+        native_kernel(ops.gated_activation)(*args), expected, rtol=2e-6, atol=1e-6, equal_nan=True
     )

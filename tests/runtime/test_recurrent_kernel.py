@@ -29,8 +29,22 @@ class Layer:
 
     def step(self, inputs, *metadata):
         out = torch.full((len(inputs[0]), self.heads, self.width), torch.nan, dtype=self.draw.dtype)
-        caches = self.history, self.states, self.table
-        launch("gated_delta_net", (out, *inputs, *self.weights, *caches, *map(torch.tensor, metadata)), [1.0])
+        names = [
+            "x",
+            "b",
+            "a",
+            "taps",
+            "tap_bias",
+            "log_decay",
+            "dt_bias",
+            "lengths",
+            "query_starts",
+            "accepted",
+            "keeps_steps",
+        ]
+        operands = dict(zip(names, (*inputs, *self.weights, *map(torch.tensor, metadata)), strict=True))
+        caches = {"history": self.history, "states": self.states, "block_table": self.table}
+        launch("gated_delta_net", out=out, **operands, **caches, beta_scale=1.0)
         return out
 
     def formula(self, *inputs):

@@ -27,9 +27,6 @@ def engine(model, **settings):
         "compilation_config": ASCEND,
         "disable_log_stats": False,
     }
-    from ascend_compile.integrations.vllm.compiler import REPORT
-
-    REPORT.__init__()
     llm = LLM(str(model), **{**defaults, **settings})
     try:
         poison_caches(llm)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from vllm.config import VllmConfig
 
+from ascend_compile.diagnostics.report import Report
 from ascend_compile.integrations.vllm.config import options_of
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.options import Options
-from ascend_compile.diagnostics.report import Report
 from ascend_compile.runtime.prologue import call_now
 from ascend_compile.targets.target import Target
 
@@ -27,14 +27,14 @@ class Variant:
     """Whether other attention stays the platform's too, wherever that computes it rightly."""
 
 
-class Host(ABC):
+class PlatformAdapter(ABC):
     prepare = staticmethod(call_now)
     own_ops: Sequence[str] = ()
     """vLLM's ops that run kernels of ours on this platform."""
 
-    def __init__(self, config: VllmConfig) -> None:
+    def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
         self.config, self.options = config, options_of(config)
-        self.is_main_model = True
+        self.is_main_model = is_main_model
         """False for a draft model, say."""
         self.every_step = Variant("every step", self.options, config.scheduler_config.max_num_batched_tokens)
 
@@ -45,13 +45,13 @@ class Host(ABC):
     def variant_of_this_step(self) -> Variant:
         return self.every_step
 
-    def configure(self, target: Target, variant: Variant) -> None:
-        """Tell the target what this platform knows about the steps that the variant serves."""
-        return
+    def report_of_kept(self, layers: Sequence[AttentionLayer], target: Target) -> Report:
+        """What follows from these layers keeping the platform's own attention in the first variant."""
+        return Report()
 
-    def kept(self, layers: Sequence[AttentionLayer], target: Target, report: Report) -> None:
-        """These layers' attention stays the platform's own in the first variant."""
-        return
+    @abstractmethod
+    def target(self, variant: Variant) -> Target:
+        """With all that this platform knows about the steps that the variant serves."""
 
     @abstractmethod
     def layer(self, name: str) -> AttentionLayer: ...

@@ -19,10 +19,10 @@ def wants_ascend(config: VllmConfig | None) -> bool:
 
 
 def options_of(config: VllmConfig) -> Options:
-    from ascend_compile.passes import RULE_NAMES
+    from ascend_compile.compiler.pass_list import parse_options
 
     given = config.compilation_config.inductor_compile_config.get(BACKEND) or {}
-    options = Options.parse(given, RULE_NAMES)
+    options = parse_options(given)
     return dataclasses.replace(options, freeze_weights=given.get("freeze_weights", True))
 
 

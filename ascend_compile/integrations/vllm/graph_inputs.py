@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ascend_compile._torch import detect_fake_mode, new_symbolic_size
+from ascend_compile._torch.symbolic import new_symbolic_size
+from ascend_compile._torch.tensors import detect_fake_mode
 from ascend_compile.rewrite.nodes import example
 
 # Tracing takes a size that happens to equal 1, or another size, to do so always. So not 2, and not a token count.

@@ -42,7 +42,7 @@ class AttentionLayer(ABC):
     def sinks(self) -> Tensor | None:
         return self.module.impl.sinks
 
-    def objection(self, route: Lowering) -> str | None:
+    def reason_against(self, route: Lowering) -> str | None:
         """Why the platform's own attention is better than this route of ours."""
         return None
 
@@ -59,7 +59,7 @@ class AttentionLayer(ABC):
         return
 
     @abstractmethod
-    def obstacle(self) -> str | None:
+    def refusal(self) -> str | None:
         """Why this layer's attention is not plain enough to be our op."""
 
     @abstractmethod

@@ -4,37 +4,42 @@ vLLM hides both behind ops that look them up by layer name at each call. Those o
 move in front of the graph, where they find buffers whose addresses never change.
 """
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
 from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionType
 
 from ascend_compile import ops
-from ascend_compile._torch import all_reduce
+from ascend_compile._torch.distributed import all_reduce
+from ascend_compile._torch.symbolic import expression_of, free_symbols
+from ascend_compile.diagnostics.costs import IS_BOOKKEEPING
+from ascend_compile.diagnostics.report import Report
 from ascend_compile.errors import AscendCompileError
+from ascend_compile.integrations.vllm import mla
+from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.config import layerwise_connector
 from ascend_compile.integrations.vllm.graph_inputs import GraphEditor
-from ascend_compile.integrations.vllm.adapter import Host, Variant
 from ascend_compile.integrations.vllm.layers import AttentionLayer
-from ascend_compile.compiler.pipeline import Compilation
 from ascend_compile.rewrite.nodes import example
 from ascend_compile.targets.lowering import Lowering
+from ascend_compile.targets.target import Target
 
 logger = init_logger(f"vllm.{__name__}")
 
-_ATTEND, _ATTEND_TO_LATENTS = "unified_attention_with_output", "unified_mla_attention_with_output"
-_LATENT_BLOCK = "mla_forward"
+_ATTEND, _MLA = "unified_attention_with_output", "unified_mla_attention_with_output"
+_WHOLE_MLA = "mla_forward"
 _WRITES = ("unified_kv_cache_update", "unified_mla_kv_cache_update")
-COLLECTIVES = ("vllm::all_reduce", "vllm::all_gather", "vllm::reduce_scatter")
-# vLLM's layers call these of our ops themselves.
+COLLECTIVES = frozenset({"vllm::all_reduce", "vllm::all_gather", "vllm::reduce_scatter"})
+# vLLM's layers call these of our ops themselves. Each has a rule of its name.
 _FUSED_BY_LAYERS = (ops.moe, ops.quantize, ops.int8_linear)
 
 
@@ -44,55 +49,54 @@ def _vllm_op(node: Node) -> str | None:
 
 
 def has_attention(module: GraphModule) -> bool:
-    return any(_vllm_op(node) in (_ATTEND, _ATTEND_TO_LATENTS, _LATENT_BLOCK, *_WRITES) for node in module.graph.nodes)
+    return any(_vllm_op(node) in (_ATTEND, _MLA, _WHOLE_MLA, *_WRITES) for node in module.graph.nodes)
 
 
-def _absorbed_attention(query: Tensor, rotary_query: Tensor, key_up: Tensor, value_up: Tensor, *rest: Any) -> Any:
-    """Each head's up-projections move from the keys and values to the query and the result."""
-    attended = ops.paged_latent_attention.functional(ops.head_linear.functional(query, key_up), rotary_query, *rest)
-    return ops.head_linear.functional(attended, value_up).flatten(1)
-
-
-def _channels(x: Tensor, start: int | None, end: int | None) -> Tensor:
-    return x[..., start:end]
-
-
-def _rotated(x: Tensor, angles: Tensor, positions: Tensor) -> Any:
-    """As vllm-ascend's latent attention rotates. Its prefills read and write the same cache."""
-    cos, sin = (torch.cat((each, each), dim=-1)[:, None] for each in angles.index_select(0, positions).chunk(2, -1))
-    return ops.rope.functional(x, cos, sin, ops.NEIGHBOURS_TO_HALVES)
-
-
-def _up_projections(weight: Tensor, heads: int, own: int) -> tuple[Tensor, Tensor]:
-    by_head = weight.unflatten(0, (heads, -1))
-    return by_head[:, :own], by_head[:, own:].mT
+@dataclass(frozen=True)
+class Lifted:
+    arrange: Callable[[Sequence[Any]], list[Any]]
+    """Turns the arguments of vLLM's graph into those of the new one."""
+    target: Target
+    """It knows how large each symbolic size may be."""
+    expected_ops: frozenset[str]
+    kept_layers: Sequence[AttentionLayer]
+    """Those whose attention stays the platform's own."""
+    report: Report
 
 
 class Lifter(GraphEditor):
     def __init__(
-        self, module: GraphModule, args: Sequence[Any], compilation: Compilation, host: Host, variant: Variant
+        self, module: GraphModule, args: Sequence[Any], target: Target, adapter: PlatformAdapter, variant: Variant
     ) -> None:
         super().__init__(module, args)
-        self._compilation, self._host, self._variant = compilation, host, variant
-        self.kept_layers: list[AttentionLayer] = []
-        self._numbers: dict[int, int] = {}
-
-    def lift(self) -> Callable[[Sequence[Any]], list[Any]]:
-        """Rewrite the graph. The result turns the arguments of vLLM's graph into those of the new one."""
-        target = self._compilation.target
+        self._adapter, self._variant, self._options, self._report = adapter, variant, variant.options, Report()
         # vLLM lets only the number of tokens vary, though each input may have a symbol of its own for it.
         sizes = free_symbols([each for each in example(list(self.given)) if isinstance(each, Tensor | torch.SymInt)])
-        target.largest_sizes.update(dict.fromkeys(sizes, self._variant.most_tokens))
-        target.expected_ops.update(COLLECTIVES, self._host.own_ops)
+        self._target = dataclasses.replace(target, largest_sizes=dict.fromkeys(sizes, variant.most_tokens))
+        self._expected_ops = {*COLLECTIVES, *adapter.own_ops}
+        self._kept_layers: list[AttentionLayer] = []
+        self._numbers: dict[int, int] = {}
+
+    def lift(self) -> Lifted:
         lifts: dict[Any, Any] = {_ATTEND: self._lift_attention, "all_reduce": self._lift_all_reduce}
-        lifts |= {_ATTEND_TO_LATENTS: self._lift_latent_attention, _LATENT_BLOCK: self._open_latent_block}
+        lifts |= {_MLA: self._lift_mla, _WHOLE_MLA: self._open_whole_mla}
         for node in list(self.graph.nodes):
             if (op := ops.OPS.get(node.target)) in _FUSED_BY_LAYERS:
-                self._compilation.report.fused[op.name] += 1
+                self._count_or_disable(node, op)
             if lift := lifts.get(_vllm_op(node)):
                 with self.graph.inserting_before(node):
                     lift(node, *node.args, **node.kwargs)
-        return self.finish()
+        return Lifted(self.finish(), self._target, frozenset(self._expected_ops), self._kept_layers, self._report)
+
+    def _count_or_disable(self, node: Node, op: ops.Op) -> None:
+        if op.name not in self._options.disable_passes:
+            self._report.fused[op.name] += 1
+        elif op is ops.moe:
+            # Its reference reads the chosen experts on the host, so it cannot be traced. It runs as one call.
+            withheld = {**self._target.withheld, op.name: "is disabled"}
+            self._target = dataclasses.replace(self._target, withheld=withheld)
+        else:
+            node.target = op.reference
 
     def _lift_all_reduce(self, node: Node, x: Node, group_name: str) -> None:
         """As torch's own collective, which passes and torchair know."""
@@ -116,7 +120,7 @@ class Lifter(GraphEditor):
         layer = self._layer(layer_name)
         if self._variant.keeps_platform_attention and not self._must_replace(layer):
             return self._keep(node, layer, None)
-        if reason := self._obstacle(layer) or ("its output is quantised" if output_scale else None):
+        if reason := self._refusal(layer) or ("its output is quantised" if output_scale else None):
             return self._keep(node, layer, reason)
         if layer.module.attn_type == AttentionType.ENCODER_DECODER and key is not None:
             return self._keep(node, layer, "it writes the encoder's keys and values")
@@ -128,18 +132,18 @@ class Lifter(GraphEditor):
             caches, table = self._caches(layer), self._block_table(layer)
         attention = (query, *caches, table, lengths, starts, sinks, *layer.scalars())
         call = ops.Call(ops.paged_attention, example(attention))
-        route = self._compilation.target.choose(call)
+        route = self._target.choose(call)
         if isinstance(route, str):
             return self._keep(node, layer, route)
-        if objection := self._objection(layer, call, route):
-            return self._keep(node, layer, objection)
+        if reason := self._reason_against(layer, call, route):
+            return self._keep(node, layer, reason)
         layer.adopt(route)
         if layer.cache_owner == layer.name and key is not None:
             self._write(layer, key, value)
         attended = self.call(ops.paged_attention.functional, *attention)
         return self._replace(node, output, attended, kv_cache_dummy_dep)
 
-    def _lift_latent_attention(
+    def _lift_mla(
         self,
         node: Node,
         query: Node,
@@ -154,53 +158,55 @@ class Lifter(GraphEditor):
         if self._variant.keeps_platform_mla:
             return self._keep(node, layer, None)
         given = [name for name, value in extras.items() if value is not None]
-        if reason := self._latent_obstacle(layer) or (f"it takes {', '.join(given)}" if given else None):
+        if reason := self._mla_refusal(layer) or (f"it takes {', '.join(given)}" if given else None):
             return self._keep(node, layer, reason)
         ups = [self.input(f"{layer.name}.{name}", partial(getattr, layer.module, name)) for name in ("W_UK_T", "W_UV")]
-        own = layer.module.qk_nope_head_dim
-        queries = self.call(_channels, query, None, own), self.call(_channels, query, own, None)
+        nope_dim = layer.module.qk_nope_head_dim
+        queries = self.call(mla.channels, query, None, nope_dim), self.call(mla.channels, query, nope_dim, None)
         attended = self._attend_to_latents(layer, *queries, *ups, latent, rotary_key)
         return self._replace(node, output, attended, kv_cache_dummy_dep)
 
-    def _open_latent_block(self, node: Node, x: Node, output: Node, block_name: str) -> None:
-        """vllm-ascend's one op for all of it, from the projections of x to that of the result."""
+    def _open_whole_mla(self, node: Node, x: Node, output: Node, block_name: str) -> None:
+        """vllm-ascend runs all of MLA as one custom op. Its parts take its place, so that passes can fuse them."""
         layer = self._layer(f"{block_name}.attn")
         impl = layer.module.impl
         if self._variant.keeps_platform_mla:
             return self._keep(node, layer, None)
-        if reason := self._latent_obstacle(layer):
+        if reason := self._mla_refusal(layer):
             return self._keep(node, layer, reason)
 
         def through(name: str, x: Node) -> Node:
             return self.call_layer(f"{block_name}.{name}", getattr(impl, name), x)
 
-        rank, own, heads = impl.kv_lora_rank, impl.qk_nope_head_dim, impl.num_heads
+        rank, nope_dim, heads = impl.kv_lora_rank, impl.qk_nope_head_dim, impl.num_heads
         if impl.q_lora_rank is None:
             both, query = through("kv_a_proj_with_mqa", x), through("q_proj", x)
         else:
             lowered = through("fused_qkv_a_proj", x)
-            both = self.call(_channels, lowered, impl.q_lora_rank, None)
-            query = through("q_proj", through("q_a_layernorm", self.call(_channels, lowered, None, impl.q_lora_rank)))
+            both = self.call(mla.channels, lowered, impl.q_lora_rank, None)
+            query = through(
+                "q_proj", through("q_a_layernorm", self.call(mla.channels, lowered, None, impl.q_lora_rank))
+            )
         angles = self.input(f"cos_sin_cache_{self._number(impl.rotary_emb)}", lambda: impl.rotary_emb.cos_sin_cache)
         positions = self.input("latent_positions", layer.positions, example(x).shape[:1])
         query = self.call(torch.unflatten, query, 1, (heads, -1))
-        rotary_query = self.call(_rotated, self.call(_channels, query, own, None), angles, positions)
+        rotary_query = self.call(mla.with_rope, self.call(mla.channels, query, nope_dim, None), angles, positions)
         rotary_key = self.call(
-            _rotated, self.call(_channels, self.call(torch.unsqueeze, both, 1), rank, None), angles, positions
+            mla.with_rope, self.call(mla.channels, self.call(torch.unsqueeze, both, 1), rank, None), angles, positions
         )
-        latent = through("kv_a_layernorm", self.call(_channels, both, None, rank))
+        latent = through("kv_a_layernorm", self.call(mla.channels, both, None, rank))
         up = self.call(
-            _up_projections, self.input(f"{block_name}.kv_b_proj", lambda: impl.kv_b_proj.weight), heads, own
+            mla.up_projections, self.input(f"{block_name}.kv_b_proj", lambda: impl.kv_b_proj.weight), heads, nope_dim
         )
         ups = [self.call(operator.getitem, up, index) for index in (0, 1)]
-        query = self.call(_channels, query, None, own)
+        query = self.call(mla.channels, query, None, nope_dim)
         attended = self._attend_to_latents(layer, query, rotary_query, *ups, latent, rotary_key)
         return self._replace(node, output, through("o_proj", attended), None)
 
-    def _latent_obstacle(self, layer: AttentionLayer) -> str | None:
-        if "mla_absorb" in self._compilation.options.disable_passes:
+    def _mla_refusal(self, layer: AttentionLayer) -> str | None:
+        if "mla_absorb" in self._options.disable_passes:
             return "mla_absorb is disabled"
-        if reason := self._obstacle(layer):
+        if reason := self._refusal(layer):
             return reason
         pages = self._latent_pages(layer)
         queries = [
@@ -208,15 +214,15 @@ class Lifter(GraphEditor):
             for each in example(pages[:2])
         ]
         call = ops.Call(ops.paged_latent_attention, (*queries, *example(pages)))
-        route = self._compilation.target.choose(call)
-        return route if isinstance(route, str) else self._objection(layer, call, route)
+        route = self._target.choose(call)
+        return route if isinstance(route, str) else self._reason_against(layer, call, route)
 
-    def _objection(self, layer: AttentionLayer, call: ops.Call, route: Lowering) -> str | None:
-        objection = layer.objection(route)
-        return objection and f"{objection} ({self._compilation.target.refusals(call)})"
+    def _reason_against(self, layer: AttentionLayer, call: ops.Call, route: Lowering) -> str | None:
+        reason = layer.reason_against(route)
+        return reason and f"{reason} ({self._target.refusals(call)})"
 
     def _must_replace(self, layer: AttentionLayer) -> bool:
-        return self._compilation.options.attention_route != "platform" and layer.platform_fault() is not None
+        return self._options.attention_route != "platform" and layer.platform_fault() is not None
 
     def _latent_pages(self, layer: AttentionLayer) -> tuple[Any, ...]:
         return *self._caches(layer), self._block_table(layer), *self._lengths_and_starts(layer), *layer.scalars()[:3]
@@ -224,16 +230,16 @@ class Lifter(GraphEditor):
     def _attend_to_latents(self, layer: AttentionLayer, *operands: Node) -> Node:
         *queries_and_ups, latent, rotary_key = operands
         self._write(layer, self.call(torch.unsqueeze, latent, 1), rotary_key)
-        self._compilation.report.fused["mla_absorb"] += 1
-        return self.call(_absorbed_attention, *queries_and_ups, *self._latent_pages(layer))
+        self._report.fused["mla_absorb"] += 1
+        return self.call(mla.absorbed_attention, *queries_and_ups, *self._latent_pages(layer))
 
     def _layer(self, layer_name: Any) -> AttentionLayer:
         name = self.given.get(layer_name, layer_name)
-        return self._host.layer(name if isinstance(name, str) else name.value)
+        return self._adapter.layer(name if isinstance(name, str) else name.value)
 
-    def _obstacle(self, layer: AttentionLayer) -> str | None:
+    def _refusal(self, layer: AttentionLayer) -> str | None:
         # A connector's loads and saves are calls inside vLLM's own op.
-        return "a KV connector follows its writes" if layerwise_connector(self._host.config) else layer.obstacle()
+        return "a KV connector follows its writes" if layerwise_connector(self._adapter.config) else layer.refusal()
 
     def _group(self, layer: AttentionLayer) -> int:
         """Layers of one cache group are handed the same metadata object."""
@@ -245,8 +251,10 @@ class Lifter(GraphEditor):
     def _requests(self, layer: AttentionLayer) -> Any:
         requests = self.size((self._group(layer), "requests"))
         # Padding may add one request.
-        most_requests = min(self._variant.most_tokens, self._host.config.scheduler_config.max_num_seqs) + 1
-        self._compilation.target.largest_sizes[requests.node.expr] = most_requests
+        most_requests = min(self._variant.most_tokens, self._adapter.config.scheduler_config.max_num_seqs) + 1
+        if expression_of(requests) not in self._target.largest_sizes:
+            largest = {**self._target.largest_sizes, expression_of(requests): most_requests}
+            self._target = dataclasses.replace(self._target, largest_sizes=largest)
         return requests
 
     def _lengths_and_starts(self, layer: AttentionLayer) -> tuple[Node, Node]:
@@ -269,17 +277,20 @@ class Lifter(GraphEditor):
         slots = self.input(f"slot_mapping_{self._group(layer)}", layer.slots, example(key).shape[:1])
         written = self.call(ops.kv_write.functional, key, value, *caches, slots)
         for index, cache in enumerate(caches):
-            self.graph.call_method("copy_", (cache, self.call(operator.getitem, written, index)))
+            self._write_back(cache, self.call(operator.getitem, written, index))
+
+    def _write_back(self, destination: Node, value: Node) -> None:
+        self.graph.call_method("copy_", (destination, value)).meta[IS_BOOKKEEPING] = True
 
     def _replace(self, node: Node, output: Node, attended: Node, write: Node | None) -> None:
-        self.graph.call_method("copy_", (output, attended))
+        self._write_back(output, attended)
         self.graph.erase_node(node)
         if write is not None and _vllm_op(write) in _WRITES:
             self.graph.erase_node(write)
 
     def _keep(self, node: Node, layer: AttentionLayer, reason: str | None) -> None:
         """Without a reason, the platform's attention is what this variant is meant to have."""
-        options, report = self._compilation.options, self._compilation.report
+        options, report = self._options, self._report
         if options.graph_mode == "ge":
             why = reason or 'attention_route is "platform"'
             raise AscendCompileError(
@@ -289,11 +300,11 @@ class Lifter(GraphEditor):
             raise AscendCompileError(
                 f"The attention_route {options.attention_route!r} cannot serve {layer.name}: {reason}."
             )
-        self.kept_layers.append(layer)
+        self._kept_layers.append(layer)
         if fault := layer.platform_fault():
             logger.warning_once("The platform's attention is used, and the model's results will be wrong: %s.", fault)
             report.note(f"The platform's attention is used, although {fault}.")
         if reason:
             report.fall_back(f"vllm.{_vllm_op(node)}", f"stays the platform's own: {reason}")
         else:
-            self._compilation.target.expected_ops.update(f"vllm::{name}" for name in (_vllm_op(node), *_WRITES))
+            self._expected_ops.update(f"vllm::{name}" for name in (_vllm_op(node), *_WRITES))

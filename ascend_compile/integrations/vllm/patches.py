@@ -5,8 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ascend_compile import foreign
 from ascend_compile.errors import AscendCompileError
-from ascend_compile.integrations.vllm import BACKEND, foreign
+from ascend_compile.integrations.vllm import BACKEND
 from ascend_compile.integrations.vllm.versions import mismatch
 
 

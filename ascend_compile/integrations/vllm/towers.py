@@ -12,10 +12,11 @@ from vllm.model_executor.layers.activation import QuickGELU
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from ascend_compile.backend import select_target
-from ascend_compile.integrations.vllm.compiler import REPORT
-from ascend_compile.integrations.vllm.config import options_of
-from ascend_compile.integrations.vllm.lift import COLLECTIVES
 from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.request import Request
+from ascend_compile.integrations.vllm.config import options_of
+from ascend_compile.integrations.vllm.engine_state import report_of
+from ascend_compile.integrations.vllm.lift import COLLECTIVES
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -40,10 +41,10 @@ def compile_towers(model: torch.nn.Module, config: VllmConfig) -> None:
     options = dataclasses.replace(options, graph_mode="eager")
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        compilation = Compilation(select_target(options, inputs, guarded=True), capture=False)
-        compilation.target.expected_ops.update(COLLECTIVES)
+        target = select_target(options, inputs, guarded=True)
+        compilation = Compilation(Request(target, expected_ops=COLLECTIVES, counts=True))
         compiled = compilation.compile(module, inputs)
-        REPORT.absorb(compilation.report)
+        report_of(config).absorb(compilation.report)
         logger.info("ascend_compile compiled a block of the vision tower: %s", compilation.report.summary())
         return compiled
 

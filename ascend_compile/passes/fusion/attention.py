@@ -7,24 +7,26 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
+from ascend_compile._torch.operators import PrivateAten
 from ascend_compile.passes.fusion.cache_writes import operands_of_writes, write_of
-from ascend_compile.passes.fusion.matching import behind_steps, narrowest_dtype, reshape
+from ascend_compile.passes.fusion.matching import behind_steps, narrowest_dtype
 from ascend_compile.rewrite.emit import Emit, Refused, require
-from ascend_compile.rewrite.nodes import calls, fake, operand, tensor
+from ascend_compile.rewrite.formulas import reshape
+from ascend_compile.rewrite.nodes import calls, operand, operands, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value, constant_of, fits_float32, is_scalar
-from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.rule import Stage, rule
 from ascend_compile.rewrite.scalars import constant_given
 from ascend_compile.rewrite.sizes import inverse, is_one
 
 aten = torch.ops.aten
 
-query, key, value, mask, scale, causal = map(Argument, ("query", "key", "value", "mask", "scale", "causal"))
+query, value = Argument("query"), Argument("value")
 
-_product = Call(aten.bmm.default, query, Argument("transposed_key"))
-_scores = (_product | reshape(_product)).named("scores")
+_matmul = Call(aten.bmm.default, query, Argument("transposed_key"))
+_scores = (_matmul | reshape(_matmul)).named("scores")
 _scaled = _scores * Argument("factor") | _scores / Argument("divisor") | _scores
 _masked = _scaled + Value("bias") | Call(aten.masked_fill.Scalar, _scaled, Argument("hidden"), -torch.inf) | _scaled
-_softmax = Call(aten._softmax.default, _masked, Argument("dim")).named("weights")
+_softmax = Call(PrivateAten.softmax.default, _masked, Argument("dim")).named("weights")
 
 
 def _steps_before_softmax(steps: list[str]) -> str:
@@ -41,7 +43,7 @@ def _steps_after_softmax(steps: list[str]) -> str:
 
 _baddbmm = Call(aten.baddbmm.default, where=lambda _: "the scores come from baddbmm, and the rule needs a plain matmul")
 _any_scores = behind_steps(Call(aten.bmm.default) | _baddbmm, _steps_before_softmax)
-_any_softmax = Call(aten._softmax.default, _masked) | Call(aten._softmax.default, _any_scores)
+_any_softmax = Call(PrivateAten.softmax.default, _masked) | Call(PrivateAten.softmax.default, _any_scores)
 _exponentials = behind_steps(
     Call(aten.exp.default, behind_steps(Call(aten.bmm.default), lambda _: None)),
     lambda _: "the softmax is spelled with exp, and the rule needs a call of softmax",
@@ -60,6 +62,7 @@ def _constant_scale(emit: Emit, scale: Any, head_size: Any) -> float:
 @rule(
     Call(aten.bmm.default, _softmax | reshape(_softmax), value),
     resembles=Call(aten.bmm.default, behind_steps(_any_softmax, _steps_after_softmax) | _exponentials),
+    stage=Stage.RECOGNISE,
 )
 def attention(
     emit: Emit,
@@ -93,10 +96,10 @@ def attention(
         emit.reshape(query, (*heads, tokens, depth)),
         emit.permute(emit.reshape(transposed_key, (*heads, depth, length)), (0, 1, 3, 2)),
         emit.reshape(value, (*heads, *tensor(value).shape[1:])),
-        mask and emit.reshape(mask, [1, 1, 1, 1, *tensor(mask).shape][-4:]),
-        factor / divisor,
-        False,
-        True,
+        mask=mask and emit.reshape(mask, [1, 1, 1, 1, *tensor(mask).shape][-4:]),
+        scale=factor / divisor,
+        causal=False,
+        plain_softmax=True,
     )
     return emit.reshape(attended, tensor(emit.root).shape)
 
@@ -106,13 +109,14 @@ def _repeated(name: str) -> Pattern:
 
 
 @rule(
-    Call(ops.attention.functional, query, _repeated("key"), _repeated("value"), mask, scale, causal).named("call"),
+    Call(ops.attention, key=_repeated("key"), value=_repeated("value")).named("call"),
     name="grouped_heads",
     counted=False,
+    stage=Stage.FUSE,
 )
 def grouped_heads(emit: Emit, call: Node, key: Node, key_copies: Node, value: Node, value_copies: Node) -> Node:
     """Read each KV head where it lies, in place of a copy for each query head that shares it."""
-    query, repeated_key, repeated_value, *rest = call.args
+    given = operands(call)
 
     def single(source: Node, copies: Node, repeated: Any) -> Node:
         require(tensor(source).dim() == 5 and is_one(tensor(source).shape[2]), "the heads are not what is repeated")
@@ -123,9 +127,9 @@ def grouped_heads(emit: Emit, call: Node, key: Node, key_copies: Node, value: No
         require(tensor(source).dtype == tensor(repeated).dtype, "the copies are cast")
         return emit.reshape(source, (batch, heads, *inner))
 
-    key, value = single(key, key_copies, repeated_key), single(value, value_copies, repeated_value)
+    key, value = single(key, key_copies, given["key"]), single(value, value_copies, given["value"])
     require(emit.sizes.equal(tensor(key).shape[:2], tensor(value).shape[:2]), "keys and values differ in heads")
-    return emit(ops.attention, query, key, value, *rest)
+    return emit(ops.attention, **given | {"key": key, "value": value})
 
 
 def _written(name: str) -> Pattern:
@@ -134,35 +138,41 @@ def _written(name: str) -> Pattern:
 
 
 @rule(
-    Call(ops.attention.functional, query, _written("keys"), _written("values"), mask, scale, causal).named("call"),
+    Call(ops.attention, key=_written("keys"), value=_written("values")).named("call"),
     name="attention_kv_write",
+    stage=Stage.COMBINE,
 )
 def dense_kv_write(emit: Emit, call: Node, keys: Node, values: Node, order: list[int] | None) -> Node:
-    query, read_keys, read_values, *rest = call.args
+    given = operands(call)
+    read_keys, read_values = given.pop("key"), given.pop("value")
     require(calls(read_keys, aten.permute.default) == calls(read_values, aten.permute.default), "the layouts differ")
     order = order or [0, 1, 2, 3]
-    *written, positions = operands_of_writes(emit, keys, values, order[2], fake(query).dtype)
-    head_major = [emit.permute(each, order) for each in written]
-    attended, *caches = emit.unpack(emit(ops.attention_kv_write, query, *head_major, positions, *rest))
+    written = operands_of_writes(emit, keys, values, order[2], tensor(given["query"]).dtype)
+    head_major = {name: each if name == "positions" else emit.permute(each, order) for name, each in written.items()}
+    attended, *caches = emit.unpack(emit(ops.attention_kv_write, **head_major, **given))
     for write, cache in zip((keys, values), caches, strict=True):
         emit.replace(write, emit.permute(cache, inverse(order)))
     return attended
 
 
-_paged_write = Call(ops.kv_write.functional).named("write")
+_paged_write = Call(ops.kv_write).named("write")
 _paged_keys, _paged_values = (Call(operator.getitem, _paged_write, index) for index in (0, 1))
 
 
 @rule(
-    Call(ops.paged_attention.functional, query, _paged_keys.named("keys"), _paged_values.named("values")).named("call"),
+    Call(ops.paged_attention, key_cache=_paged_keys.named("keys"), value_cache=_paged_values.named("values")).named(
+        "call"
+    ),
     name="attention_kv_write",
+    stage=Stage.COMBINE,
 )
 def paged_kv_write(emit: Emit, call: Node, write: Node, keys: Node, values: Node) -> Node:
-    require(call.args[1:3] == (keys, values), "the cache is cast before attention reads it")
+    given = operands(call)
+    require((given["key_cache"], given["value_cache"]) == (keys, values), "the cache is cast before attention reads it")
     readers = [user for user in keys.users if user.target is call.target]
     if min(readers) is not call:
         raise Refused("an earlier layer shares this cache")
-    attended, *caches = emit.unpack(emit(ops.paged_attention_kv_write, operand(call), *write.args, *call.args[3:]))
+    attended, *caches = emit.unpack(emit(ops.paged_attention_kv_write, **given | operands(write)))
     for old, new in zip((keys, values), caches, strict=True):
         emit.replace(old, new)
     return attended

@@ -42,8 +42,8 @@ def _parts_of_write(emit: Emit, write: Node) -> tuple[Node, int, Any, Node]:
     return cache, dim % 4, positions, fresh
 
 
-def operands_of_writes(emit: Emit, keys: Node, values: Node, token_dim: int, dtype: torch.dtype) -> tuple[Node, ...]:
-    """The new keys and values, their caches and the positions, as `dense_write` takes them."""
+def operands_of_writes(emit: Emit, keys: Node, values: Node, token_dim: int, dtype: torch.dtype) -> dict[str, Node]:
+    """The operands of the `dense_write` that does the same."""
     require(keys is not values, "the keys and the values are one tensor")
     key_cache, dim, positions, key = _parts_of_write(emit, keys)
     value_cache, value_dim, value_positions, value = _parts_of_write(emit, values)
@@ -61,4 +61,4 @@ def operands_of_writes(emit: Emit, keys: Node, values: Node, token_dim: int, dty
         fits = emit.sizes.equal(fresh.shape, (*cache.shape[:dim], tensor(positions).shape[0], *cache.shape[dim + 1 :]))
         require(fits, "the new values broadcast")
         require(fresh.dtype == cache.dtype == dtype, "the cache's dtype is not the query's")
-    return key, value, key_cache, value_cache, positions
+    return {"key": key, "value": value, "key_cache": key_cache, "value_cache": value_cache, "positions": positions}

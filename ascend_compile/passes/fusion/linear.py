@@ -1,4 +1,4 @@
-"""Recognise a product with a transposed weight, and join the projections of one input."""
+"""Recognise a matmul with a transposed weight, and join the projections of one input."""
 
 import math
 from itertools import chain
@@ -9,9 +9,9 @@ from torch.fx import Node
 from ascend_compile import ops
 from ascend_compile.passes.fusion.matching import joined_halves
 from ascend_compile.rewrite.emit import Emit, Refused, require
-from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, operand, tensor
+from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, operands, tensor
 from ascend_compile.rewrite.pattern import LOGICAL_VIEWS, Argument, Call
-from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.rule import Stage, rule
 from ascend_compile.rewrite.sizes import is_one, provably_equal
 
 aten = torch.ops.aten
@@ -20,14 +20,23 @@ x, bias = Argument("x"), Argument("bias")
 transposed = Call(aten.permute.default, Argument("weight"), [1, 0])
 
 
-@rule(Call(aten.mm.default, x, transposed) | Call(aten.addmm.default, bias, x, transposed, 1, 1), counted=False)
+@rule(
+    Call(aten.mm.default, x, transposed) | Call(aten.addmm.default, bias, x, transposed, 1, 1),
+    counted=False,
+    stage=Stage.RECOGNISE,
+)
 def linear(emit: Emit, x: Node, weight: Node, bias: Node | None) -> Node:
     require(tensor(x).dtype == tensor(weight).dtype == emit.dtype, "the dtypes differ")
     require(bias is None or emit.sizes.equal(tensor(bias).shape, tensor(weight).shape[:1]), "the bias broadcasts")
     return emit(ops.linear, x, weight, bias)
 
 
-@rule(Call(aten.convolution.default, x, Argument("weight"), bias).named("convolution"), name="linear", counted=False)
+@rule(
+    Call(aten.convolution.default, x, Argument("weight"), bias).named("convolution"),
+    name="linear",
+    counted=False,
+    stage=Stage.RECOGNISE,
+)
 def patch_embedding(emit: Emit, x: Node, weight: Node, bias: Node | None, convolution: Node) -> Node:
     """A convolution whose windows tile the image, as a vision tower's first is, projects each patch."""
     require(convolution is emit.root, "its result is cast")
@@ -46,31 +55,31 @@ def patch_embedding(emit: Emit, x: Node, weight: Node, bias: Node | None, convol
     rows = emit.reshape(
         emit(aten.clone.default, by_patch, memory_format=torch.contiguous_format), [batch, *counts, depth]
     )
-    product = emit(ops.linear, rows, emit.reshape(weight, [tensor(weight).shape[0], depth]), bias)
-    return emit.permute(product, [0, len(patch) + 1, *range(1, len(patch) + 1)])
+    projected = emit(ops.linear, rows, emit.reshape(weight, [tensor(weight).shape[0], depth]), bias)
+    return emit.permute(projected, [0, len(patch) + 1, *range(1, len(patch) + 1)])
 
 
 def _joinable(projection: Node) -> bool:
     """Its weights are there from the start, and its readers are ours, which take rows with gaps between them."""
     readers = [user for alias in aliases(projection) for user in alias.users if user.target not in LOGICAL_VIEWS]
-    weights = [each for each in projection.args[1:] if isinstance(each, Node)]
-    return all(each.op == "placeholder" for each in weights) and all(
-        user.target in ops.OPS and base_of(projection) not in _written_by(user) for user in readers
-    )
+    weights = filter(None, (operands(projection)[name] for name in ("weight", "bias")))
+    return all(each.op == "placeholder" for each in weights) and all(_takes_gaps(user, projection) for user in readers)
 
 
-def _written_by(user: Node) -> list[Node]:
-    return [base_of(operand(user, index)) for index in ops.OPS[user.target].written]
+def _takes_gaps(user: Node, projection: Node) -> bool:
+    if (op := ops.OPS.get(user.target)) is None or not op.is_built_in:
+        return False
+    return all(base_of(operands(user)[name]) is not base_of(projection) for name in op.writes)
 
 
-@rule(Call(ops.linear.functional, x, ..., bias).named("last"), counted=False)
+@rule(Call(ops.linear, x, bias=bias).named("last"), counted=False, stage=Stage.JOIN)
 def joint_linear(emit: Emit, x: Node, bias: Node | None, last: Node) -> Node:
     require(last is emit.root and _joinable(last), "its result must be contiguous")
     siblings = [user for user in x.users if calls(user, last.target) and user.args[0] is x and user < last]
-    alike = sorted(each for each in siblings if (each.args[2] is None) == (bias is None) and _joinable(each))
+    alike = sorted(each for each in siblings if (operands(each)["bias"] is None) == (bias is None) and _joinable(each))
     require(alike, "nothing else projects this input")
     joined = [*alike[-2:], last]
-    weights, biases = ([*(each.args[index] for each in joined), None][:3] for index in (1, 2))
+    weights, biases = ([*(operands(each)[name] for each in joined), None][:3] for name in ("weight", "bias"))
     whole = emit(ops.joint_linear, x, *weights, *biases, emit.context.is_frozen(*weights, *biases))
     end = 0
     for each in joined:
@@ -81,7 +90,10 @@ def joint_linear(emit: Emit, x: Node, bias: Node | None, last: Node) -> Node:
 
 
 @rule(
-    Call(ops.gated_activation.functional, x, Argument("up"), Argument("activation")), name="joint_linear", counted=False
+    Call(ops.gated_activation, x, Argument("up"), Argument("activation")),
+    name="joint_linear",
+    counted=False,
+    stage=Stage.JOIN,
 )
 def gate_of_joint_projection(emit: Emit, x: Node, up: Node | None, activation: str) -> Node:
     if up is None or not (both := joined_halves(emit, x, up)):

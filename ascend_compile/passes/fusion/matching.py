@@ -1,4 +1,4 @@
-"""Pieces of formula that several rules share."""
+"""Questions about a match that several rules ask."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -8,36 +8,17 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
+from ascend_compile._torch.operators import PrivateAten
 from ascend_compile.rewrite.detour import Detour
 from ascend_compile.rewrite.emit import Emit
 from ascend_compile.rewrite.nodes import arguments, calls, is_aten, is_cast, operand, packet, tensor
-from ascend_compile.rewrite.pattern import Call, Inverse, Pattern
+from ascend_compile.rewrite.pattern import Pattern
 from ascend_compile.rewrite.rule import label
 
 aten = torch.ops.aten
 
-_MATMULS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten._grouped_mm, aten.convolution)
+_MATMULS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, PrivateAten.grouped_mm, aten.convolution)
 _ROW_BY_ROW = (operator.getitem, *(op.functional for op in (ops.quick_gelu, ops.gated_activation, ops.rms_norm)))
-
-
-def exp(x: Pattern) -> Pattern:
-    return Call(aten.exp.default, x)
-
-
-def sigmoid(x: Pattern) -> Pattern:
-    return Call(aten.sigmoid.default, x) | Inverse(1 + exp(-x))
-
-
-def silu(x: Pattern) -> Pattern:
-    return Call(aten.silu.default, x)
-
-
-def power(x: Pattern, exponent: float) -> Pattern:
-    return Call(aten.pow.Tensor_Scalar, x, exponent)
-
-
-def reshape(x: Pattern) -> Pattern:
-    return Call(aten.reshape.default, x)
 
 
 def behind_steps(x: Pattern, reason: Callable[[list[str]], str | None]) -> Pattern:

@@ -7,18 +7,20 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile.passes.fusion.matching import behind_steps, narrowest_dtype, reshape
+from ascend_compile._torch.operators import PrivateAten
+from ascend_compile.passes.fusion.matching import behind_steps, narrowest_dtype
 from ascend_compile.rewrite.emit import Emit, require
+from ascend_compile.rewrite.formulas import reshape
 from ascend_compile.rewrite.nodes import arguments, calls, operand, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern
-from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.rule import Stage, rule
 
 aten = torch.ops.aten
 
 # Rows are sorted by expert, multiplied in groups, and put back in order.
-_sort = Call(aten.sort.default, Argument("experts"), ..., False)
+_sort = Call(aten.sort.default, Argument("topk_ids"), ..., False)
 _sorted, _order = (Call(operator.getitem, _sort, index) for index in (0, 1))
-_counts = Call(aten.histc.default, _sorted | Call(aten._to_copy.default, _sorted)).named("counts")
+_counts = Call(aten.histc.default, _sorted | Call(PrivateAten.to_copy.default, _sorted)).named("counts")
 _ends = Call(aten.cumsum.default, _counts).named("ends")
 _each_row = Argument("each_row")
 _inverse_order = Call(aten.index_put.default, Call(aten.empty_like.default, _order), [_order], _each_row, False)
@@ -26,14 +28,18 @@ _inverse_order = Call(aten.index_put.default, Call(aten.empty_like.default, _ord
 
 def _grouped(rows: Pattern, weight: str) -> Pattern:
     operands = (rows, Argument(weight), _ends)
-    # Where torch has no grouped product for a dtype, transformers calls an op of its own.
-    return Call(aten._grouped_mm.default, *operands, None) | Call("transformers.grouped_mm_fallback.default", *operands)
+    # Where torch has no grouped matmul for a dtype, transformers calls an op of its own.
+    return Call(PrivateAten.grouped_mm.default, *operands, None) | Call(
+        "transformers.grouped_mm_fallback.default", *operands
+    )
 
 
-_rows = Call(aten.index.Tensor, Argument("x"), [Call(aten.floor_divide.default, _order, Argument("choices"))])
-_hidden = Call(ops.gated_activation.functional, _grouped(_rows, "gate_up"), None, Argument("activation"))
-_shares = reshape(Call(aten.index.Tensor, Argument("shares"), [_order])).named("column")
-_by_token = reshape(Call(aten.index.Tensor, _grouped(_hidden, "down") * _shares, [_inverse_order])).named("by_token")
+_rows = Call(aten.index.Tensor, Argument("x"), [Call(aten.floor_divide.default, _order, Argument("top_k"))])
+_hidden = Call(ops.gated_activation, _grouped(_rows, "gate_up"), None, Argument("activation"))
+_topk_weights = reshape(Call(aten.index.Tensor, Argument("topk_weights"), [_order])).named("column")
+_by_token = reshape(Call(aten.index.Tensor, _grouped(_hidden, "down") * _topk_weights, [_inverse_order])).named(
+    "by_token"
+)
 
 
 def _steps_between_matmuls(steps: list[str]) -> str:
@@ -47,22 +53,20 @@ def _steps_beside_matmuls(place: str) -> Callable[[list[str]], str]:
 
 _any_rows = behind_steps(_rows, _steps_beside_matmuls("before the experts' first matmul")) | Argument("rows")
 _any_gate_up = _grouped(_any_rows, "gate_up")
-_any_hidden = Call(ops.gated_activation.functional, _any_gate_up, None) | behind_steps(
-    _any_gate_up, _steps_between_matmuls
-)
+_any_hidden = Call(ops.gated_activation, _any_gate_up, None) | behind_steps(_any_gate_up, _steps_between_matmuls)
 _any_down = behind_steps(_grouped(_any_hidden, "down"), _steps_beside_matmuls("after the experts' second matmul"))
-_any_experts = Call(aten.index.Tensor, _any_down * _shares | _any_down, [_inverse_order])
+_any_experts = Call(aten.index.Tensor, _any_down * _topk_weights | _any_down, [_inverse_order])
 
 
-@rule(Call(aten.sum.dim_IntList, _by_token, [1], False), resembles=_any_experts)
+@rule(Call(aten.sum.dim_IntList, _by_token, [1], False), resembles=_any_experts, stage=Stage.COMBINE)
 def moe(
     emit: Emit,
     x: Node,
     gate_up: Node,
     down: Node,
-    experts: Node,
-    shares: Node,
-    choices: int,
+    topk_ids: Node,
+    topk_weights: Node,
+    top_k: int,
     activation: str,
     counts: Node,
     ends: Node,
@@ -72,13 +76,13 @@ def moe(
 ) -> Node:
     require(tensor(x).dim() == 2 and tensor(gate_up).dim() == tensor(down).dim() == 3, "the weights are not stacked")
     (tokens, width), expert_count = tensor(x).shape, tensor(gate_up).shape[0]
-    require(isinstance(choices, int), "the number of experts for a token varies")
-    require(emit.sizes.equal(tensor(by_token).shape, (tokens, choices, width)), "the sum is not over a token's experts")
-    # Layers share this, so it is an operand and not part of the formula.
+    require(isinstance(top_k, int), "the number of experts for a token varies")
+    require(emit.sizes.equal(tensor(by_token).shape, (tokens, top_k, width)), "the sum is not over a token's experts")
+    # Layers have this in common, so it is an operand and not part of the formula.
     require(calls(each_row, aten.arange.default), "the rows are not put back in order")
-    one_a_row = [(experts, ()), (shares, ()), (each_row, ()), (column, (1,))]
+    one_a_row = [(topk_ids, ()), (topk_weights, ()), (each_row, ()), (column, (1,))]
     require(
-        all(emit.sizes.equal(tensor(each).shape, (tokens * choices, *rest)) for each, rest in one_a_row),
+        all(emit.sizes.equal(tensor(each).shape, (tokens * top_k, *rest)) for each, rest in one_a_row),
         "there is not one expert and one weight for each choice",
     )
     require(emit.sizes.equal(arguments(counts)[1:], (expert_count, 0, expert_count - 1)), "the groups are not experts")
@@ -86,10 +90,10 @@ def moe(
     require(counted_in.itemsize >= 4, f"the experts are counted in {counted_in}, and exact counts need 32 bits")
     require(tensor(x).dtype == tensor(gate_up).dtype == tensor(down).dtype, "the dtypes differ")
     weights = [emit.permute(each, (0, 2, 1)) for each in (gate_up, down)]
-    routing = [emit.reshape(each, (tokens, choices)) for each in (experts, shares)]
+    routing = [emit.reshape(each, (tokens, top_k)) for each in (topk_ids, topk_weights)]
     require(tensor(x).dtype == emit.dtype or _is_only_rounded(emit.root, tensor(x).dtype), "the sum stays wide")
     return emit(ops.moe, x, *weights, *routing, activation, *ops.PLAIN_EXPERTS)
 
 
 def _is_only_rounded(total: Node, dtype: torch.dtype) -> bool:
-    return all(user.target is aten._to_copy.default and tensor(user).dtype == dtype for user in total.users)
+    return all(user.target is PrivateAten.to_copy.default and tensor(user).dtype == dtype for user in total.users)

@@ -1,4 +1,4 @@
-"""Recognise symmetric int8 quantisation and the product that follows, and fuse the former with what precedes it."""
+"""Recognise symmetric int8 quantisation and the matmul that follows, and fuse the former with what precedes it."""
 
 import math
 import operator
@@ -9,12 +9,13 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile._torch import outside_dispatch_modes
-from ascend_compile.passes.fusion.matching import reshape, result_of
+from ascend_compile._torch.operators import PrivateAten, outside_dispatch_modes
+from ascend_compile.passes.fusion.matching import result_of
 from ascend_compile.rewrite.emit import Emit, require
-from ascend_compile.rewrite.nodes import aliases, arguments, calls, is_tensor, operand, tensor
+from ascend_compile.rewrite.formulas import reshape
+from ascend_compile.rewrite.nodes import aliases, calls, is_tensor, operand, operands, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Scalar, Value
-from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.rule import Stage, rule
 from ascend_compile.rewrite.sizes import is_one
 
 aten = torch.ops.aten
@@ -44,7 +45,10 @@ _per_row = _at_least(_bounded / Scalar("levels") | _bounded * Scalar("step"), "s
 _ratio = x / (_per_row | Scalar("number") | Value("scale"))
 
 
-@rule(Call(aten._to_copy.default, _saturated(_rounded(_ratio)) | _rounded(_saturated(_ratio) | _ratio)))
+@rule(
+    Call(PrivateAten.to_copy.default, _saturated(_rounded(_ratio)) | _rounded(_saturated(_ratio) | _ratio)),
+    stage=Stage.FUSE,
+)
 def quantize(
     emit: Emit,
     x: Node,
@@ -77,25 +81,26 @@ def quantize(
     require(levels == 127 or (levels is None and math.isclose(step * 127, 1, rel_tol=1e-6)), "the largest is not 127")
     with outside_dispatch_modes():
         floor = 0.0 if floor is None else torch.tensor(floor, dtype=tensor(floor_clamp).dtype).item()
-    steps, found = emit.unpack(emit(ops.quantize, x, None, -128, max(floor / 127, smallest or 0.0)))
+    quantized, found = emit.unpack(emit(ops.quantize, x, None, -128, max(floor / 127, smallest or 0.0)))
     emit.replace(scales, found)
-    return steps
+    return quantized
 
 
 def _in_int32(name: str) -> Pattern:
-    return Call(aten._to_copy.default, Argument(name))
+    return Call(PrivateAten.to_copy.default, Argument(name))
 
 
 _columns = Call(aten.permute.default, _in_int32("weight"), [1, 0]) | _in_int32("columns")
 _sums = (
-    Call(aten._int_mm.default, Argument("x"), Argument("columns")) | Call(aten.mm.default, _in_int32("x"), _columns)
+    Call(PrivateAten.int_mm.default, Argument("x"), Argument("columns"))
+    | Call(aten.mm.default, _in_int32("x"), _columns)
 ).named("sums")
 _as_floats = _sums | reshape(_sums)
-_as_floats |= Call(aten._to_copy.default, _as_floats).named("floats")
+_as_floats |= Call(PrivateAten.to_copy.default, _as_floats).named("floats")
 _scaled = _as_floats * Value("first") * Value("second")
 
 
-@rule(_scaled + Value("bias") | _scaled)
+@rule(_scaled + Value("bias") | _scaled, stage=Stage.FUSE)
 def int8_linear(
     emit: Emit,
     x: Node,
@@ -115,7 +120,7 @@ def int8_linear(
     require(floats is None or tensor(floats).is_floating_point(), "the sums are cast to other integers")
     as_floats = [tensor(user).dtype for each in aliases(sums) for user in each.users if is_tensor(user)]
     require(torch.float16 not in as_floats, "the sums can overflow float16, and the kernel scales them in float32")
-    require(emit.sizes.equal((math.prod(leading), width), tensor(sums).shape), "the product is regrouped")
+    require(emit.sizes.equal((math.prod(leading), width), tensor(sums).shape), "the matmul's result is regrouped")
     require(
         all(each is None or tensor(each).is_floating_point() for each in (first, second, bias)),
         "a scale or the bias is no float",
@@ -154,10 +159,10 @@ def int8_linear(
 
 def _quantized(source: Pattern) -> Pattern:
     source = source.named("source")
-    return Call(operator.getitem, Call(ops.quantize.functional, source | reshape(source)).named("call"), 0)
+    return Call(operator.getitem, Call(ops.quantize, source | reshape(source)).named("call"), 0)
 
 
-def _fuse(emit: Emit, op: ops.Op, call: Node, source: Node, *args: Any) -> list[Node]:
+def _fuse(emit: Emit, op: ops.Op, call: Node, source: Node, fused: dict[str, Any]) -> list[Node]:
     """The fused op's results, after putting its scales in the place of the quantisation's."""
     given = operand(call)
     require(
@@ -165,25 +170,23 @@ def _fuse(emit: Emit, op: ops.Op, call: Node, source: Node, *args: Any) -> list[
         "the value is cast before it is quantised",
     )
     require(emit.sizes.holds(tensor(given).shape[-1] == tensor(source).shape[-1]), "the rows are regrouped")
-    steps, scales, *rest = emit.unpack(emit(op, *args, *call.args[1:]))
+    quantized, scales, *rest = emit.unpack(emit(op, **operands(call) | fused))
     if old := result_of(call, 1):
         emit.replace(old, emit.reshape(scales, tensor(old).shape))
-    return [emit.reshape(steps, tensor(given).shape), *rest]
+    return [emit.reshape(quantized, tensor(given).shape), *rest]
 
 
 @rule(
-    _quantized(
-        Call(ops.rms_norm.functional) | Call(operator.getitem, Call(ops.add_rms_norm.functional).named("added"), 0)
-    )
+    _quantized(Call(ops.rms_norm) | Call(operator.getitem, Call(ops.add_rms_norm).named("added"), 0)),
+    stage=Stage.COMBINE,
 )
 def norm_quant(emit: Emit, call: Node, source: Node, added: Node | None) -> Node:
-    args = arguments(added) if added else [source.args[0], None, *source.args[1:]]
-    steps, total = _fuse(emit, ops.norm_quant, call, source, *args)
+    quantized, total = _fuse(emit, ops.norm_quant, call, source, {"residual": None, **operands(added or source)})
     if added and (old := result_of(added, 1)):
         emit.replace(old, total)
-    return steps
+    return quantized
 
 
-@rule(_quantized(Call(ops.gated_activation.functional)))
+@rule(_quantized(Call(ops.gated_activation)), stage=Stage.COMBINE)
 def activation_quant(emit: Emit, call: Node, source: Node) -> Node:
-    return _fuse(emit, ops.activation_quant, call, source, *source.args)[0]
+    return _fuse(emit, ops.activation_quant, call, source, operands(source))[0]

@@ -7,28 +7,25 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile.passes.fusion.matching import power, reshape
 from ascend_compile.rewrite.emit import Emit, require
+from ascend_compile.rewrite.formulas import reshape, rsqrt, square
 from ascend_compile.rewrite.nodes import fake, holds_exactly, is_cast, tensor
-from ascend_compile.rewrite.pattern import Argument, Call, Inverse, Scalar, Value, constant_of
-from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.pattern import Argument, Call, Scalar, Value, constant_of
+from ascend_compile.rewrite.rule import Stage, rule
 
 aten = torch.ops.aten
 
 x, weight, eps, dims = Value("x"), Value("weight"), Argument("eps"), Argument("dims")
-square = power(x, 2) | x * x
-total = Call(aten.sum.dim_IntList, square, dims, ..., None)
-mean = Call(aten.mean.dim, square, dims, ..., None) | total / Argument("count") | total * Scalar("share")
+total = Call(aten.sum.dim_IntList, square(x), dims, ..., None)
+mean = Call(aten.mean.dim, square(x), dims, ..., None) | total / Argument("count") | total * Scalar("inverse_count")
 statistic = (mean | reshape(mean)).named("statistic")
 variance = statistic + eps | statistic
-inverse_root = (
-    Call(aten.rsqrt.default, variance)
-    | power(variance, -0.5)
-    | Inverse(Call(aten.sqrt.default, variance) | power(variance, 0.5))
+inverse_root = rsqrt(variance)
+
+
+@rule(
+    x * inverse_root * (Scalar("offset") + weight) | x * inverse_root * weight | x * inverse_root, stage=Stage.RECOGNISE
 )
-
-
-@rule(x * inverse_root * (Scalar("offset") + weight) | x * inverse_root * weight | x * inverse_root)
 def rms_norm(
     emit: Emit,
     x: Node,
@@ -38,7 +35,7 @@ def rms_norm(
     statistic: Node,
     dims: list[int] | None,
     count: Any,
-    share: float | None,
+    inverse_count: float | None,
 ) -> Node:
     *leading, width = tensor(x).shape or (None,)
     over_last = width is not None and [dim % tensor(x).dim() for dim in dims or ()] == [len(leading)]
@@ -47,8 +44,10 @@ def rms_norm(
     if count is not None:
         count = constant_of(count) if isinstance(count, Node) else count
         require(count is not None and emit.sizes.holds(count == width), "the sum is not divided by the width")
-    if share is not None:
-        require(isinstance(width, int) and math.isclose(share * width, 1, rel_tol=1e-6), "the sum is not averaged")
+    if inverse_count is not None:
+        require(
+            isinstance(width, int) and math.isclose(inverse_count * width, 1, rel_tol=1e-6), "the sum is not averaged"
+        )
     eps = 0.0 if eps is None else constant_of(eps)
     require(eps is not None, "eps is not a constant")
     if weight is not None:
@@ -61,12 +60,15 @@ def rms_norm(
     return emit(ops.rms_norm, *emit.promoted(x), weight, float(eps), offset or 0.0)
 
 
+# It goes before `int8_linear`, which could take the residual for a bias.
 @rule(
     Call(
         ops.rms_norm.functional,
         Call(aten.add.Tensor, Value("x"), Value("residual"), 1).named("total"),
         *map(Argument, ("weight", "eps", "offset")),
-    ).named("norm")
+    ).named("norm"),
+    stage=Stage.FUSE,
+    priority=1,
 )
 def add_rms_norm(
     emit: Emit, x: Node, residual: Node, total: Node, norm: Node, weight: Node | None, eps: float, offset: float

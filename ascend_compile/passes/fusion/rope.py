@@ -1,14 +1,15 @@
-"""Fuse rotary position embedding, in its half, interleaved, complex and partial forms."""
+"""Fuse rotary position embedding, in its NeoX, interleaved, complex and partial forms."""
 
 import torch
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile.passes.fusion.matching import joined_halves, last_dim_slice, reshape
+from ascend_compile.passes.fusion.matching import joined_halves, last_dim_slice
 from ascend_compile.rewrite.emit import Emit, Refused, require
-from ascend_compile.rewrite.nodes import arguments, calls, is_tensor, operand, tensor, unwidened
+from ascend_compile.rewrite.formulas import reshape
+from ascend_compile.rewrite.nodes import arguments, calls, is_tensor, operand, operands, tensor, unwidened
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value
-from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.rule import Stage, rule
 
 aten = torch.ops.aten
 
@@ -60,12 +61,12 @@ def _unpaired(emit: Emit, paired: Node) -> Node:
     return emit.reshape(source, (*leading, 2 * half))
 
 
-def _rotate(emit: Emit, x: Node, cos: Node, sin: Node, pairing: int) -> Node:
+def _rotate(emit: Emit, x: Node, cos: Node, sin: Node, rope_style: int) -> Node:
     shape = tensor(x).shape
     for table in (tensor(cos), tensor(sin)):
         per_channel = table.dim() > 0 and emit.sizes.holds(table.shape[-1] == shape[-1])
         require(per_channel and emit.sizes.broadcasts(table.shape, shape), "cos and sin do not fit the input")
-    return emit(ops.rope, *emit.promoted(x), cos, sin, pairing)
+    return emit(ops.rope, *emit.promoted(x), cos, sin, rope_style)
 
 
 def for_both_of_a_pair(emit: Emit, table: Node, *, interleaved: bool) -> Node:
@@ -77,14 +78,14 @@ def for_both_of_a_pair(emit: Emit, table: Node, *, interleaved: bool) -> Node:
     return emit(aten.cat.default, [table, table], len(leading))
 
 
-@rule(x * cos + _joined(-second, first).named("partners") * sin, name="rope")
+@rule(x * cos + _joined(-second, first).named("partners") * sin, name="rope", stage=Stage.RECOGNISE)
 def rope_of_whole_heads(
     emit: Emit, x: Node, first: Node, second: Node, cos: Node, sin: Node, pairs: Node | None, partners: Node
 ) -> Node:
     source = _split_source(emit, first, second, pairs)
     require(_same_values(emit, source, x), "the rotated operand is not the one that cos multiplies")
     require(emit.sizes.equal(tensor(partners).shape, tensor(x).shape), "the rotated channels change shape")
-    return _rotate(emit, x, cos, sin, ops.HALVES if pairs is None else ops.NEIGHBOURS)
+    return _rotate(emit, x, cos, sin, ops.NEOX if pairs is None else ops.INTERLEAVED)
 
 
 def _same_values(emit: Emit, first: Node, second: Node) -> bool:
@@ -95,55 +96,64 @@ def _same_values(emit: Emit, first: Node, second: Node) -> bool:
     return source(first) is source(second) and emit.sizes.equal(tensor(first).shape, tensor(second).shape)
 
 
-@rule(_joined(first * cos - second * sin, second * cos + first * sin), name="rope")
+@rule(_joined(first * cos - second * sin, second * cos + first * sin), name="rope", stage=Stage.RECOGNISE)
 def rope_of_halves(emit: Emit, first: Node, second: Node, cos: Node, sin: Node, pairs: Node | None) -> Node:
     interleaved = pairs is not None
     if not interleaved and _are_even_and_odd(emit, first, second):
-        # DeepSeek pairs neighbouring channels, but leaves the results in halves.
-        x, pairing = unwidened(operand(first)), ops.NEIGHBOURS_TO_HALVES
+        # DeepSeek pairs channels as the interleaved style does, and leaves the results where NeoX has them.
+        x, rope_style = unwidened(operand(first)), ops.INTERLEAVED_TO_NEOX
         require(emit.sizes.holds(tensor(x).shape[-1] == 2 * tensor(first).shape[-1]), "some channels are left out")
     else:
-        x, pairing = _split_source(emit, first, second, pairs), ops.NEIGHBOURS if interleaved else ops.HALVES
+        x, rope_style = _split_source(emit, first, second, pairs), ops.INTERLEAVED if interleaved else ops.NEOX
     cos, sin = (for_both_of_a_pair(emit, table, interleaved=interleaved) for table in (cos, sin))
-    rotated = _rotate(emit, x, cos, sin, pairing)
+    rotated = _rotate(emit, x, cos, sin, rope_style)
     return emit.reshape(rotated, tensor(emit.root).shape) if interleaved else rotated
 
 
 _as_complex = Call(aten.view_as_complex.default, Argument("paired"))
 
 
-@rule(reshape(Call(aten.view_as_real.default, _as_complex * Argument("turns")).named("pairs")), name="rope")
-def rope_of_complex_pairs(emit: Emit, paired: Node, turns: Node, pairs: Node) -> Node:
-    require(is_tensor(turns) and tensor(turns).is_complex(), "the factor is not complex")
-    require(not tensor(turns).is_conj(), "the factor is conjugated")
+@rule(
+    reshape(Call(aten.view_as_real.default, _as_complex * Argument("rotations")).named("pairs")),
+    name="rope",
+    stage=Stage.RECOGNISE,
+)
+def rope_of_complex_pairs(emit: Emit, paired: Node, rotations: Node, pairs: Node) -> Node:
+    require(is_tensor(rotations) and tensor(rotations).is_complex(), "the factor is not complex")
+    require(not tensor(rotations).is_conj(), "the factor is conjugated")
     require(emit.sizes.equal(tensor(pairs).shape, tensor(paired).shape), "cos and sin do not fit the input")
-    parts = emit(aten.view_as_real.default, turns)
-    cos, sin = (emit(aten.select.int, parts, tensor(turns).dim(), index) for index in (0, 1))
+    parts = emit(aten.view_as_real.default, rotations)
+    cos, sin = (emit(aten.select.int, parts, tensor(rotations).dim(), index) for index in (0, 1))
     cos, sin = (for_both_of_a_pair(emit, table, interleaved=True) for table in (cos, sin))
-    return emit.reshape(_rotate(emit, _unpaired(emit, paired), cos, sin, ops.NEIGHBOURS), tensor(emit.root).shape)
+    return emit.reshape(_rotate(emit, _unpaired(emit, paired), cos, sin, ops.INTERLEAVED), tensor(emit.root).shape)
 
 
-_rotated = Call(ops.rope.functional, *map(Argument, ("leading", "cos", "sin", "pairing")))
+_rotated = Call(ops.rope, *map(Argument, ("leading", "cos", "sin", "rope_style")))
 
 
-@rule(Call(aten.cat.default, [_rotated, Argument("rest")], where=_along_last), name="rope", counted=False)
-def partial_rope(emit: Emit, leading: Node, rest: Node, cos: Node, sin: Node, pairing: int) -> Node:
+@rule(
+    Call(aten.cat.default, [_rotated, Argument("rest")], where=_along_last),
+    name="rope",
+    counted=False,
+    stage=Stage.FUSE,
+)
+def partial_rope(emit: Emit, leading: Node, rest: Node, cos: Node, sin: Node, rope_style: int) -> Node:
     head, tail = last_dim_slice(leading), last_dim_slice(rest)
     if head is None or tail is None or head[0] is not tail[0]:
         raise Refused("the parts are not slices of one tensor")
     require(emit.sizes.equal((*head[1:], *tail[1:]), (0, 1, tensor(leading).shape[-1], 1)), "the slices do not adjoin")
-    return emit(ops.rope, *emit.promoted(head[0]), cos, sin, pairing)
+    return emit(ops.rope, *emit.promoted(head[0]), cos, sin, rope_style)
 
 
-_normed = Call(ops.rms_norm.functional, Argument("x")).named("norm")
+_normed = Call(ops.rms_norm, Argument("x")).named("norm")
 _rearranged = (Call(aten.permute.default, _normed) | reshape(_normed)).named("view")
 
 
-@rule(Call(ops.rope.functional, _normed | _rearranged).named("rotation"))
+@rule(Call(ops.rope, _normed | _rearranged).named("rotation"), stage=Stage.COMBINE)
 def qk_norm_rope(emit: Emit, x: Node, norm: Node, view: Node | None, rotation: Node) -> Node:
     if view is not None:
         keeps_last = view.target is aten.reshape.default or arguments(view)[1][-1] == tensor(x).dim() - 1
         same_width = emit.sizes.holds(tensor(view).shape[-1] == tensor(x).shape[-1])
         require(keeps_last and same_width, "the norm is not over one head's channels")
         x = emit(view.target, x, *view.args[1:])
-    return emit(ops.norm_rope, *emit.promoted(x), *rotation.args[1:], *norm.args[1:])
+    return emit(ops.norm_rope, **operands(rotation) | operands(norm) | {"x": emit.promoted(x)[0]})

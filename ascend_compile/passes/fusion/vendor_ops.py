@@ -13,7 +13,7 @@ from ascend_compile.passes.fusion.rope import for_both_of_a_pair
 from ascend_compile.rewrite.emit import Emit, require
 from ascend_compile.rewrite.nodes import arguments, fake, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern
-from ascend_compile.rewrite.rule import rule
+from ascend_compile.rewrite.rule import Stage, rule
 from ascend_compile.rewrite.sizes import is_one
 
 aten = torch.ops.aten
@@ -30,18 +30,24 @@ def _require_vector(emit: Emit, x: Node, weight: Node) -> None:
 x, residual, weight, eps = map(Argument, ("x", "residual", "weight", "eps"))
 
 
-@rule(Call("vllm.unquantized_gemm.default", x, weight, Argument("bias")), name="linear", counted=False)
+@rule(
+    Call("vllm.unquantized_gemm.default", x, weight, Argument("bias")),
+    name="linear",
+    counted=False,
+    stage=Stage.RECOGNISE,
+)
 def gemm(emit: Emit, x: Node, weight: Node, bias: Node | None) -> Node:
     require(tensor(weight).dim() == 2, "the weight is not a matrix")
+    require(bias is None or emit.sizes.equal(tensor(bias).shape, tensor(weight).shape[:1]), "the bias broadcasts")
     return emit(ops.linear, x, weight, bias)
 
 
-@rule(Call("npu.npu_fast_gelu.default", x), name="quick_gelu")
+@rule(Call("npu.npu_fast_gelu.default", x), name="quick_gelu", stage=Stage.RECOGNISE)
 def fast_gelu(emit: Emit, x: Node) -> Node:
     return emit(ops.quick_gelu, x)
 
 
-@rule(Call("npu.npu_swiglu.default", x, -1), name="gated_activation")
+@rule(Call("npu.npu_swiglu.default", x, -1), name="gated_activation", stage=Stage.RECOGNISE)
 def swiglu(emit: Emit, x: Node) -> Node:
     return emit(ops.gated_activation, x, None, "silu")
 
@@ -51,6 +57,7 @@ def swiglu(emit: Emit, x: Node) -> Node:
     | _first_result("npu.npu_gemma_rms_norm.default", x, weight, eps)
     | _first_result("_C_ascend.npu_gemma_rms_norm.default", x, weight, eps),
     name="rms_norm",
+    stage=Stage.RECOGNISE,
 )
 def rms_norm(emit: Emit, call: Node, x: Node, weight: Node, eps: float) -> Node:
     _require_vector(emit, x, weight)
@@ -61,6 +68,7 @@ def rms_norm(emit: Emit, call: Node, x: Node, weight: Node, eps: float) -> Node:
     _first_result("npu.npu_add_rms_norm.default", x, residual, weight, eps)
     | _first_result("_C_ascend.npu_add_rms_norm_bias.default", x, residual, weight, None, eps),
     name="add_rms_norm",
+    stage=Stage.RECOGNISE,
 )
 def add_rms_norm(emit: Emit, call: Node, x: Node, residual: Node, weight: Node, eps: float) -> Node:
     _require_vector(emit, x, weight)
@@ -70,40 +78,46 @@ def add_rms_norm(emit: Emit, call: Node, x: Node, residual: Node, weight: Node, 
     return normed
 
 
-@rule(_first_result("vllm.npu_rotary_embedding.default"), name="rope")
+@rule(_first_result("vllm.npu_rotary_embedding.default"), name="rope", stage=Stage.RECOGNISE)
 def rotary_embedding(emit: Emit, call: Node) -> Node:
-    positions, query, key, angles, head_size, turned, halves, *others = arguments(call)
+    positions, query, key, angles, head_size, rotary_dim, is_neox_style, *others = arguments(call)
     require(not any(others) and tensor(positions).dim() == 1, "it has offsets, several position axes or another dtype")
     looked_up = emit.reshape(
-        emit(aten.index_select.default, angles, 0, positions), (fake(positions).shape[0], 1, turned)
+        emit(aten.index_select.default, angles, 0, positions), (fake(positions).shape[0], 1, rotary_dim)
     )
     cos, sin = (
         for_both_of_a_pair(
-            emit, emit(aten.slice.Tensor, looked_up, 2, start, start + turned // 2, 1), interleaved=not halves
+            emit,
+            emit(aten.slice.Tensor, looked_up, 2, start, start + rotary_dim // 2, 1),
+            interleaved=not is_neox_style,
         )
-        for start in (0, turned // 2)
+        for start in (0, rotary_dim // 2)
     )
 
     def rotated(heads: Node) -> Node:
         shape = tensor(heads).shape
         by_head = emit.reshape(heads, (shape[0], shape[1:].numel() // head_size, head_size))
-        return emit.reshape(emit(ops.rope, by_head, cos, sin, ops.HALVES if halves else ops.NEIGHBOURS), shape)
+        return emit.reshape(emit(ops.rope, by_head, cos, sin, ops.NEOX if is_neox_style else ops.INTERLEAVED), shape)
 
     if old_key := result_of(call, 1):
         emit.replace(old_key, rotated(key))
     return rotated(query)
 
 
-@rule(_first_result("npu.npu_dynamic_quant.default", x, None, None, Argument("kind"), "pertoken"), name="quantize")
+@rule(
+    _first_result("npu.npu_dynamic_quant.default", x, None, None, Argument("kind"), "pertoken"),
+    name="quantize",
+    stage=Stage.RECOGNISE,
+)
 def dynamic_quant(emit: Emit, call: Node, x: Node) -> Node:
     require(emit.dtype == torch.int8, "the result is not int8")
-    steps, scales = emit.unpack(emit(ops.quantize, x, *ops.PER_TOKEN))
+    quantized, scales = emit.unpack(emit(ops.quantize, x, *ops.PER_TOKEN))
     if old_scales := result_of(call, 1):
         emit.replace(old_scales, emit.reshape(scales, tensor(old_scales).shape))
-    return steps
+    return quantized
 
 
-@rule(Call("vllm.torch_sdpa_wrapper.default").named("call"), name="attention", counted=False)
+@rule(Call("vllm.torch_sdpa_wrapper.default").named("call"), name="attention", counted=False, stage=Stage.RECOGNISE)
 def tower_attention(emit: Emit, call: Node) -> Node:
     """vLLM's vision towers attend within each image, whose bounds its own op reads on the host."""
     *heads, scale, starts, _ = arguments(call)
@@ -116,8 +130,18 @@ def tower_attention(emit: Emit, call: Node) -> Node:
     # Without a block table, a length only tells a request from padding.
     ends = emit(aten.slice.Tensor, starts, 0, 1, tensor(starts).shape[0], 1)
     query = emit(aten.select.int, query, 0, 0)
-    attended = emit(ops.paged_attention, query, key, value, None, ends, starts, None, scale, False, 0, 0.0)
+    attended = emit(
+        ops.paged_attention,
+        query,
+        key,
+        value,
+        block_table=None,
+        lengths=ends,
+        query_starts=starts,
+        sinks=None,
+        scale=scale,
+        causal=False,
+        window=0,
+        softcap=0.0,
+    )
     return emit.reshape(attended, tensor(emit.root).shape)
-
-
-RULES = (gemm, fast_gelu, swiglu, rms_norm, add_rms_norm, rotary_embedding, dynamic_quant, tower_attention)

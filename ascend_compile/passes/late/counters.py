@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ascend_compile._torch.operators import PrivateAten
 from ascend_compile.rewrite.emit import Context, Emit
 from ascend_compile.rewrite.nodes import arguments, base_of, calls, escapes, fake, is_tensor, tensor
 from ascend_compile.rewrite.storage import is_addressed
@@ -29,7 +30,7 @@ def batch_counters(context: Context) -> None:
         emit = Emit(context, context.graph.output_node())
         advanced = emit(aten.add.Tensor, stacked, step)
         rows = [emit(aten.select.int, advanced, 0, index) for index in range(len(counters))]
-        emit.add(aten._foreach_copy_.default, (counters, rows), {}, None)
+        emit.add(PrivateAten.foreach_copy_.default, (counters, rows), {}, None)
         for update in updates:
             context.graph.erase_node(update)
 

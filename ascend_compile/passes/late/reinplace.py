@@ -13,8 +13,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import has_side_effect
 
 from ascend_compile import ops
-from ascend_compile._torch import auto_functionalized_v2, auto_functionalized_v2_dense, is_erased, schema
-from ascend_compile.diagnostics.report import Report
+from ascend_compile._torch.aot import auto_functionalized_v2, auto_functionalized_v2_dense
+from ascend_compile._torch.dynamo import is_erased
+from ascend_compile._torch.operators import schema
+from ascend_compile.diagnostics.report import Fallback
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import (
     aliases,
@@ -60,8 +62,9 @@ _CUSTOM_WRITE = has_side_effect(auto_functionalized_v2_dense)
 def write_inputs_last(context: Context, aliasing_outputs: Collection[int]) -> None:
     """Before any pass. Only views of the written inputs follow the final copies, so all else is functional."""
     graph, output = context.graph, context.graph.output_node()
-    copies = _final_copies(graph).values()
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     for copy in copies:
+        copy.meta["is_final_copy"] = True
         if set(copy.users) <= {output}:
             output.prepend(copy)
     # AOTAutograd rebuilds a view of an input from the strides and offset of what we return. Those of the
@@ -84,11 +87,13 @@ def write_inputs_last(context: Context, aliasing_outputs: Collection[int]) -> No
 
 
 def _final_copies(graph: Graph) -> dict[Node, Node]:
-    return {operand(node): node for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return {operand(node): node for node in copies if node.meta.get("is_final_copy")}
 
 
-def write_in_place(context: Context, report: Report) -> None:
-    graph = context.graph
+def reinplace(context: Context) -> list[Fallback]:
+    """Returns each update that must stay a copy, with the reason."""
+    graph, fallbacks = context.graph, []
     final_copies = _final_copies(graph)
     for node in list(graph.nodes):
         if is_erased(node) or node.op != "call_function":
@@ -104,13 +109,24 @@ def write_in_place(context: Context, report: Report) -> None:
             # A copy that the caller gets is one that the program itself makes.
             if result and any(map(escapes, (result, *undone))):
                 continue
-            if reason := _obstacle(context, node, base, result, undone, final_copy):
+            if reason := _reason_to_copy(context, node, base, result, undone, final_copy):
                 name = base_of(base).meta.get("input_name", "an input")
-                report.fall_back(str(node.target), f"copies all of {name} to update it: {reason}")
+                fallbacks.append(Fallback(str(node.target), f"copies all of {name} to update it: {reason}"))
             else:
                 allowed[index] = base, result, undone
-        _write(node, allowed)
+        if allowed:
+            _write(node, allowed)
     _tidy_final_copies(graph, final_copies)
+    return fallbacks
+
+
+def write_to_copies(graph: Graph) -> None:
+    """Targets lower only the in-place form of an op, so each update that is left writes a copy of its operand."""
+    for node in list(graph.nodes):
+        op = ops.OPS.get(node.target)
+        if node.target is auto_functionalized_v2 or (op and node.target is not op.in_place):
+            _write(node, {})
+    _tidy_final_copies(graph, _final_copies(graph))
 
 
 def _update_counter(context: Context, node: Node, final_copies: dict[Node, Node]) -> None:
@@ -118,7 +134,7 @@ def _update_counter(context: Context, node: Node, final_copies: dict[Node, Node]
     if not isinstance(base, Node) or (final_copy := final_copies.get(base)) is None or final_copy.args[1] is not node:
         return
     same_kind = tensor(node).dtype == tensor(base).dtype and provably_equal(tensor(node).shape, tensor(base).shape)
-    if same_kind and not escapes(node) and not _obstacle(context, node, base, node, {}, final_copy):
+    if same_kind and not escapes(node) and not _reason_to_copy(context, node, base, node, {}, final_copy):
         node.replace_all_uses_with(base)
         node.target = _ARITHMETIC[node.target]
 
@@ -134,7 +150,7 @@ def _updates(node: Node) -> Iterator[tuple[int, Node, Node | None]]:
         yield 0, operand(node), node
     elif op := ops.OPS.get(node.target):
         for item, index in enumerate(op.written, op.result_count):
-            yield index, operand(node, index), items.get(item)
+            yield index, arguments(node)[index], items.get(item)
     elif node.target is auto_functionalized_v2:
         first = max(1, len(schema(arguments(node)[0]).returns))
         bases: Any = node.kwargs.get("_all_bases", ())
@@ -171,7 +187,7 @@ def _geometry(value: torch.Tensor) -> tuple[Any, ...]:
     return (*value.shape, *value.stride(), value.storage_offset())
 
 
-def _obstacle(
+def _reason_to_copy(
     context: Context, node: Node, base: Node, result: Node | None, undone: dict[Node, Node], final_copy: Node
 ) -> str | None:
     memory = base_of(base)
@@ -214,15 +230,16 @@ def _write(node: Node, allowed: dict[int, tuple[Node, Node | None, dict[Node, No
         node.target, node.args = _CUSTOM_WRITE, (*node.args, copied)
     elif (op := ops.OPS.get(node.target)) and op.writes:
         _call_in_place(node, op, allowed.keys())
-    elif allowed and node.target in _WRITES:
+    elif node.target in _WRITES:
         node.target = _WRITES[node.target]
-    elif allowed:
+    else:
         base, source, *place = arguments(node)
         region = _add_before(node, _VIEW_OF_SCATTER[node.target], base, *place, like=source)
         node.target, node.args, node.kwargs = aten.copy_.default, (region, source), {}
 
 
 def _call_in_place(node: Node, op: ops.Op, allowed: Collection[int]) -> None:
+    node.args, node.kwargs = tuple(arguments(node)), {}
     for index, base, result in list(_updates(node)):
         if index not in allowed:
             copy = _add_before(node, aten.clone.default, base, like=result or base)

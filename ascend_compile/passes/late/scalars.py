@@ -6,9 +6,9 @@ import sympy
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from ascend_compile._torch import tree_leaves
+from ascend_compile._torch.symbolic import free_symbols
+from ascend_compile._torch.tensors import tree_leaves
 from ascend_compile.rewrite.emit import Context, Emit
 from ascend_compile.rewrite.nodes import arguments, calls, fake, is_tensor, packet, tensor
 

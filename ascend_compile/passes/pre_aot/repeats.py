@@ -14,18 +14,12 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
-from torch.fx.experimental.proxy_tensor import extract_val
 from torch.fx.node import has_side_effect, map_aggregate
 
-from ascend_compile._torch import (
-    Convention,
-    Decompositions,
-    OpOverload,
-    changes_no_setting,
-    functionalise,
-    is_plain,
-    storage_id,
-)
+from ascend_compile._torch.aot import Convention, Decompositions, extract_val, functionalise
+from ascend_compile._torch.dynamo import changes_no_setting
+from ascend_compile._torch.operators import OpOverload
+from ascend_compile._torch.tensors import is_plain, storage_id
 from ascend_compile.rewrite.nodes import calls, example, fake, layer_of, operand
 
 aten = torch.ops.aten
@@ -215,7 +209,6 @@ def fold_repeats(module: GraphModule, decompositions: Decompositions) -> list[Tr
             ):
                 layer.fold(trace)
         traces.append(trace)
-    module.recompile()
     return traces
 
 

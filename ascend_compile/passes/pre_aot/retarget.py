@@ -7,12 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
+from torch.fx import GraphModule, Node
 
 from ascend_compile import ops
-from ascend_compile._torch import float_origin, has_dual_tensors, is_plain, is_transformed
-from ascend_compile.diagnostics.report import Refusal, Report
+from ascend_compile._torch.dynamo import has_dual_tensors
+from ascend_compile._torch.operators import any_autocast_enabled
+from ascend_compile._torch.symbolic import guard_scalar, statically_known_true
+from ascend_compile._torch.tensors import is_plain, is_transformed
+from ascend_compile.diagnostics.report import Refusal
 from ascend_compile.rewrite.emit import Refused, require
 from ascend_compile.rewrite.nodes import calls, example, source_line
 from ascend_compile.rewrite.sizes import inverse, memory_order, provably_equal, same_layout
@@ -20,19 +22,18 @@ from ascend_compile.rewrite.sizes import inverse, memory_order, provably_equal, 
 Refusals = Callable[[Any, tuple[Any, ...]], str | None]
 
 
-def retarget(module: GraphModule, refusal: Refusals, disabled: tuple[str, ...], report: Report) -> None:
-    has_tangents = has_dual_tensors(module)
+def retarget(module: GraphModule, refusal: Refusals, disabled: tuple[str, ...]) -> list[Refusal]:
+    """Each kind of call is left alone if the rule of its name is disabled."""
+    has_tangents, refused = has_dual_tensors(module), []
     for node in list(module.graph.nodes):
-        if node.op == "call_method" and node.target == "item" and _is_hyperparameter(node):
-            _make_constant(node)
         for function, name, rewrite in _CALLS:
             if calls(node, function) and name not in disabled and isinstance(example(node), Tensor):
                 try:
                     _require_plain_tensors(node, has_tangents)
                     _replace(node, *rewrite(example(node), *node.args, **node.kwargs), refusal)
                 except Refused as reason:
-                    report.refused.append(Refusal(name, str(reason), source_line(node)))
-    module.recompile()
+                    refused.append(Refusal(name, str(reason), source_line(node)))
+    return refused
 
 
 def _require_plain_tensors(node: Node, has_tangents: bool) -> None:
@@ -41,21 +42,6 @@ def _require_plain_tensors(node: Node, has_tangents: bool) -> None:
     require(not any(map(is_transformed, tensors)), "it is called under a torch.func transform, so it is traced as ATen")
     require(not has_tangents, "the graph takes forward derivatives, so it is traced as ATen")
     require(all(map(is_plain, tensors)), "an operand is a subclass, or is not a dense tensor")
-
-
-def _is_hyperparameter(item: Node) -> bool:
-    """An argument such as a temperature stays a variable, unless it meets a mean, as an eps does."""
-    origin = float_origin(item.all_input_nodes[0])
-    meets_mean = any(each.target in ("mean", torch.mean) for user in item.users for each in user.all_input_nodes)
-    return origin == "constant" or (origin == "argument" and meets_mean)
-
-
-def _make_constant(item: Node) -> None:
-    """A module's eps or scale must be a constant to be fused. Dynamo guards on the value."""
-    value = guard_scalar(example(item))
-    for user in list(item.users):
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda node: value if node is item else node)
-    item.graph.erase_node(item)
 
 
 def _replace(node: Node, op: ops.Op, args: tuple[Any, ...], refusal: Refusals) -> None:
@@ -75,7 +61,11 @@ def _prepared(op: ops.Op, index: int, operand: Any, dtype: torch.dtype) -> Any:
     if not isinstance(operand, Tensor):
         return operand
     if op.parameters[index] == "mask":
-        return operand[(None,) * (4 - operand.dim())] if operand.dim() < 4 else operand
+        mask = operand[(None,) * (4 - operand.dim())] if operand.dim() < 4 else operand
+        is_autocast = (
+            mask.dtype == torch.float32 and any_autocast_enabled() and torch.is_autocast_enabled(mask.device.type)
+        )
+        return mask.to(dtype) if is_autocast else mask
     # Only under autocast do the dtypes differ.
     return operand.to(dtype)
 

@@ -1,36 +1,44 @@
 """The CPU target: native kernels, and graphs with the semantics of ACL graphs."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ascend_compile.ops import OPS, Call
-from ascend_compile.diagnostics.report import Report
+from torch.fx import Node
+
+from ascend_compile.ops import Op
+from ascend_compile.registration import import_modules_of
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import fake
-from ascend_compile.targets.lowering import Lowering
-from ascend_compile.targets.target import Device, Target
+from ascend_compile.rewrite.nodes import arguments
+from ascend_compile.runtime.device import Device
 from ascend_compile.targets.cpu.graph import DEVICE
-from ascend_compile.targets.cpu.kernels import LOWERINGS
+from ascend_compile.targets.lowering import Lowering, lowerings_of
+from ascend_compile.targets.target import Target
+
+import_modules_of(f"{__name__}.lowerings")
+
+
+@functools.cache
+def native_kernel(op: Op) -> Callable[..., Any]:
+    """Our own lowering of an op, for callers outside a graph."""
+    return next(each.run for each in lowerings_of(op, "cpu") if each.is_built_in)
 
 
 class CpuTarget(Target):
     name = device_type = "cpu"
     replays_python = True
 
-    def lowerings(self, call: Call) -> Sequence[Lowering]:
-        return [LOWERINGS[call.op]]
-
-    def serving(self, call: Call) -> Iterator[Lowering]:
-        """Every op has a kernel, so none is taken apart."""
-        return (each for each in self.lowerings(call) if not self._refusal(each, call))
-
-    def lower(self, context: Context, report: Report) -> None:
-        for node in context.graph.nodes:
-            if (op := OPS.get(node.target)) and (chosen := self.choose_and_report(Call(op, fake(node.args)), report)):
-                node.meta["op"], node.target = node.target, chosen.run
-
-    def identity(self) -> Any:
-        return self.name
+    def lower(self, context: Context, routes: Mapping[Node, Lowering]) -> None:
+        for node, lowering in routes.items():
+            node.args, node.kwargs = tuple(arguments(node)), {}
+            node.meta.update(op=node.target, lowering=lowering)
+            node.target = lowering.run
 
     def device(self, index: int | None) -> Device:
         return DEVICE
+
+    def _name_of_decomposition(self, op: Op, parts: Sequence[Lowering]) -> str:
+        """Our kernels are named after their ops, so the list of parts would say nothing new."""
+        has_kernel = any(each.name == op.name for each in self.lowerings(op))
+        is_plain = all(each.is_built_in for each in parts) and not has_kernel
+        return op.name if is_plain else super()._name_of_decomposition(op, parts)

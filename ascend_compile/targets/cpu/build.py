@@ -24,7 +24,9 @@ from ascend_compile.errors import AscendCompileError
 
 logger = logging.getLogger(__name__)
 
-SOURCES = Path(__file__).with_name("sources")
+_PACKAGED = Path(__file__).with_name("sources")
+# A wheel has the repository's ops/ beside this file.
+SOURCES = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3] / "ops"
 MODULE = "ascend_kernels"
 _BINDING = "replay.cpp"
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
@@ -60,7 +62,7 @@ def native() -> ModuleType:
 def load(kernel_flags: Sequence[str]) -> ModuleType:
     """The kernels as compiled with these flags."""
     folder = platformdirs.user_cache_path("ascend_compile") / "kernels"
-    library = folder / f"{MODULE}-{_digest(sorted(SOURCES.iterdir()), kernel_flags)}.so"
+    library = folder / f"{MODULE}-{_digest(sorted([*SOURCES.glob('*.cpp'), *SOURCES.glob('*.h')]), kernel_flags)}.so"
     if not library.exists():
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

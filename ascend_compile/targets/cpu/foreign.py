@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ascend_compile._torch import OpOverload, revive_storage, schema, storage_id, tree_leaves, tree_map_only
+from ascend_compile._torch.operators import OpOverload, schema
+from ascend_compile._torch.tensors import revive_storage, storage_id, tree_leaves, tree_map_only
 
 
 class ForeignCall:

@@ -13,30 +13,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile._torch import (
+from ascend_compile._torch.operators import (
     OpOverload,
-    borrow_cpu_storage,
+    PrivateAten,
     get_out_arg_names,
     outside_dispatch_modes,
-    revive_storage,
     schema,
     to_out_variant,
-    tree_leaves,
-    tree_map_only,
 )
+from ascend_compile._torch.tensors import borrow_cpu_storage, revive_storage, tree_leaves, tree_map_only
 from ascend_compile.diagnostics.counters import count
 from ascend_compile.errors import CaptureError
+from ascend_compile.runtime.device import Capture
 from ascend_compile.runtime.memory import Lifetime, plan
-from ascend_compile.targets.target import Capture
 from ascend_compile.targets.cpu.build import native
 from ascend_compile.targets.cpu.pool import Pool, Reservation
 from ascend_compile.targets.cpu.recorder import Buffer, Place, Recorder, Step
+from ascend_compile.targets.dry_run import Launch, launches_of_dry_run
 
 aten = torch.ops.aten
 
 # Beside pointwise ops, those whose out= form is known to keep the destination's shape and strides.
-_WRITE_DIRECTLY = {aten.mm, aten.addmm, aten.bmm, aten.cat, aten.index_select, aten._softmax, aten.gelu}
-_COPIES = {aten._to_copy.default, aten.clone.default}
+_WRITE_DIRECTLY = {aten.mm, aten.addmm, aten.bmm, aten.cat, aten.index_select, PrivateAten.softmax, aten.gelu}
+_COPIES = {PrivateAten.to_copy.default, aten.clone.default}
 
 
 class _Capturing(threading.local):
@@ -46,10 +45,14 @@ class _Capturing(threading.local):
 _capturing = _Capturing()
 
 
-def launch(kernel: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
-    native().launch(kernel, tensors, scalars)
+def launch(kernel: str, **operands: Tensor | float | None) -> None:
+    """Run the native kernel of this name. Operands that are None are absent."""
+    if (launches := launches_of_dry_run.get()) is not None:
+        launches.append(Launch(None))
+        return
+    native().launch(kernel, operands)
     if (recorder := _capturing.recorder) and not recorder.paused:
-        recorder.add_kernel(kernel, tensors, scalars)
+        recorder.add_kernel(kernel, operands)
 
 
 def launch_python(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +169,7 @@ def _add_step(tape: Any, step: Step, tensor_at: Callable[[Place], Tensor]) -> No
     args, kwargs, results = tree_map_only(Place, tensor_at, (step.args, step.kwargs, step.results))
     op = step.target
     if isinstance(op, str):
-        tape.add_kernel(op, *args)
+        tape.add_kernel(op, kwargs)
         return
     if not isinstance(op, OpOverload):
         tape.add_callback(functools.partial(_call_again, op, args, kwargs, results))

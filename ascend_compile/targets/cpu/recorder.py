@@ -10,19 +10,17 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ascend_compile._torch import (
+from ascend_compile._torch.distributed import collectives
+from ascend_compile._torch.operators import (
     OpOverload,
+    PrivateAten,
     TorchDispatchMode,
     call_composite,
     call_cpu_kernel,
-    intercepts_ops,
     is_composite,
-    is_plain,
     schema,
-    storage_id,
-    tree_leaves,
-    tree_map_only,
 )
+from ascend_compile._torch.tensors import intercepts_ops, is_plain, storage_id, tree_leaves, tree_map_only
 from ascend_compile.rewrite.nodes import ALLOCATIONS
 from ascend_compile.rewrite.storage import is_foreign
 from ascend_compile.targets.cpu.foreign import ForeignCall
@@ -107,8 +105,9 @@ class Recorder(TorchDispatchMode):
     def _fail(self, reason: str) -> Any:
         self.failure = self.failure or reason
 
-    def add_kernel(self, name: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> None:
-        self.steps.append(Step(name, ([None if each is None else self.place(each) for each in tensors], scalars)))
+    def add_kernel(self, name: str, operands: dict[str, Any]) -> None:
+        placed = {key: self.place(each) if isinstance(each, Tensor) else each for key, each in operands.items()}
+        self.steps.append(Step(name, (), placed))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -122,7 +121,7 @@ class Recorder(TorchDispatchMode):
         if is_foreign(op) and not any(each.alias_info for each in schema(op).returns):
             return self._call_foreign(op, args, kwargs)
         result = op(*args, **kwargs)
-        if op.is_view or op is aten._unsafe_view.default or op.namespace == "profiler":
+        if op.is_view or op is PrivateAten.unsafe_view.default or op.namespace == "profiler":
             return result
         if op.overloadpacket in _MOVES_MEMORY:
             self._fail(f"{op} moves a tensor")
@@ -169,7 +168,7 @@ def _finished_collective(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     result = op(*args, **kwargs)
     for each in tree_leaves(result):
         if isinstance(each, Tensor):
-            torch.ops._c10d_functional.wait_tensor(each)
+            collectives.wait_tensor(each)
         elif isinstance(each, torch.ScriptObject):
             torch.distributed.Work.unbox(each).wait()
     return result

@@ -1,159 +1,146 @@
 """The NPU target: torch_npu's operators, in ACL graphs or in torchair's GE graphs."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import SymInt
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from ascend_compile import ops
-from ascend_compile._torch import OpOverload, schema
+from ascend_compile._torch.aot import make_fx
+from ascend_compile._torch.operators import OpOverload
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.ops import OPS, Call, Op, results_of
-from ascend_compile.options import Options
-from ascend_compile.diagnostics.report import Report
+from ascend_compile.registration import import_modules_of
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import arguments, fake
-from ascend_compile.targets.lowering import Lowering
-from ascend_compile.targets.target import Device, Target
-from ascend_compile.targets.npu.lowerings import activation
-from ascend_compile.targets.npu.lowerings import attention
-from ascend_compile.targets.npu.lowerings import dense_write
-from ascend_compile.targets.npu.runtime import derived
-from ascend_compile.targets.npu.lowerings import experts
-from ascend_compile.targets.npu.lowerings import flash
-from ascend_compile.targets.npu.lowerings import host_lengths
-from ascend_compile.targets.npu.lowerings import mla as latent
-from ascend_compile.targets.npu.lowerings import matmul
-from ascend_compile.targets.npu.lowerings import mla_prolog
-from ascend_compile.targets.npu.lowerings import norm
-from ascend_compile.targets.npu import packages
-from ascend_compile.targets.npu.lowerings import paged_attention as paged
-from ascend_compile.targets.npu.lowerings import paged_write
-from ascend_compile.targets.npu.lowerings import quantized
-from ascend_compile.targets.npu.passes import query_and_key
-from ascend_compile.targets.npu.lowerings import rotary
-from ascend_compile.targets.npu import vendor
+from ascend_compile.rewrite.inline import Inliner
+from ascend_compile.rewrite.nodes import operands
+from ascend_compile.runtime.device import Device
+from ascend_compile.targets import packages
+from ascend_compile.targets.lowering import LOWERINGS, Lowering, lowerings_of
+from ascend_compile.targets.npu import extensions, vendor
+from ascend_compile.targets.npu.lowerings import flash, host_lengths
 from ascend_compile.targets.npu.passes.decompositions import decompositions
+from ascend_compile.targets.npu.runtime import derived
 from ascend_compile.targets.npu.runtime.device import NpuDevice, card_name, chip_of
 from ascend_compile.targets.npu.runtime.ge import GeGraphs
-from ascend_compile.rewrite.inline import Inliner
-from ascend_compile.targets.npu.limits import LOWERINGS, NpuLowering, has_route
+from ascend_compile.targets.target import Target
 
-_VENDOR_NAMESPACES = ("npu", "atb", "air", "ascend_npu", "_C_ascend")
+import_modules_of(f"{__name__}.lowerings")
+
+_ATTENTIONS = (ops.attention, ops.paged_attention, ops.paged_latent_attention)
 _LENGTH_ARGUMENTS = ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_seq_qlen", "actual_seq_kvlen")
 
 
+def attention_routes(*attentions: Op) -> list[str]:
+    """The names that the option `attention_route` may force, for these ops or for any attention."""
+    return list(dict.fromkeys(each.name for op in attentions or _ATTENTIONS for each in lowerings_of(op, "npu")))
+
+
+@dataclass(frozen=True)
 class NpuTarget(Target):
+    longest_query: int | None = None
+    """The most query tokens that a request has in the steps that this graph serves, if the caller knows."""
+
     device_type = "npu"
     replays_python = False
     outside_graph = (flash.schedule,)
     derivations = (derived.derive,)
 
-    def __init__(self, options: Options, *, guarded: bool) -> None:
-        super().__init__(options, guarded=guarded)
+    @functools.cached_property
+    def chip(self) -> str:
         card = card_name()
-        chip = options.chip or (chip_of(card) if card else "A2")
-        if chip is None:
+        if (chip := self.options.chip or (chip_of(card) if card else "A2")) is None:
             raise AscendCompileError(f"The card {card} is none that we know. Set the chip option to the nearest one.")
-        self.chip, self.name = chip, f"npu ({chip}, {options.graph_mode})"
-        self.longest_query: int | None = None
-        """The most query tokens that a request has in the steps that this graph serves, if the caller knows."""
-        self._missing = {
-            each.name: reason for each in self.routes() if each.package and (reason := each.package.why_unusable())
-        }
-        self.withheld = dict(self._missing)
-        """Why each of these routes is not to be taken, whatever the call. The caller may add to them."""
+        return chip
 
-    def lowerings(self, call: Call) -> Sequence[NpuLowering]:
-        candidates = [each for each in self.routes() if each.op is call.op]
-        if forced := self.forced_route(call.op):
-            candidates = [each for each in candidates if each.name == forced]
+    @property
+    def name(self) -> str:
+        return f"npu ({self.chip}, {self.options.graph_mode})"
+
+    @functools.cached_property
+    def missing_packages(self) -> dict[packages.Package, str]:
+        """Why each of these cannot be used."""
+        needed = dict.fromkeys(each.package for each in LOWERINGS if each.package)
+        return {each: reason for each in needed if (reason := each.why_unusable())}
+
+    def routes(self, op: Op) -> list[Lowering]:
+        """The lowerings for this chip and graph mode, installed or not."""
+        return [each for each in super().lowerings(op) if self.chip in each.chips]
+
+    def lowerings(self, op: Op) -> Sequence[Lowering]:
+        forced = self._forced_route(op)
+        candidates = [each for each in self.routes(op) if forced in (None, each.name)]
         if (longest := self.longest_query) is None:
             return candidates
         return [each.for_longest_query(each, longest) if each.for_longest_query else each for each in candidates]
 
-    def forced_route(self, op: Op) -> str | None:
+    def _forced_route(self, op: Op) -> str | None:
         """The one that the attention_route option names, if it is this op's."""
         name = "torch_npu_attention" if self.options.attention_route == "platform" else self.options.attention_route
-        return name if has_route(op, name) else None
-
-    def routes(self) -> list[NpuLowering]:
-        """The lowerings for this chip and graph mode, installed or not."""
-        return [each for each in LOWERINGS if self.chip in each.chips and self.options.graph_mode in each.modes]
-
-    def serving(self, call: Call) -> Iterator[Lowering]:
-        if call.op is not ops.paged_attention_kv_write:
-            return super().serving(call)
-        writes, attends = map(self.serving, _write_and_attention(call))
-        write = next(writes, None)
-        return (paged.write_then_attend(write, attend) for attend in attends if write)
+        return name if op in _ATTENTIONS and name in attention_routes(op) else None
 
     def refusals(self, call: Call) -> str:
-        if call.op is not ops.paged_attention_kv_write:
-            if (forced := self.forced_route(call.op)) and not self.lowerings(call):
-                return f"{forced} does not serve {self.chip} in graph mode {self.options.graph_mode!r}"
-            return super().refusals(call)
-        return "; ".join(self.refusals(part) for part in _write_and_attention(call) if not any(self.serving(part)))
+        if (forced := self._forced_route(call.op)) and not self.lowerings(call.op):
+            return f"{forced} does not serve {self.chip} in graph mode {self.options.graph_mode!r}"
+        return super().refusals(call)
 
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
-        if reason := self.withheld.get(lowering.name):
-            return f"{lowering.name} {reason}"
-        no_bfloat16 = self.chip == "310P" and call.dtype == torch.bfloat16
-        return "310P has no bfloat16; use float16" if no_bfloat16 else super()._refusal(lowering, call)
+        if lowering.package in self.missing_packages:
+            return f"{lowering.name} {self.missing_packages[lowering.package]}"
+        if self.chip == "310P" and call.dtype == torch.bfloat16:
+            return "310P has no bfloat16; use float16"
+        if (reason := super()._refusal(lowering, call)) or lowering.is_built_in:
+            return reason
+        if self.options.graph_mode == "ge":
+            reason = extensions.tracing_refusal(lowering, call)
+        elif self.options.graph_mode == "aclgraph" and not self.guarded:
+            # vLLM captures the step whatever it holds, so we could not run it uncaptured.
+            reason = self.capture_refusal(lowering, call)
+        return reason and f"{lowering.name} {reason}"
 
-    def lower(self, context: Context, report: Report) -> None:
-        shares_launches = self.options.graph_mode != "ge" and self.chip != "310P"
-        if shares_launches:
-            query_and_key.split_projections(context)
+    def capture_refusal(self, lowering: Lowering, call: Call) -> str | None:
+        return extensions.capture_refusal(lowering, call)
+
+    def lower(self, context: Context, routes: Mapping[Node, Lowering]) -> None:
         inliner = Inliner(context)
-        for node in list(context.graph.nodes):
-            if (op := OPS.get(node.target)) and (chosen := self.choose_and_report(Call(op, fake(node.args)), report)):
-                inliner.inline(node, chosen.run)
-                if isinstance(chosen, NpuLowering) and chosen.note:
-                    report.note(chosen.note)
-                if op in (ops.paged_attention, ops.paged_attention_kv_write) and (advice := self.advice()):
-                    report.note(advice)
+        for node, lowering in routes.items():
+            for made in inliner.inline(node, lowering.run):
+                made.meta["lowering"] = lowering
         context.graph.eliminate_dead_code()
-        if shares_launches:
-            query_and_key.rotate_together(context)
 
-    def advice(self) -> str | None:
-        """Which package would give attention a better route, if one would."""
-        routes = [each for each in self.routes() if each.package]
-        if (
-            self.options.graph_mode != "aclgraph"
-            or not routes
-            or any(each.name not in self._missing for each in routes)
-        ):
+    def advice(self, op: Op) -> str | None:
+        if op is not ops.paged_attention or self.options.graph_mode != "aclgraph":
             return None
-        wanted = " or ".join(dict.fromkeys(str(each.package) for each in reversed(routes)))
+        needed = [each.package for each in reversed(self.routes(op)) if each.package]
+        if not needed or any(each not in self.missing_packages for each in needed):
+            return None
+        wanted = " or ".join(dict.fromkeys(map(str, needed)))
         return f"With {wanted} installed, attention would cost each request's own length and need no host update."
 
-    def decompositions(self) -> dict[OpOverload, Callable[..., Any]]:
+    def aten_decompositions(self) -> dict[OpOverload, Callable[..., Any]]:
         return decompositions()
 
     def needs_host(self, node: Node) -> bool:
         """Lengths that an operator takes as Python integers are frozen into a captured graph."""
-        if node.target is host_lengths.by_host_lengths or OPS.get(node.target) in (
-            ops.paged_attention,
-            ops.paged_attention_kv_write,
-        ):
+        by_reference = OPS.get(node.target) in (ops.paged_attention, ops.paged_attention_kv_write)
+        if node.target is host_lengths.by_host_lengths or by_reference:
             return True
         if not isinstance(node.target, OpOverload) or not self.knows(node.target):
             return False
-        given = dict(zip((each.name for each in schema(node.target).arguments), arguments(node), strict=True))
+        given = operands(node)
         lists = [given[name] for name in _LENGTH_ARGUMENTS if isinstance(given.get(name), list | tuple)]
         return "context_lens" in given or any(isinstance(each, SymInt | Node) for values in lists for each in values)
 
     def knows(self, op: OpOverload) -> bool:
-        return op.namespace in _VENDOR_NAMESPACES
+        return op.namespace in vendor.NAMESPACES
 
     def identity(self) -> Any:
-        return self.name, sorted(self.withheld.items()), self.longest_query, packages.TORCH_NPU.installed_version()
+        installed = sorted(self.missing_packages.values()), packages.TORCH_NPU.installed_version()
+        return super().identity(), self.longest_query, installed
 
     def device(self, index: int | None) -> Device:
         return _device(index)
@@ -180,14 +167,6 @@ class NpuTarget(Target):
                 node.target = vendor.real(node.target)
         module.recompile()
         return GeGraphs(module, self.options.ge_dump_dir) if self.options.graph_mode == "ge" else module.forward
-
-
-def _write_and_attention(call: Call) -> tuple[Call, Call]:
-    query, key, value, key_cache, value_cache, slots, *rest = call.args
-    return (
-        Call(ops.kv_write, (key, value, key_cache, value_cache, slots)),
-        Call(ops.paged_attention, (query, key_cache, value_cache, *rest)),
-    )
 
 
 @functools.cache

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
-from ascend_compile._torch import OpOverload
+from ascend_compile._torch.operators import OpOverload
 from ascend_compile.errors import AscendCompileError
+from ascend_compile.ops.cost import COSTS, Cost, expert_reads, paged_reads
 
 LIBRARY = torch.library.Library("ascend_npu", "DEF")
+NAMESPACES = ("npu", "atb", "air", "ascend_npu", "_C_ascend")
 UNLIMITED = 2**31 - 1
 DTYPE_CODES = {torch.float16: 5, torch.qint8: 12, torch.bfloat16: 15}
 """Some operators take a dtype as its number in c10::ScalarType."""
@@ -50,11 +52,17 @@ def real(declared: OpOverload) -> OpOverload:
     return cast(OpOverload, getattr(getattr(torch.ops, namespace), name).default)
 
 
-def define(name: str, fake: Callable[..., Any], run: Callable[..., Any], writes: Sequence[str] = ()) -> OpOverload:
-    LIBRARY.define(name + torch.library.infer_schema(fake, mutates_args=writes).replace("Tensor?[]", "Tensor[]?"))
+def define(
+    name: str, fake: Callable[..., Any], run: Callable[..., Any], writes: Sequence[str] = (), cost: Cost | None = None
+) -> OpOverload:
+    """Of `fake` and `run`, the one that has annotations gives the schema."""
+    annotated = fake if fake.__annotations__ else run
+    LIBRARY.define(name + torch.library.infer_schema(annotated, mutates_args=writes).replace("Tensor?[]", "Tensor[]?"))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ascend_npu::{name}", fake, lib=LIBRARY)
-    return cast(OpOverload, getattr(torch.ops.ascend_npu, name).default)
+    operator: OpOverload = getattr(torch.ops.ascend_npu, name).default
+    COSTS[operator] = cost or Cost()
+    return operator
 
 
 def _declare(*writes: str, real_name: tuple[str, str] | None = None) -> Callable[[Callable[..., Any]], OpOverload]:
@@ -291,8 +299,8 @@ def npu_quantize(
 def npu_add_rms_norm_dynamic_quant(
     x1: Tensor, x2: Tensor, gamma: Tensor, *, epsilon: float, output_mask: Sequence[bool]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    steps, scales = _int8_and_scales(x1, x1.shape[-1])
-    return steps, steps.new_empty(0), _like(x1), scales, scales.new_empty(0)
+    quantized, scales = _int8_and_scales(x1, x1.shape[-1])
+    return quantized, quantized.new_empty(0), _like(x1), scales, scales.new_empty(0)
 
 
 @_declare()
@@ -312,6 +320,11 @@ def npu_quant_matmul(
     x1: Tensor, x2: Tensor, scale: Tensor, *, pertoken_scale: Tensor | None, bias: Tensor | None, output_dtype: int
 ) -> Tensor:
     return _like(x1, x2.shape[-1], dtype=_DTYPES[output_dtype])
+
+
+COSTS[npu_grouped_matmul] = Cost(expert_reads(lambda operands: operands["x"][0].shape[0], "weight"))
+for _attention in (npu_fused_infer_attention_score_v2, air_fused_infer_attention_score_v2, npu_sparse_flash_attention):
+    COSTS[_attention] = Cost(paged_reads("key", "value", "key_rope"))
 
 
 @_declare()

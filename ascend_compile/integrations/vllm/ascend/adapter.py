@@ -1,4 +1,4 @@
-"""vllm-ascend as a host: which steps get which graph, and what each step needs before it runs."""
+"""vllm-ascend as the pipeline sees it: which steps get which graph, and what each step needs before it runs."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,25 +8,29 @@ import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
 
-from ascend_compile._torch import OpOverload
+from ascend_compile import ops
+from ascend_compile._torch.operators import OpOverload
+from ascend_compile.diagnostics.report import Report
+from ascend_compile.errors import AscendCompileError
+from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.ascend import metadata
 from ascend_compile.integrations.vllm.ascend.layers import layer_named
-from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
-from ascend_compile.integrations.vllm.adapter import Host, Variant
+from ascend_compile.integrations.vllm.ascend.state import AscendState
+from ascend_compile.integrations.vllm.compiler import Compiler
 from ascend_compile.integrations.vllm.layers import AttentionLayer
-from ascend_compile.diagnostics.report import Report
 from ascend_compile.runtime.prologue import call_now
-from ascend_compile.targets.target import Target
 from ascend_compile.targets.npu import NpuTarget
 from ascend_compile.targets.npu.lowerings import flash
 from ascend_compile.targets.npu.lowerings import paged_attention as paged
+from ascend_compile.targets.target import Target
 
 
-class NpuHost(Host):
+class AscendAdapter(PlatformAdapter):
     """Steps that are replayed read their lengths on the device. The others keep vllm-ascend's attention."""
 
-    def __init__(self, config: VllmConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
+        super().__init__(config, is_main_model=is_main_model)
+        self._state = AscendState.of(config)
         compilation, route = config.compilation_config, self.options.attention_route
         most_tokens = compilation.max_cudagraph_capture_size if compilation.cudagraph_mode.has_full_cudagraphs() else 0
         if self.options.graph_mode == "ge":
@@ -54,21 +58,27 @@ class NpuHost(Host):
         fits = step and step.padded_tokens <= self.replayed.most_tokens and step.longest_query <= self._longest_query
         return self.replayed if fits else self._others
 
-    def configure(self, target: Target, variant: Variant) -> None:
-        assert isinstance(target, NpuTarget)
-        target.longest_query = self._longest_query if variant is self.replayed else None
-        for route, reason in WORKER.dropped_routes.items():
-            target.withheld.setdefault(route, reason)
+    def target(self, variant: Variant) -> Target:
+        if variant.options.target == "cpu":
+            raise AscendCompileError('The option target is "cpu", and under vllm-ascend the model is on the NPU.')
+        withheld = dict(self._state.dropped_routes)
         if not self.is_main_model:
             reason = "makes its schedule outside the graph, and a draft model takes several steps in one graph"
-            target.withheld.setdefault(paged.flash_attn_with_kvcache.__name__, reason)
+            withheld.setdefault(paged.flash_attn_with_kvcache.__name__, reason)
+        longest_query = self._longest_query if variant is self.replayed else None
+        return NpuTarget(variant.options, guarded=False, withheld=withheld, longest_query=longest_query)
 
-    def kept(self, layers: Sequence[AttentionLayer], target: Target, report: Report) -> None:
+    def report_of_kept(self, layers: Sequence[AttentionLayer], target: Target) -> Report:
         assert isinstance(target, NpuTarget)
         # On 310P, vllm-ascend's attention reads its lengths from the device.
-        if layers and target.options.graph_mode == "aclgraph" and target.chip != "310P":
-            report.host_updates += len(layers)
-            report.note(target.advice() or "vllm-ascend updates its attention from the host at each replay.")
+        if not layers or target.options.graph_mode != "aclgraph" or target.chip == "310P":
+            return Report()
+        note = target.advice(ops.paged_attention) or "vllm-ascend updates its attention from the host at each replay."
+        return Report(host_updates=len(layers), notes=[note])
 
     def prepare(self, op: OpOverload, args: Sequence[Any]) -> Tensor:
-        return WORKER.schedules.of_this_call(args) if op is flash.schedule else call_now(op, args)
+        return self._state.schedules.of_this_call(args) if op is flash.schedule else call_now(op, args)
+
+
+class AscendCompiler(Compiler):
+    adapter_class = AscendAdapter

@@ -11,13 +11,13 @@ from vllm_ascend.attention.attention_v1 import AscendAttentionBackendImpl
 from vllm_ascend.attention.mla_v1 import AscendMLAImpl
 
 from ascend_compile import ops
+from ascend_compile.foreign import ForeignNameError, read
 from ascend_compile.integrations.vllm.ascend import metadata
 from ascend_compile.integrations.vllm.config import options_of
-from ascend_compile.integrations.vllm.foreign import ForeignNameError, read
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.targets.lowering import Lowering
+from ascend_compile.targets.npu import attention_routes
 from ascend_compile.targets.npu.lowerings import paged_attention as paged
-from ascend_compile.targets.npu.limits import has_route
 
 SOFTCAP_ATTRIBUTE = "ascend_compile_softcap"
 """Of vllm-ascend's attention, which is given a softcap and does not keep it."""
@@ -30,7 +30,7 @@ def attention_layers(config: VllmConfig) -> list["AscendLayer"]:
 
 def layer_named(name: str, config: VllmConfig) -> "AscendLayer":
     is_mla = isinstance(config.compilation_config.static_forward_context[name], MLAAttention)
-    return (AscendLatentLayer if is_mla else AscendLayer)(name, config)
+    return (AscendMlaLayer if is_mla else AscendLayer)(name, config)
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class AscendLayer(AttentionLayer):
     def module(self) -> Any:
         return self.config.compilation_config.static_forward_context[self.name]
 
-    def obstacle(self) -> str | None:
-        return self.lasting_obstacle() or _first_reason(self._step_features)
+    def refusal(self) -> str | None:
+        return self.lasting_refusal() or _first_reason(self._step_features)
 
-    def lasting_obstacle(self) -> str | None:
+    def lasting_refusal(self) -> str | None:
         """One that does not depend on the step."""
         if type(self.module.impl) is not self.implementation:
             return f"its implementation is {type(self.module.impl).__name__}"
@@ -70,17 +70,17 @@ class AscendLayer(AttentionLayer):
 
     def forced_route(self) -> str | None:
         name = options_of(self.config).attention_route
-        return name if has_route(self.op, name) else None
+        return name if name in attention_routes(self.op) else None
 
     def platform_fault(self) -> str | None:
         softcap = vars(self.module.impl).get(SOFTCAP_ATTRIBUTE)
         return "vllm-ascend ignores the softcap of attention's scores" if softcap else None
 
-    def objection(self, route: Lowering) -> str | None:
+    def reason_against(self, route: Lowering) -> str | None:
         if _needs_finite_cache(route) and self.config.model_config.is_hybrid:
             return "recurrent layers share the cache's memory, which a constant length needs to be finite"
         if (
-            route.run is paged.host_length_attention
+            route.function is paged.host_length_attention
             and self.config.compilation_config.cudagraph_mode.has_full_cudagraphs()
         ):
             return "no route of ours that fits can be captured"
@@ -125,7 +125,7 @@ class AscendLayer(AttentionLayer):
         return read(impl, "scale"), causal and is_decoder, read(impl, "sliding_window") or 0, softcap
 
 
-class AscendLatentLayer(AscendLayer):
+class AscendMlaLayer(AscendLayer):
     op = ops.paged_latent_attention
     implementation = AscendMLAImpl
 
@@ -168,4 +168,4 @@ def _first_reason(features: Any) -> str | None:
 
 
 def _needs_finite_cache(route: Lowering) -> bool:
-    return route.run is paged.constant_length_attention
+    return route.function is paged.constant_length_attention

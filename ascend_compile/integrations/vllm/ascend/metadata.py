@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
-from ascend_compile.integrations.vllm.foreign import read
+from ascend_compile.foreign import read
 
 ATTRIBUTE = "ascend_compile_step"
 """Of vllm-ascend's metadata, whose own fields are the host's lengths or padded copies."""

@@ -3,15 +3,20 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
+from ascend_compile import foreign
 from ascend_compile.diagnostics.counters import count
-from ascend_compile.integrations.vllm import COMPILER, PASS_MANAGER, foreign
+from ascend_compile.integrations.vllm import PASS_MANAGER
 from ascend_compile.integrations.vllm.patches import note_a_reload
 
 Original = Callable[..., Any]
+
+_updates_of_captured_graphs: ContextVar[list[int]] = ContextVar("updates_of_captured_graphs")
+"""Set while an engine warms up. A graph knows its host updates, and not its engine."""
 
 
 def take_over_compiling(platform: Any) -> None:
@@ -32,7 +37,9 @@ def take_over_compiling(platform: Any) -> None:
         if config.wants_ascend(vllm_config):
             config.keep_compiling(vllm_config, mode)
 
-    foreign.wrap_classmethod(platform, "get_compile_backend", functools.partial(answer, COMPILER))
+    foreign.wrap_classmethod(
+        platform, "get_compile_backend", functools.partial(answer, f"{__package__}.adapter.AscendCompiler")
+    )
     foreign.wrap_classmethod(platform, "get_pass_manager_cls", functools.partial(answer, PASS_MANAGER))
     # It turns compiling off wherever it captures no ACL graph, which GE and eager graph modes do not.
     foreign.wrap_classmethod(platform, "check_and_update_config", update_config)
@@ -52,7 +59,7 @@ def _patch_worker() -> None:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm_ascend.worker.worker import NPUWorker
 
-    from ascend_compile.integrations.vllm.compiler import worker_report
+    from ascend_compile.integrations.vllm.engine_state import ascend_report
 
     _keep_softcaps()
     _correct_causal_windows()
@@ -62,7 +69,7 @@ def _patch_worker() -> None:
     _count_what_it_captures()
     # Weights that are already in the kernels' format are copied in without the model's `load_weights`.
     foreign.wrap(GPUModelRunner, "reload_weights", note_a_reload)
-    foreign.add(NPUWorker, "ascend_report", lambda _: worker_report())
+    foreign.add(NPUWorker, "ascend_report", ascend_report)
 
 
 def _keep_softcaps() -> None:
@@ -106,7 +113,7 @@ def _keep_device_metadata() -> None:
     from vllm_ascend.attention.mla_v1 import AscendMLAMetadataBuilder
 
     from ascend_compile.integrations.vllm.ascend import metadata
-    from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
+    from ascend_compile.integrations.vllm.ascend.state import AscendState
     from ascend_compile.targets.npu.runtime import derived
 
     def build_and_keep(
@@ -116,7 +123,7 @@ def _keep_device_metadata() -> None:
         setattr(built, metadata.ATTRIBUTE, step := metadata.DeviceMetadata.of(common_attn_metadata))
         derived.refresh()
         if not torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
-            WORKER.schedules.refresh(step)
+            AscendState.of(foreign.read(builder, "vllm_config")).schedules.refresh(step)
         return built
 
     for builder in (AscendAttentionMetadataBuilder, AscendMLAMetadataBuilder):
@@ -144,18 +151,20 @@ def _check_routes_at_start_up() -> None:
     from vllm_ascend.worker.worker import NPUWorker
 
     from ascend_compile.integrations.vllm.ascend import startup_check
-    from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
-    from ascend_compile.integrations.vllm.compiler import REPORT
     from ascend_compile.integrations.vllm.config import wants_ascend
+    from ascend_compile.integrations.vllm.engine_state import report_of
 
     def check_and_warm_up(warm_up: Original, worker: Any) -> Any:
         if not wants_ascend(config := foreign.read(worker, "vllm_config")):
             return warm_up(worker)
-        WORKER.reset()
         startup_check.drop_bad_routes(config)
-        times = warm_up(worker)
+        token = _updates_of_captured_graphs.set(updates := [])
+        try:
+            times = warm_up(worker)
+        finally:
+            _updates_of_captured_graphs.reset(token)
         # What was really captured also covers attention that we were never shown.
-        REPORT.host_updates = WORKER.most_host_updates
+        report_of(config).host_updates = max(updates, default=0)
         return times
 
     foreign.wrap(NPUWorker, "compile_or_warm_up_model", check_and_warm_up)
@@ -165,8 +174,6 @@ def _count_what_it_captures() -> None:
     """vllm-ascend captures, replays and updates the graphs, so `stats()` counts its calls."""
     from vllm_ascend.compilation.updatable_graph import UpdatableGraph
 
-    from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
-
     def counting(counter: str, function: Original, *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         count(counter)
@@ -174,7 +181,7 @@ def _count_what_it_captures() -> None:
 
     def end_and_count(end_capture: Original, graph: Any) -> None:
         counting("captures", end_capture, graph)
-        WORKER.most_host_updates = max(WORKER.most_host_updates, len(foreign.read(graph, "tasks")))
+        _updates_of_captured_graphs.get([]).append(len(foreign.read(graph, "tasks")))
 
     def replay_and_count(replay: Original, graph: Any) -> None:
         replay(graph)

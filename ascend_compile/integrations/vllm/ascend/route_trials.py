@@ -13,12 +13,12 @@ from vllm.config import VllmConfig
 from vllm_ascend.compilation.updatable_graph import ContextSource, UpdatableGraph, register_task
 
 from ascend_compile import ops
-from ascend_compile.integrations.vllm.ascend.layers import AscendLayer
-from ascend_compile.targets.lowering import Lowering
 from ascend_compile.diagnostics.verify_ops import relative_error
+from ascend_compile.integrations.vllm.ascend.layers import AscendLayer
+from ascend_compile.rewrite.inline import one_step
+from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.npu.lowerings.attention import compressed_causal_mask
 from ascend_compile.targets.npu.runtime.device import is_emulated
-from ascend_compile.rewrite.inline import one_step
 
 _SHORT_CONTEXT, _LONG_CONTEXT, _TIMED_REQUESTS, _TIMED_REPLAYS = 256, 16384, 8, 9
 _npu: Any = torch_npu.npu

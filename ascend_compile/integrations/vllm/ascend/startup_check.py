@@ -17,55 +17,53 @@ from vllm.logger import init_logger
 
 from ascend_compile.compiler.cache import own_sources
 from ascend_compile.integrations.vllm.ascend import route_trials
-from ascend_compile.integrations.vllm.ascend.adapter import NpuHost
+from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
-from ascend_compile.integrations.vllm.ascend.worker_state import WORKER
-from ascend_compile.integrations.vllm.compiler import REPORT
+from ascend_compile.integrations.vllm.ascend.state import AscendState
+from ascend_compile.integrations.vllm.engine_state import report_of
+from ascend_compile.registration import extensions_key
+from ascend_compile.targets import packages
 from ascend_compile.targets.lowering import Lowering
-from ascend_compile.targets.npu import NpuTarget
 from ascend_compile.targets.npu.lowerings import flash
-from ascend_compile.targets.npu import packages
 from ascend_compile.targets.npu.runtime.device import card_name, is_emulated
 
 logger = init_logger(f"vllm.{__name__}")
 
 
 def drop_bad_routes(config: VllmConfig) -> None:
-    host = NpuHost(config)
-    if config.compilation_config.mode != CompilationMode.VLLM_COMPILE or host.options.attention_route != "auto":
+    adapter = AscendAdapter(config)
+    if config.compilation_config.mode != CompilationMode.VLLM_COMPILE or adapter.options.attention_route != "auto":
         return
-    layers = [each for each in attention_layers(config) if each.cache_owner and not each.lasting_obstacle()]
+    layers = [each for each in attention_layers(config) if each.cache_owner and not each.lasting_refusal()]
     verdicts: dict[str, str | None] = {}
+    dropped = AscendState.of(config).dropped_routes
     while True:
-        for route, served in _chosen_routes(host, layers).values():
+        for route, served in _chosen_routes(config, layers).values():
             if route.name not in verdicts:
-                verdicts[route.name] = _cached_verdict(host, route, served)
-        newly_dropped = {
-            name: why for name, why in _of_all_ranks(verdicts).items() if name not in WORKER.dropped_routes
-        }
+                verdicts[route.name] = _cached_verdict(adapter, route, served)
+        newly_dropped = {name: why for name, why in _of_all_ranks(verdicts).items() if name not in dropped}
         if not newly_dropped:
             return
         for name, reason in newly_dropped.items():
-            WORKER.dropped_routes[name] = f"was dropped at start-up: it {reason}"
+            dropped[name] = f"was dropped at start-up: it {reason}"
             message = f"The attention route {name} is not used: it {reason}. The option attention_route can force it."
             logger.warning("ascend_compile: %s", message)
-            REPORT.note(message)
+            report_of(config).note(message)
 
 
-def _chosen_routes(host: NpuHost, layers: list[AscendLayer]) -> dict[str, tuple[Lowering, list[AscendLayer]]]:
+def _chosen_routes(config: VllmConfig, layers: list[AscendLayer]) -> dict[str, tuple[Lowering, list[AscendLayer]]]:
     """Each route that some variant would take, given those that are dropped so far, with the layers that take it."""
     chosen: dict[str, tuple[Lowering, list[AscendLayer]]] = {}
     # A draft model's routes may differ from the main model's, and nothing here tells their layers apart.
-    for is_main_model in (False, True) if host.config.speculative_config else (True,):
-        host.is_main_model = is_main_model
-        for variant in (each for each in host.variants() if each.options.graph_mode != "ge"):
-            target = NpuTarget(variant.options, guarded=False)
-            host.configure(target, variant)
+    for is_main_model in (False, True) if config.speculative_config else (True,):
+        adapter = AscendAdapter(config, is_main_model=is_main_model)
+        for variant in (each for each in adapter.variants() if each.options.graph_mode != "ge"):
+            target = adapter.target(variant)
             for layer in layers:
                 if variant.keeps_platform_attention and not layer.platform_fault():
                     continue
                 route = target.choose(route_trials.largest_call(layer, variant.most_tokens))
-                if not isinstance(route, str) and not layer.objection(route):
+                if not isinstance(route, str) and not layer.reason_against(route):
                     served = chosen.setdefault(route.name, (route, []))[1]
                     served += [layer] * all(layer is not each for each in served)
     return chosen
@@ -79,13 +77,24 @@ def _of_all_ranks(verdicts: dict[str, str | None]) -> dict[str, str]:
     return {name: reason for rank in reversed(gathered) for name, reason in rank.items() if reason}
 
 
-def _cached_verdict(host: NpuHost, route: Lowering, layers: list[AscendLayer]) -> str | None:
+def _cached_verdict(adapter: AscendAdapter, route: Lowering, layers: list[AscendLayer]) -> str | None:
     """Why the route must be dropped, if it must."""
     shapes = Counter(map(route_trials.describe, layers))
     versions = [each.installed_version() for each in (packages.TORCH_NPU, packages.TRITON, flash.PACKAGE)]
-    sizes = route_trials.timed_sizes(host.config)
-    key = repr((own_sources(), card_name(), is_emulated(), versions, route.name, sorted(shapes.items()), sizes))
-    folder = host.options.cache_dir
+    sizes = route_trials.timed_sizes(adapter.config)
+    key = repr(
+        (
+            own_sources(),
+            extensions_key(),
+            card_name(),
+            is_emulated(),
+            versions,
+            route.name,
+            sorted(shapes.items()),
+            sizes,
+        )
+    )
+    folder = None if extensions_key() is None else adapter.options.cache_dir
     path = folder and folder / "attention_routes" / hashlib.sha256(key.encode()).hexdigest()
     try:
         if path and path.exists():
@@ -94,7 +103,7 @@ def _cached_verdict(host: NpuHost, route: Lowering, layers: list[AscendLayer]) -
     except (OSError, ValueError) as error:
         logger.warning("ascend_compile checks %s again, since its verdict cannot be read: %s", route.name, error)
     try:
-        verdict = route_trials.judge(route, layers, host.config)
+        verdict = route_trials.judge(route, layers, adapter.config)
     except torch.OutOfMemoryError:
         # That says nothing lasting about the route.
         return "could not be checked, because the card's memory is full"

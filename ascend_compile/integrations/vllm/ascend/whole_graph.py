@@ -12,23 +12,24 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 
 from ascend_compile.integrations.vllm.ascend import metadata
-from ascend_compile.integrations.vllm.ascend.adapter import NpuHost
+from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.layers import attention_layers
-from ascend_compile.integrations.vllm.compiler import REPORT, Compiler, DeferredGraph
+from ascend_compile.integrations.vllm.compiler import Compiler, DeferredGraph
+from ascend_compile.integrations.vllm.engine_state import report_of
 from ascend_compile.integrations.vllm.lift import has_attention
 
 
 def with_whole_graph(run_pieces: Callable[..., Any], graph: GraphModule, compiler: Compiler) -> Callable[..., Any]:
-    host = compiler.host
-    assert isinstance(host, NpuHost)
+    adapter = compiler.adapter
+    assert isinstance(adapter, AscendAdapter)
     if not has_attention(graph) or any(map(has_attention, compiler.graphs)):
         return run_pieces
-    fault = next(filter(None, (layer.platform_fault() for layer in attention_layers(host.config))), None)
+    fault = next(filter(None, (layer.platform_fault() for layer in attention_layers(adapter.config))), None)
     if fault:
-        REPORT.note(f"No step is replayed piecewise, because {fault}.")
-    elif not host.replayed.most_tokens:
+        report_of(adapter.config).note(f"No step is replayed piecewise, because {fault}.")
+    elif not adapter.replayed.most_tokens:
         return run_pieces
-    whole = DeferredGraph(graph, host)
+    whole = DeferredGraph(graph, adapter)
     for piece in compiler.graphs.values():
         piece.is_reported = False
 
@@ -36,7 +37,7 @@ def with_whole_graph(run_pieces: Callable[..., Any], graph: GraphModule, compile
         if metadata.of_this_step() is None:
             return run_pieces(*args)
         piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
-        replayed = not piecewise and host.variant_of_this_step() is host.replayed
+        replayed = not piecewise and adapter.variant_of_this_step() is adapter.replayed
         return (whole if replayed or fault else run_pieces)(*args)
 
     return run

@@ -1,4 +1,4 @@
-"""Our CPU platform as a host: one graph serves every step, but for latent attention's prefills."""
+"""Our CPU platform as the pipeline sees it: one graph serves every step, but for MLA's prefills."""
 
 from collections.abc import Sequence
 
@@ -7,16 +7,19 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionType
 
+from ascend_compile.backend import select_target
+from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
+from ascend_compile.integrations.vllm.compiler import Compiler
 from ascend_compile.integrations.vllm.cpu_platform.attention import Impl, split_cache
-from ascend_compile.integrations.vllm.cpu_platform.mla import LatentImpl
-from ascend_compile.integrations.vllm.adapter import Host, Variant
+from ascend_compile.integrations.vllm.cpu_platform.mla import MlaImpl
 from ascend_compile.integrations.vllm.layers import AttentionLayer
+from ascend_compile.targets.target import Target
 
 _CONTEXT_PARALLEL = "it merges the ranks' parts of the context. It is still captured"
 
 
 class CpuLayer(AttentionLayer):
-    def obstacle(self) -> str | None:
+    def refusal(self) -> str | None:
         if self.module.impl.dcp_world_size > 1:
             return _CONTEXT_PARALLEL
         crosses = self.module.attn_type == AttentionType.ENCODER_DECODER
@@ -40,12 +43,12 @@ class CpuLayer(AttentionLayer):
         return self.module.impl.scalars(self.metadata)
 
 
-class CpuLatentLayer(CpuLayer):
+class CpuMlaLayer(CpuLayer):
     @property
     def cache_owner(self) -> str:
         return self.module.kv_sharing_target_layer_name or self.name
 
-    def obstacle(self) -> str | None:
+    def refusal(self) -> str | None:
         if self.module.impl.dcp_world_size > 1:
             return _CONTEXT_PARALLEL
         if hasattr(self.module.kv_b_proj, "base_layer"):
@@ -56,11 +59,11 @@ class CpuLatentLayer(CpuLayer):
         return self.module.impl.split_cache(self.module.kv_cache)[index]
 
 
-class CpuHost(Host):
+class CpuAdapter(PlatformAdapter):
     own_ops = ("vllm::qwen_gdn_attention_core", "vllm::moe_forward", "vllm::moe_forward_shared")
 
-    def __init__(self, config: VllmConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
+        super().__init__(config, is_main_model=is_main_model)
         self._expanding = Variant("prefills", self.options, self.every_step.most_tokens, keeps_platform_mla=True)
 
     def variants(self) -> Sequence[Variant]:
@@ -70,6 +73,13 @@ class CpuHost(Host):
         expands = any(getattr(each, "num_prefills", 0) for each in get_forward_context().attn_metadata.values())
         return self._expanding if expands else self.every_step
 
+    def target(self, variant: Variant) -> Target:
+        return select_target(variant.options, (), guarded=False)
+
     def layer(self, name: str) -> AttentionLayer:
         layer = CpuLayer(name)
-        return CpuLatentLayer(name) if isinstance(layer.module.impl, LatentImpl) else layer
+        return CpuMlaLayer(name) if isinstance(layer.module.impl, MlaImpl) else layer
+
+
+class CpuCompiler(Compiler):
+    adapter_class = CpuAdapter

@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from ascend_compile.integrations.vllm.cpu_platform.context_parallel import attend_to_own_keys, merge
-from ascend_compile.targets.cpu import kernels
+from ascend_compile.targets.cpu.lowerings import paged
 
 
 @dataclass
@@ -94,7 +94,7 @@ class Impl(AttentionImpl):
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         if self.cached and kv_cache.numel():
             tokens = min(len(slots), len(key))
-            kernels.kv_write(key[:tokens], value[:tokens], *split_cache(kv_cache, self.head_size), slots[:tokens])
+            paged.kv_write(key[:tokens], value[:tokens], *split_cache(kv_cache, self.head_size), slots[:tokens])
 
     def forward(
         self,
@@ -115,7 +115,7 @@ class Impl(AttentionImpl):
             query, caches = get_dcp_group().all_gather(query.contiguous(), dim=1), split_cache(kv_cache, self.head_size)
 
             def attend(*pages: Tensor, **extras: Tensor) -> Tensor:
-                return kernels.paged_attention(query, *caches, *pages, None, *self.scalars(step), **extras)
+                return paged.paged_attention(query, *caches, *pages, None, *self.scalars(step), **extras)
 
             return output.copy_(merge(*attend_to_own_keys(attend, query, step, self.run_length)))
         keys = (
@@ -123,7 +123,7 @@ class Impl(AttentionImpl):
             if self.cached
             else (key[None], value[None], None)
         )
-        attended = kernels.paged_attention(
+        attended = paged.paged_attention(
             query, *keys, step.seq_lens, step.query_start_loc, self.sinks, *self.scalars(step)
         )
         return output.copy_(attended)

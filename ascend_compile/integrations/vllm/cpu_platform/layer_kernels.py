@@ -12,11 +12,11 @@ from vllm.model_executor.utils import replace_parameter
 from vllm.platforms.interface import PlatformEnum
 
 from ascend_compile import ops
-from ascend_compile.targets.cpu.kernels import LOWERINGS
+from ascend_compile.targets.cpu import native_kernel
 
 
 def call(op: ops.Op, *args: Any) -> Any:
-    return op.functional(*args) if torch.compiler.is_compiling() else LOWERINGS[op].run(*args)
+    return op.functional(*args) if torch.compiler.is_compiling() else native_kernel(op)(*args)
 
 
 @CustomOp.register_oot(name="QuickGELU")
@@ -48,9 +48,9 @@ class Int8Linear(Int8ScaledMMLinearKernel):
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         weight, scales, input_scale, *_ = self._get_layer_params(layer)
-        steps, found = call(ops.quantize, x, input_scale, *ops.PER_TOKEN[1:])
+        quantized, found = call(ops.quantize, x, input_scale, *ops.PER_TOKEN[1:])
         return call(
-            ops.int8_linear, steps, found if input_scale is None else input_scale, weight, scales, bias, x.dtype
+            ops.int8_linear, quantized, found if input_scale is None else input_scale, weight, scales, bias, x.dtype
         )
 
 

@@ -11,10 +11,10 @@ from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
 from ascend_compile import ops
 from ascend_compile.integrations.vllm.cpu_platform.attention import Backend, Builder, Metadata
 from ascend_compile.integrations.vllm.cpu_platform.context_parallel import attend_to_own_keys
-from ascend_compile.targets.cpu import kernels
+from ascend_compile.targets.cpu.lowerings import matmul, paged
 
 
-class LatentMetadata(mla_attention.MLACommonMetadata):
+class MlaMetadata(mla_attention.MLACommonMetadata):
     """KV connectors know a latent cache by this base class. vLLM's layer absorbs the decodes and expands the rest."""
 
     def __init__(self, step: Metadata) -> None:
@@ -23,10 +23,10 @@ class LatentMetadata(mla_attention.MLACommonMetadata):
         self.decode, self.prefill = step, None
 
 
-class LatentBuilder(Builder):
+class MlaBuilder(Builder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> LatentMetadata:
+    ) -> MlaMetadata:
         step = self.build_for_cudagraph_capture(common_attn_metadata)
         decodes_only = common_attn_metadata.max_query_len <= self.vllm_config.uniform_decode_query_len
         if decodes_only or self.vllm_config.parallel_config.decode_context_parallel_size > 1:
@@ -37,17 +37,21 @@ class LatentBuilder(Builder):
         # The runner orders requests by their number of new tokens.
         for request in reversed(range(len(lengths))):
             tokens = starts[request + 1] - starts[request]
-            if tokens and lengths[request] and (tokens == 1 or ops.absorbing_pays(tokens, lengths[request], *sizes)):
+            if (
+                tokens
+                and lengths[request]
+                and (tokens == 1 or ops.absorption_is_cheaper(tokens, lengths[request], *sizes))
+            ):
                 break
             step.num_decodes, step.num_decode_tokens = request, min(starts[request], step.num_actual_tokens)
         step.num_prefills = len(lengths) - step.num_decodes
         return step
 
-    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> LatentMetadata:
-        return LatentMetadata(super().build(0, common_attn_metadata))
+    def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> MlaMetadata:
+        return MlaMetadata(super().build(0, common_attn_metadata))
 
 
-class LatentImpl(MLAAttentionImpl):
+class MlaImpl(MLAAttentionImpl):
     """Runs where attention is outside our graph."""
 
     supports_dcp = can_return_lse_for_decode = True
@@ -77,19 +81,31 @@ class LatentImpl(MLAAttentionImpl):
         if kv_cache.numel():
             tokens = min(len(slots), len(latent))
             latents, rotary_keys = self.split_cache(kv_cache)
-            kernels.kv_write(latent[:tokens, None], rotary_key[:tokens], latents, rotary_keys, slots[:tokens])
+            paged.kv_write(latent[:tokens, None], rotary_key[:tokens], latents, rotary_keys, slots[:tokens])
 
-    def forward_mqa(self, query: Any, kv_cache: Tensor, step: LatentMetadata, layer: Any) -> tuple[Tensor, Any]:
+    def forward_mqa(self, query: Any, kv_cache: Tensor, step: MlaMetadata, layer: Any) -> tuple[Tensor, Any]:
         """The layer itself applies the up-projections."""
         queries = query if isinstance(query, tuple) else query.tensor_split([self.kv_lora_rank], dim=-1)
 
-        def attend(*pages: Tensor, **extras: Tensor) -> Tensor:
-            return kernels.paged_latent_attention(
-                *queries, *self.split_cache(kv_cache), *pages, *self.scalars(step)[:3], **extras
+        (absorbed, rotary_query), (latent_cache, rotary_cache) = queries, self.split_cache(kv_cache)
+        scale, causal, window, _ = self.scalars(step)
+
+        def attend(block_table: Tensor, lengths: Tensor, query_starts: Tensor, **extras: Tensor) -> Tensor:
+            pages = {"block_table": block_table, "lengths": lengths, "query_starts": query_starts}
+            return paged.paged_latent_attention(
+                rotary_query,
+                latent_cache,
+                rotary_cache,
+                query=absorbed,
+                **pages,
+                scale=scale,
+                causal=causal,
+                window=window,
+                **extras,
             )
 
         if self.dcp_world_size > 1:
-            return attend_to_own_keys(attend, queries[0], step, self.run_length)
+            return attend_to_own_keys(attend, absorbed, step, self.run_length)
         return attend(step.block_table, step.seq_lens[: step.num_decodes], step.query_start_loc), None
 
     def forward_mha(
@@ -98,13 +114,13 @@ class LatentImpl(MLAAttentionImpl):
         latent: Tensor,
         rotary_key: Tensor,
         kv_cache: Tensor,
-        step: LatentMetadata,
+        step: MlaMetadata,
         *_: Any,
         output: Tensor,
         **__: Any,
     ) -> None:
         starts = (step.query_start_loc - step.num_decode_tokens).tolist()
-        own = query.shape[-1] - rotary_key.shape[-1]
+        nope_dim = query.shape[-1] - rotary_key.shape[-1]
         output.zero_()
         for request, length in list(enumerate(step.seq_lens.tolist()))[step.num_decodes :]:
             rows = slice(starts[request], starts[request + 1])
@@ -112,12 +128,15 @@ class LatentImpl(MLAAttentionImpl):
                 continue
             blocks = step.block_table[request, : -(-length // kv_cache.shape[1])]
             latents, rotary_keys = (each[blocks].flatten(0, 1)[:length] for each in self.split_cache(kv_cache))
-            keys, values = self._up(latents[:, 0]).view(1, length, self.num_heads, -1).tensor_split([own], dim=-1)
-            rotary = query[None, rows, :, own:], rotary_keys[None].expand(-1, -1, self.num_heads, -1)
+            keys, values = self._up(latents[:, 0]).view(1, length, self.num_heads, -1).tensor_split([nope_dim], dim=-1)
+            rotary = {
+                "rotary_query": query[None, rows, :, nope_dim:],
+                "rotary_keys": rotary_keys[None].expand(-1, -1, self.num_heads, -1),
+            }
             # The expanded keys are one block, and the queries the last of its positions.
             pages = torch.tensor([[0]]), torch.tensor([length]), torch.tensor([0, len(query[rows])])
-            attended = kernels.paged_attention(
-                query[rows, :, :own], keys, values, *pages, None, *self.scalars(step), rotary=rotary
+            attended = paged.paged_attention(
+                query[rows, :, :nope_dim], keys, values, *pages, None, *self.scalars(step), **rotary
             )
             output[rows] = attended.flatten(1)
 
@@ -126,17 +145,17 @@ class LatentImpl(MLAAttentionImpl):
         if hasattr(layer, "base_layer"):
             return layer(latents)[0]
         # As in the absorbed form, the latents are not quantised.
-        return kernels.linear(latents, mla_attention.get_and_maybe_dequant_weights(layer, latents.dtype), None)
+        return matmul.linear(latents, mla_attention.get_and_maybe_dequant_weights(layer, latents.dtype), None)
 
 
-class LatentBackend(Backend):
+class MlaBackend(Backend):
     @staticmethod
     def get_impl_cls() -> Any:
-        return LatentImpl
+        return MlaImpl
 
     @staticmethod
     def get_builder_cls() -> type[Builder]:
-        return LatentBuilder
+        return MlaBuilder
 
     @classmethod
     def is_mla(cls) -> bool:

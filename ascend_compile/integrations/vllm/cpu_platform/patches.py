@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ascend_compile.integrations.vllm import foreign
+from ascend_compile import foreign
 from ascend_compile.integrations.vllm.patches import around_loading_a_model
 
 
@@ -54,7 +54,7 @@ def _use_cpu_graphs() -> None:
     from vllm.utils import torch_utils
     from vllm.v1.worker.gpu import cudagraph_utils
 
-    from ascend_compile._torch import outside_dispatch_modes
+    from ascend_compile._torch.operators import outside_dispatch_modes
     from ascend_compile.targets.cpu.graph import CpuGraph, shared_pool
 
     class CudaGraph(CpuGraph):
@@ -126,14 +126,14 @@ def _merge_latent_contexts() -> None:
 
     from ascend_compile.integrations.vllm.cpu_platform.context_parallel import merge
 
-    initialise = MLADCPManager.__init__
-
-    def initialise_with_our_merge(manager: Any, *args: Any, **kwargs: Any) -> None:
+    def initialise_with_our_merge(initialise: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
         initialise(manager, *args, **kwargs)
-        manager.combine = lambda attended, log_sums, **_: merge(attended, log_sums).to(attended.dtype)
+        foreign.replace(
+            manager, "combine", lambda attended, log_sums, **_: merge(attended, log_sums).to(attended.dtype)
+        )
 
     # Its own merge is a Triton kernel that the interpreter cannot launch.
-    foreign.replace(MLADCPManager, "__init__", initialise_with_our_merge)
+    foreign.wrap(MLADCPManager, "__init__", initialise_with_our_merge)
 
 
 def _mend_triton_interpreter() -> None:
@@ -169,8 +169,8 @@ def replace_triton_kernels() -> None:
     """Interpreted, these take several times as long as the model's whole step."""
     from vllm.triton_utils.dispatcher import register_kernels
 
-    from ascend_compile.integrations.vllm.cpu_platform import batch_kernels
-    from ascend_compile.integrations.vllm.cpu_platform import sampling_kernels
+    # These fill REPLACEMENTS.
+    from ascend_compile.integrations.vllm.cpu_platform import batch_kernels, sampling_kernels  # noqa: F401
     from ascend_compile.integrations.vllm.cpu_platform.launcher import REPLACEMENTS
 
     register_kernels(REPLACEMENTS)

@@ -8,12 +8,13 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from ascend_compile.integrations.vllm import COMPILER, PASS_MANAGER
+from ascend_compile.integrations.vllm import PASS_MANAGER
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _PACKAGE = __name__.rpartition(".")[0]
+_COMPILER = f"{_PACKAGE}.adapter.CpuCompiler"
 # Padding costs real arithmetic here, so the small sizes are exact. Larger steps gain little from a graph.
 _DECODE_SIZES = (*range(1, 9), 12, 16, 20, 24, 28, 32)
 _PIECEWISE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
@@ -68,7 +69,7 @@ class CpuPlatform(Platform):
             cache.enable_prefix_caching, cache.mamba_block_size = False, model.max_model_len
         compilation = vllm_config.compilation_config
         # vLLM fills in our compiler where no backend is named. Its usual default stands.
-        if compilation.backend == COMPILER:
+        if compilation.backend == _COMPILER:
             compilation.backend = "inductor"
         # Without vLLM's passes, nothing would lower its IR ops.
         compilation.ir_enable_torch_wrap = False
@@ -111,9 +112,9 @@ class CpuPlatform(Platform):
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         from ascend_compile.integrations.vllm.config import logger
         from ascend_compile.integrations.vllm.cpu_platform.attention import Backend
-        from ascend_compile.integrations.vllm.cpu_platform.mla import LatentBackend
+        from ascend_compile.integrations.vllm.cpu_platform.mla import MlaBackend
 
-        backend = LatentBackend if attn_selector_config.use_mla else Backend
+        backend = MlaBackend if attn_selector_config.use_mla else Backend
         if selected_backend is not None and selected_backend.name != backend.get_name():
             # vLLM picks one itself for some models.
             logger.warning_once("The CPU platform has one attention backend, and uses it for %s", selected_backend.name)
@@ -139,7 +140,7 @@ class CpuPlatform(Platform):
 
     @classmethod
     def get_compile_backend(cls) -> str:
-        return COMPILER
+        return _COMPILER
 
     @classmethod
     def get_pass_manager_cls(cls) -> str:

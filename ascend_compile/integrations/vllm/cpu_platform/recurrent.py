@@ -17,8 +17,8 @@ from ascend_compile.targets.cpu.graph import launch
 
 @dataclass
 class RecurrentMetadata:
-    tensors: tuple[Tensor, ...]
-    """As ops/gated_delta_net.cpp takes them. Their addresses never change."""
+    tensors: dict[str, Tensor]
+    """By the names that ops/gated_delta_net.cpp has for them. Their addresses never change."""
 
 
 # The runner tells only this class and its subclasses how many drafts were accepted.
@@ -44,8 +44,12 @@ class RecurrentBuilder(GDNAttentionMetadataBuilder):
         step, drafts = common_attn_metadata, num_decode_draft_tokens_cpu
         self._accepted[: step.num_reqs] = 1 if num_accepted_tokens is None else num_accepted_tokens
         self._keeps_steps[: step.num_reqs] = 0 if drafts is None else drafts >= 0
-        pages = step.block_table_tensor[:, : self._steps], step.seq_lens, step.query_start_loc
-        return RecurrentMetadata((*pages, self._accepted, self._keeps_steps))
+        pages = {
+            "block_table": step.block_table_tensor[:, : self._steps],
+            "lengths": step.seq_lens,
+            "query_starts": step.query_start_loc,
+        }
+        return RecurrentMetadata({**pages, "accepted": self._accepted, "keeps_steps": self._keeps_steps})
 
     def build_for_cudagraph_capture(self, common_attn_metadata: CommonAttentionMetadata) -> RecurrentMetadata:
         return self.build(0, common_attn_metadata)
@@ -76,7 +80,18 @@ class GatedDeltaNet(QwenGatedDeltaNetAttention):
             core_attn_out.zero_()
             return
         history, states = self.kv_cache
-        weights = self.conv1d.weight[:, 0], self.conv1d.bias, self.A_log, self.dt_bias
-        inputs = (each.contiguous() for each in (mixed_qkv, b, a))
-        caches = history.mT if is_conv_state_dim_first() else history, states
-        launch("gated_delta_net", (core_attn_out, *inputs, *weights, *caches, *step.tensors), [self.beta_scale])
+        launch(
+            "gated_delta_net",
+            out=core_attn_out,
+            x=mixed_qkv.contiguous(),
+            b=b.contiguous(),
+            a=a.contiguous(),
+            taps=self.conv1d.weight[:, 0],
+            tap_bias=self.conv1d.bias,
+            log_decay=self.A_log,
+            dt_bias=self.dt_bias,
+            history=history.mT if is_conv_state_dim_first() else history,
+            states=states,
+            beta_scale=self.beta_scale,
+            **step.tensors,
+        )

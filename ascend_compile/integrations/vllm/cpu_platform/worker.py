@@ -18,10 +18,10 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from ascend_compile.integrations.vllm.compiler import worker_report
 from ascend_compile.integrations.vllm.config import wants_ascend
-from ascend_compile.targets.cpu import kernels
+from ascend_compile.integrations.vllm.engine_state import ascend_report
 from ascend_compile.targets.cpu.build import native
+from ascend_compile.targets.cpu.lowerings.matmul import linear
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -34,14 +34,14 @@ class _NativeLogits(UnquantizedEmbeddingMethod):
     """vLLM multiplies by the output embedding outside the compiled graph."""
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return kernels.linear(x, layer.weight, bias)
+        return linear(x, layer.weight, bias)
 
 
 class CpuWorker(Worker):
     def init_device(self) -> None:
         native()
         if self.model_config.is_hybrid:
-            from ascend_compile.integrations.vllm.cpu_platform import recurrent
+            from ascend_compile.integrations.vllm.cpu_platform import recurrent  # noqa: F401 - it registers its layer
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -83,4 +83,4 @@ class CpuWorker(Worker):
         return contextlib.nullcontext()
 
     def ascend_report(self) -> dict[str, Any]:
-        return worker_report()
+        return ascend_report(self)

@@ -9,48 +9,12 @@ Limits:
 - The caches may have any size. The query, the result and the block table each span fewer than 2^31 elements.
 """
 
-import math
-from typing import NamedTuple
-
 import torch
 import triton
 from torch import Tensor
 
 from ascend_compile.targets.npu.kernels.flash_decoding import RECORD_SIZE, attend_tiles, merge_splits
-
-MAX_HEAD_SIZE = 256
-
-# The cube unit multiplies 16 rows at a time, but the softmax costs by the row. Eight float32s fill a 32-byte UB block.
-MIN_ROWS = 8
-CUBE_ROWS = 16
-# These bounds keep a tile within the 192 KiB of UB on A2 and A3.
-MAX_ROWS = 32
-MAX_KEYS = 128
-MAX_LATENT_KEYS = 32
-# A5's compiler crashes on a matmul with 16 keys, so such a tile is padded.
-MIN_SLOTS = 32
-# With this many tasks for each core, whole tasks fill the cores, and the merge's launch is saved.
-TASKS_PER_CORE = 4
-
-
-class Tile(NamedTuple):
-    """What one pair of matmuls takes. The rows hold `heads` query heads of each of `tokens` tokens."""
-
-    rows: int
-    tokens: int
-    heads: int
-    keys: int
-
-
-def choose_tile(tokens: int, requests: int, group: int, head_size: int, block_size: int) -> Tile:
-    """Give one model at most three tiles over all its batch sizes, since each is compiled separately."""
-    max_rows = MAX_ROWS if head_size <= MAX_HEAD_SIZE // 2 else CUBE_ROWS
-    keys = math.gcd(block_size, MAX_KEYS if head_size <= MAX_HEAD_SIZE else MAX_LATENT_KEYS)
-    if tokens <= requests:
-        rows = min(max(triton.next_power_of_2(group), MIN_ROWS), max_rows)
-        return Tile(rows, 1, min(group, rows), keys)
-    rows = CUBE_ROWS if tokens * group <= requests * CUBE_ROWS else max_rows
-    return Tile(rows, max(rows // group, 1), min(group, rows), keys)
+from ascend_compile.targets.npu.kernels.tiling import MIN_SLOTS, plan
 
 
 def _rotary_layout(rotary: tuple[Tensor, Tensor] | None) -> dict[str, int]:
@@ -92,12 +56,7 @@ def attend(
     if tokens == 0:
         return out
 
-    tile = choose_tile(tokens, requests, group, max(key_size, value_size), block_size)
-    query_tiles = max(min(tokens, requests), triton.cdiv(tokens, tile.tokens))
-    tasks = query_tiles * kv_heads * triton.cdiv(group, tile.heads)
-    max_keys = min(max_length, window) if window else max_length
-    split = cores > 1 and max_keys > 2 * tile.keys and tasks < TASKS_PER_CORE * cores
-
+    tile, split = plan(query.shape, value_cache.shape, block_table.shape, requests, window, cores)
     value_columns = triton.next_power_of_2(value_size)
     partials = log_sums = records = None
     if split:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile.targets.lowering import size_symbols
+from ascend_compile.targets.limits import multiple_of, need, size_symbols
+from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
-from ascend_compile.targets.npu.limits import AT_MOST_8_DIMENSIONS, LARGE_CHIPS, lowering, multiple_of, need
+from ascend_compile.targets.npu.limits import AT_MOST_8_DIMENSIONS, LARGE_CHIPS
 
 rows, D = size_symbols("rows D")
 

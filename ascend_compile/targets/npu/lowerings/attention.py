@@ -8,12 +8,15 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile.ops.dense_attention import attention_result
+from ascend_compile.ops.library import BODIES
 from ascend_compile.options import CHIPS
+from ascend_compile.rewrite.inline import once_per_step
 from ascend_compile.rewrite.sizes import is_one
-from ascend_compile.targets.lowering import FLOATS, size_symbols
+from ascend_compile.targets.limits import FLOAT16S, FLOATS, multiple_of, need, size_symbols
+from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
-from ascend_compile.rewrite.inline import once_a_step
-from ascend_compile.targets.npu.limits import HALVES, LARGE_CHIPS, lowering, multiple_of, need
+from ascend_compile.targets.npu.limits import LARGE_CHIPS
 
 B, N, D, Dv, L = size_symbols("B N D Dv L")
 
@@ -24,7 +27,7 @@ _SHARED_BOOL_MASK = need(
 )
 _FIA: dict[str, Any] = {
     "chips": LARGE_CHIPS,
-    "dtypes": HALVES,
+    "dtypes": FLOAT16S,
     "needs": [_SHARED_BOOL_MASK],
     "limits": [B <= 65536, N <= 256, D <= 512, multiple_of(D, 16), Eq(Dv, D), L <= 262144],
     "source": FIA_DOCS,
@@ -38,20 +41,20 @@ _SDPA: dict[str, Any] = {
 }
 
 
-@once_a_step
+@once_per_step
 def compressed_causal_mask(dtype: torch.dtype, device: torch.device) -> Tensor:
     """The fixed 2048 x 2048 mask that the operators' causal and band modes ask for."""
     positions = torch.arange(2048, device=device)
     return (positions[None] > positions[:, None]).to(dtype)
 
 
-@once_a_step
+@once_per_step
 def _hidden(mask: Tensor, shape: list[int]) -> Tensor:
     """The vendor's masks are true where a key is *not* seen."""
     return mask.expand(shape).logical_not().contiguous()
 
 
-@once_a_step
+@once_per_step
 def _sees_no_key(mask: Tensor) -> Tensor:
     return (mask == -torch.inf if mask.is_floating_point() else mask.logical_not()).all(-1, keepdim=True)
 
@@ -98,8 +101,7 @@ def fused_infer_attention(
 
 
 def _sdpa_result(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    result: Tensor = ops.attention.fake(query, key, value)
-    return result
+    return attention_result(query, value)
 
 
 def sdpa_body(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
@@ -109,9 +111,10 @@ def sdpa_body(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
 
 # Opaque, because which kernels it takes is torch_npu's choice, and a plan made on a CPU would show the CPU's.
 sdpa = vendor.define("scaled_dot_product_attention", _sdpa_result, sdpa_body)
+BODIES[sdpa] = sdpa_body
 
 
-@once_a_step
+@once_per_step
 def _in_dtype(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A finite mask value stays finite, since a row of them is not a row that sees nothing."""
     if mask.dtype == dtype:
@@ -134,7 +137,7 @@ def torch_npu_attention(
         mask = _in_dtype(mask, query.dtype)
     batch, heads, tokens, _ = query.shape
     if is_one(tokens) and not causal and (mask is None or is_one(mask.shape[1])):
-        # Heads that share a KV head become its tokens, so that no key is repeated. Latent attention needs that.
+        # Heads that share a KV head become its tokens, so that no key is repeated. MLA needs that.
         grouped = sdpa(query.reshape(batch, key.shape[1], heads // key.shape[1], -1), key, value, mask, scale, causal)
         return _finished(grouped.reshape(batch, heads, 1, value.shape[-1]), given, plain_softmax)
     return _finished(sdpa(query, key, value, mask, scale, causal), given, plain_softmax)
@@ -142,8 +145,8 @@ def torch_npu_attention(
 
 @lowering(ops.latent_attention, source=f"{_SDPA['source']}, after a copy that joins the cache's two parts")
 def joined_latent_attention(
-    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_keys: Tensor, *rest: Any
+    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_keys: Tensor, **masking: Any
 ) -> Tensor:
     return torch_npu_attention(
-        torch.cat((query, rotary_query), -1), torch.cat((latents, rotary_keys), -1), latents, *rest
+        torch.cat((query, rotary_query), -1), torch.cat((latents, rotary_keys), -1), latents, **masking
     )

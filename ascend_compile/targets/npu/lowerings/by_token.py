@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ascend_compile.rewrite.inline import once_a_step
+from ascend_compile.rewrite.inline import once_per_step
 
 
-@once_a_step
+@once_per_step
 def tokens_as_rows(lengths: Tensor, query_starts: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each token: its request, its position and its request's length. Padding sees one key of the last request.
 
@@ -20,12 +20,12 @@ def tokens_as_rows(lengths: Tensor, query_starts: Tensor, tokens: int) -> tuple[
     return request, position, length
 
 
-@once_a_step
+@once_per_step
 def table_by_token(table: Tensor, request: Tensor) -> Tensor:
     return table.int().index_select(0, request)
 
 
-@once_a_step
+@once_per_step
 def hidden_keys(position: Tensor, length: Tensor, count: int, causal: bool, window: int) -> Tensor:
     """[token, 1, 1, key], true where the key is not seen."""
     keys = torch.arange(count, device=position.device)[None]
@@ -35,7 +35,7 @@ def hidden_keys(position: Tensor, length: Tensor, count: int, causal: bool, wind
     return hidden[:, None, None]
 
 
-@once_a_step
+@once_per_step
 def visible_length(position: Tensor) -> Tensor:
     return position + 1
 

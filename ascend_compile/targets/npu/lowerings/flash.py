@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile.targets.npu.packages import Package
+from ascend_compile.ops.cost import Cost, paged_reads
 from ascend_compile.targets.npu.vendor import define
+from ascend_compile.targets.packages import Package
 
 PACKAGE = Package("flash_attn_npu_3", "flash-attn-npu", versions=("0.4.2.post1",))
 
@@ -119,4 +120,4 @@ def _attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any
 
 
 schedule = define("flash_schedule", _schedule_result, _schedule)
-attention = define("flash_attention", _attention_result, _attention)
+attention = define("flash_attention", _attention_result, _attention, cost=Cost(paged_reads("key_cache", "value_cache")))

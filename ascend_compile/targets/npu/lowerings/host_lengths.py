@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_compile.ops.cost import Cost, paged_reads
 from ascend_compile.targets.npu import vendor
 
 
-def _host_lengths_result(
+def _attend_by_host_lengths(
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    block_table: Tensor | None,
+    table: Tensor | None,
     host_lengths: Tensor,
     host_query_starts: Tensor,
     mask: Tensor | None,
@@ -21,13 +22,6 @@ def _host_lengths_result(
     causal: bool,
     window: int,
 ) -> Tensor:
-    return query.new_empty(query.shape)
-
-
-def _attend_by_host_lengths(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor | None, *rest: Any
-) -> Tensor:
-    host_lengths, host_query_starts, mask, sinks, scale, causal, window = rest
     starts = host_query_starts.tolist()
     requests = [
         index for index, length in enumerate(host_lengths.tolist()) if length and starts[index + 1] > starts[index]
@@ -68,4 +62,9 @@ def _attend_by_host_lengths(
     return attended if tokens == len(query) else torch.cat((attended, torch.zeros_like(query[tokens:])))
 
 
-by_host_lengths = vendor.define("attention_by_host_lengths", _host_lengths_result, _attend_by_host_lengths)
+by_host_lengths = vendor.define(
+    "attention_by_host_lengths",
+    lambda query, *_: query.new_empty(query.shape),
+    _attend_by_host_lengths,
+    cost=Cost(paged_reads("key_cache", "value_cache")),
+)

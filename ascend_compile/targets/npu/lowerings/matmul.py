@@ -1,17 +1,16 @@
-"""Lowerings of matrix products."""
+"""Lowerings of matmuls."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile._torch import hccl_name
-from ascend_compile.targets.lowering import size_symbols
+from ascend_compile._torch.distributed import hccl_name
+from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, one_of, size_symbols
+from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.runtime.derived import from_weights
-from ascend_compile.targets.npu.limits import HALVES, lowering, multiple_of, need, one_of
 
 rows, N, K, M, ranks = size_symbols("rows N K M ranks")
 
@@ -25,8 +24,8 @@ def as_matrix(x: Tensor) -> Tensor:
 @lowering(ops.linear, source="torch_npu's own implementation of ATen's matmul")
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     flat = as_matrix(x)
-    product = flat @ weight.t() if bias is None else torch.addmm(bias, flat, weight.t())
-    return product.view(*x.shape[:-1], weight.shape[0])
+    projected = flat @ weight.t() if bias is None else torch.addmm(bias, flat, weight.t())
+    return projected.view(*x.shape[:-1], weight.shape[0])
 
 
 @from_weights
@@ -35,8 +34,17 @@ def _stacked(*parts: Tensor) -> Tensor:
 
 
 @lowering(ops.joint_linear, needs=[FROZEN], source="ATen's matmul, with a copy of the weights side by side")
-def joint_matmul(x: Tensor, *args: Any) -> Tensor:
-    weights, biases = ([each for each in part if each is not None] for part in (args[:3], args[3:6]))
+def joint_matmul(
+    x: Tensor,
+    first: Tensor,
+    second: Tensor,
+    third: Tensor | None,
+    first_bias: Tensor | None,
+    second_bias: Tensor | None,
+    third_bias: Tensor | None,
+) -> Tensor:
+    weights = [each for each in (first, second, third) if each is not None]
+    biases = [each for each in (first_bias, second_bias, third_bias) if each is not None]
     return matmul(x, _stacked(*weights), _stacked(*biases) if biases else None)
 
 
@@ -57,10 +65,10 @@ def contiguous_weight(weight: Tensor) -> Tensor:
 )
 def transpose_batchmatmul(x: Tensor, weights: Tensor) -> Tensor:
     by_token = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
-    product = vendor.npu_transpose_batchmatmul(
+    projected = vendor.npu_transpose_batchmatmul(
         by_token, contiguous_weight(weights), perm_x1=[1, 0, 2], perm_y=[1, 0, 2]
     )
-    return product.view(*x.shape[:-1], weights.shape[-1])
+    return projected.view(*x.shape[:-1], weights.shape[-1])
 
 
 @lowering(ops.head_linear, source="torch_npu's own implementation of ATen's bmm")
@@ -73,22 +81,22 @@ def _sum_result(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> T
     return x.new_empty(x.shape[0], weight.shape[0])
 
 
-def summed_product_body(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
+def matmul_all_reduce_body(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
     return vendor.real(vendor.npu_mm_all_reduce_base)(x, weight.t(), hccl_name(group), bias=bias)
 
 
 # Opaque, because HCCL's name for a group is known only on a card, and may differ in the next process.
-summed_product = vendor.define("mm_all_reduce", _sum_result, summed_product_body)
-torch.fx.node.has_side_effect(summed_product)
+matmul_all_reduce = vendor.define("mm_all_reduce", _sum_result, matmul_all_reduce_body)
+torch.fx.node.has_side_effect(matmul_all_reduce)
 
 
 @lowering(
     ops.linear_all_reduce,
     chips=["A2"],
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     limits=[one_of(ranks, 1, 2, 4, 8), rows > 0],
     note="npu_mm_all_reduce_base needs the cards in a full HCCS mesh. Elsewhere, disable matmul_all_reduce.",
     source="op-plugin docs, npu_mm_all_reduce_base",
 )
-def mm_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str, ranks: int) -> Tensor:
-    return summed_product(as_matrix(x).contiguous(), weight, bias, group).view(*x.shape[:-1], weight.shape[0])
+def mm_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
+    return matmul_all_reduce(as_matrix(x).contiguous(), weight, bias, group).view(*x.shape[:-1], weight.shape[0])

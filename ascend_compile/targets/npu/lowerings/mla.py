@@ -1,4 +1,4 @@
-"""Lowerings of latent attention over a paged cache."""
+"""Lowerings of MLA over a paged cache."""
 
 import math
 from typing import Any
@@ -8,15 +8,15 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile.targets.lowering import size_symbols
-from ascend_compile.targets.npu.lowerings import by_token
-from ascend_compile.targets.npu import packages
-from ascend_compile.targets.npu.lowerings import paged_attention as paged
-from ascend_compile.targets.npu.lowerings import triton_ops
+from ascend_compile.rewrite.inline import once_per_step
+from ascend_compile.targets import packages
+from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, one_of, size_symbols
+from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.limits import LARGE_CHIPS, dense_pages
+from ascend_compile.targets.npu.lowerings import by_token, triton_ops
+from ascend_compile.targets.npu.lowerings import paged_attention as paged
 from ascend_compile.targets.npu.lowerings.attention import FIA_DOCS
-from ascend_compile.rewrite.inline import once_a_step
-from ascend_compile.targets.npu.limits import HALVES, LARGE_CHIPS, dense_pages, lowering, multiple_of, need, one_of
 
 T, N, H, C, R, block, pages, window = size_symbols("T N H C R block pages window")
 
@@ -44,29 +44,36 @@ def _keys_of_each_token(
     ops.paged_latent_attention,
     chips=LARGE_CHIPS,
     modes=["ge"],
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     needs=[CONTIGUOUS],
     limits=[*_PAGES, HEADS],
     source=f"torchair docs, ops.npu_fused_infer_attention_score_v2; {FIA_DOCS}",
 )
 def tensor_length_latent_attention(
-    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_keys: Tensor, *rest: Any
+    query: Tensor,
+    rotary_query: Tensor,
+    latent_cache: Tensor,
+    rotary_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    scale: float,
+    causal: bool,
 ) -> Tensor:
-    table, lengths, starts, scale, causal, _ = rest
-    table, lengths = _keys_of_each_token(query, table, lengths, starts, causal)
+    table, lengths = _keys_of_each_token(query, block_table, lengths, query_starts, causal)
     attended = vendor.air_fused_infer_attention_score_v2(
         _as_batch(query),
-        latents.flatten(2),
-        latents.flatten(2),
+        latent_cache.flatten(2),
+        latent_cache.flatten(2),
         query_rope=_as_batch(rotary_query),
-        key_rope=rotary_keys.flatten(2),
+        key_rope=rotary_cache.flatten(2),
         actual_seq_kvlen=lengths,
         block_table=table,
         num_query_heads=int(query.shape[1]),
         num_key_value_heads=1,
         softmax_scale=scale,
         input_layout="BSND",
-        block_size=int(latents.shape[1]),
+        block_size=int(latent_cache.shape[1]),
     )
     return attended[0].view(query.shape)
 
@@ -76,20 +83,17 @@ def tensor_length_latent_attention(
     chips=LARGE_CHIPS,
     modes=("aclgraph", "eager"),
     package=packages.TRITON,
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     needs=[dense_pages("latent_cache", "rotary_cache")],
     limits=[Eq(H, 1), C <= 512, multiple_of(C, 16), one_of(R, 16, 32, 64), multiple_of(block, 16)],
     note="MLA is our Triton kernel, which reads lengths and block tables on the device.",
     source="docs/kernels.md",
 )
-def triton_latent_attention(
-    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_keys: Tensor, *rest: Any
-) -> Tensor:
-    query, rotary_query, *metadata = map(triton_ops.with_dense_rows, (query, rotary_query, *rest[:3]))
-    return triton_ops.paged_latent_attention(query, rotary_query, latents, rotary_keys, *metadata, *rest[3:])
+def triton_latent_attention(**operands: Any) -> Tensor:
+    return triton_ops.paged_latent_attention(**triton_ops.with_dense_rows(operands))
 
 
-@once_a_step
+@once_per_step
 def _every_run(lengths: Tensor, positions: int, run: int) -> tuple[Tensor, Tensor]:
     """The lengths, and for each the runs of keys that it reaches, followed by -1."""
     runs = torch.arange(positions // run, device=lengths.device, dtype=torch.int32)
@@ -97,21 +101,30 @@ def _every_run(lengths: Tensor, positions: int, run: int) -> tuple[Tensor, Tenso
 
 
 def _sparse_attention(
-    run: int, query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_keys: Tensor, *rest: Any
+    run: int,
+    query: Tensor,
+    rotary_query: Tensor,
+    latent_cache: Tensor,
+    rotary_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    scale: float,
+    causal: bool,
+    **_: Any,
 ) -> Tensor:
-    table, lengths, starts, scale, causal, _ = rest
-    table, lengths = _keys_of_each_token(query, table, lengths, starts, causal)
-    lengths, chosen = _every_run(lengths, table.shape[1] * latents.shape[1], run)
+    table, lengths = _keys_of_each_token(query, block_table, lengths, query_starts, causal)
+    lengths, chosen = _every_run(lengths, table.shape[1] * latent_cache.shape[1], run)
     attended = vendor.npu_sparse_flash_attention(
         _as_batch(query),
-        latents,
-        latents,
+        latent_cache,
+        latent_cache,
         chosen,
         scale,
         block_table=table,
         actual_seq_lengths_kv=lengths,
         query_rope=_as_batch(rotary_query),
-        key_rope=rotary_keys,
+        key_rope=rotary_cache,
         sparse_block_size=run,
         layout_kv="PA_BSND",
         attention_mode=2,
@@ -121,21 +134,21 @@ def _sparse_attention(
 
 _SPARSE: dict[str, Any] = {
     "modes": ("aclgraph", "eager"),
-    "dtypes": HALVES,
+    "dtypes": FLOAT16S,
     "needs": [CONTIGUOUS],
-    "note": "Latent attention is the sparse operator with every key chosen, which reads its lengths from the device.",
+    "note": "MLA is the sparse operator with every key chosen, which reads its lengths from the device.",
     "source": "op-plugin docs, npu_sparse_flash_attention. No use of it as dense attention is known",
 }
 
 
 @lowering(ops.paged_latent_attention, chips=("A2", "A3"), limits=[*_PAGES, HEADS], **_SPARSE)
-def sparse_attention_to_every_block(query: Tensor, rotary_query: Tensor, latents: Tensor, *rest: Any) -> Tensor:
-    return _sparse_attention(math.gcd(int(latents.shape[1]), 128), query, rotary_query, latents, *rest)
+def sparse_attention_to_every_block(**operands: Any) -> Tensor:
+    return _sparse_attention(math.gcd(int(operands["latent_cache"].shape[1]), 128), **operands)
 
 
 @lowering(ops.paged_latent_attention, chips=["A5"], limits=[*_PAGES, N <= 128], **_SPARSE)
-def sparse_attention_to_every_key(*args: Any) -> Tensor:
-    return _sparse_attention(1, *args)
+def sparse_attention_to_every_key(**operands: Any) -> Tensor:
+    return _sparse_attention(1, **operands)
 
 
 @lowering(
@@ -146,10 +159,20 @@ def sparse_attention_to_every_key(*args: Any) -> Tensor:
     source="ATen",
 )
 def gathered_latent_attention(
-    query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_keys: Tensor, *rest: Any
+    query: Tensor,
+    rotary_query: Tensor,
+    latent_cache: Tensor,
+    rotary_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    scale: float,
+    causal: bool,
+    window: int,
 ) -> Tensor:
-    table, lengths, starts, scale, causal, window = rest
-    hidden, *keys = by_token.gather_for_each_token(query, table, lengths, starts, causal, window, latents, rotary_keys)
+    hidden, *keys = by_token.gather_for_each_token(
+        query, block_table, lengths, query_starts, causal, window, latent_cache, rotary_cache
+    )
     return by_token.attend_to_gathered(
         torch.cat((query, rotary_query), -1), torch.cat(keys, -1), keys[0], hidden, scale
     )

@@ -1,4 +1,4 @@
-"""Lowerings of latent attention's prolog."""
+"""Lowerings of MLA's prolog."""
 
 from typing import Any
 
@@ -7,21 +7,20 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile._torch import FakeTensor
+from ascend_compile._torch.tensors import FakeTensor
 from ascend_compile.ops.mla import absorbed_queries
-from ascend_compile.targets.lowering import size_symbols
-from ascend_compile.targets.npu.runtime import formats
-from ascend_compile.targets.npu.lowerings import matmul
-from ascend_compile.targets.npu.lowerings import norm
-from ascend_compile.targets.npu.lowerings import rotary
+from ascend_compile.rewrite.inline import once_per_step
+from ascend_compile.targets.limits import FLOAT16S, need, one_of, size_symbols
+from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.limits import LARGE_CHIPS, dense_pages
+from ascend_compile.targets.npu.lowerings import matmul, norm, rotary
 from ascend_compile.targets.npu.lowerings.dense_write import dense_slots
-from ascend_compile.targets.npu.runtime.derived import from_weights
-from ascend_compile.rewrite.inline import once_a_step
 from ascend_compile.targets.npu.lowerings.mla import CONTIGUOUS, DEEPSEEK_SIZES, HEADS
-from ascend_compile.targets.npu.limits import HALVES, LARGE_CHIPS, dense_pages, lowering, need, one_of
+from ascend_compile.targets.npu.runtime import formats
+from ascend_compile.targets.npu.runtime.derived import from_weights
 
-D, K, Q, rows, pairing = size_symbols("D K Q rows pairing")
+D, K, Q, rows, rope_style = size_symbols("D K Q rows rope_style")
 
 
 @from_weights
@@ -32,7 +31,7 @@ def _transposed_to_nz(weight: Tensor) -> Tensor:
     return formats.to_nz(columns) if on_card else columns
 
 
-@once_a_step
+@once_per_step
 def _in_shape(metadata: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     return metadata.to(dtype).reshape(shape).contiguous()
 
@@ -42,10 +41,11 @@ def _has_small_blocks(call: ops.Call) -> bool:
     return bool(size % 16 == 0 and (call["x"].dim() == 3 or size <= 1024))
 
 
-_PROLOG: dict[str, Any] = {"limits": [*DEEPSEEK_SIZES, Eq(pairing, ops.NEIGHBOURS_TO_HALVES), rows > 0]}
+_PROLOG: dict[str, Any] = {"limits": [*DEEPSEEK_SIZES, Eq(rope_style, ops.INTERLEAVED_TO_NEOX), rows > 0]}
+_WEIGHTS = ("query_down", "query_norm", "query_up", "key_up", "kv_down", "kv_norm")
 _ONE_DTYPE = need(
     "weights of the input's dtype",
-    lambda call: all(each is None or each.dtype == call.dtype for each in call.args[1:7]),
+    lambda call: all(call[name] is None or call[name].dtype == call.dtype for name in _WEIGHTS),
 )
 _DENSE_PAGES = dense_pages("latent_cache", "rotary_cache")
 _PAGED_OR_CONTIGUOUS = need(
@@ -78,13 +78,26 @@ _V3_NEEDS = [
     needs=[*_V3_NEEDS, CONTIGUOUS, need("a paged cache", lambda call: call["x"].dim() == 2)],
     **_PROLOG_V3,
 )
-def mla_prolog_v3(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    query_down, query_norm, query_up, key_up, kv_down, kv_norm, cos, sin, *caches, places, query_eps, kv_eps, _, _ = (
-        args
-    )
+def mla_prolog_v3(
+    x: Tensor,
+    query_down: Tensor,
+    query_norm: Tensor,
+    query_up: Tensor,
+    key_up: Tensor,
+    kv_down: Tensor,
+    kv_norm: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    latent_cache: Tensor,
+    rotary_cache: Tensor,
+    slot_mapping: Tensor,
+    query_eps: float,
+    kv_eps: float,
+) -> tuple[Tensor, Tensor]:
+    caches = [latent_cache, rotary_cache]
     flat = matmul.as_matrix(x).contiguous()
     if x.dim() == 3:
-        places = dense_slots(places, x.shape[0], caches[0].shape[2])
+        slot_mapping = dense_slots(slot_mapping, x.shape[0], caches[0].shape[2])
         caches = [each.view(-1, 16, 1, each.shape[-1]) for each in caches]
     query, rotated, *_ = vendor.npu_mla_prolog_v3(
         flat,
@@ -96,14 +109,14 @@ def mla_prolog_v3(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
         kv_norm,
         *(_in_shape(each, [flat.shape[0], 64], x.dtype) for each in (sin, cos)),
         *caches,
-        cache_index=_in_shape(places, [flat.shape[0]], torch.int64),
+        cache_index=_in_shape(slot_mapping, [flat.shape[0]], torch.int64),
         rmsnorm_epsilon_cq=query_eps,
         rmsnorm_epsilon_ckv=kv_eps,
     )
     return query.view(*x.shape[:-1], *query.shape[1:]), rotated.view(*x.shape[:-1], *rotated.shape[1:])
 
 
-_QUERY_ROUTES = {
+_QUERY_ROUTES: dict[ops.Op, Any] = {
     ops.linear: matmul.matmul,
     ops.rms_norm: norm.rms_norm,
     ops.rope: rotary.rotary_mul,
@@ -114,25 +127,35 @@ _QUERY_ROUTES = {
 @lowering(
     ops.mla_prolog,
     chips=("A2", "A3"),
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     needs=[_ONE_DTYPE, CONTIGUOUS],
     source="op-plugin docs, npu_kv_rmsnorm_rope_cache. Its second version declares its writes",
     **_PROLOG,
 )
-def kv_rmsnorm_rope_cache(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    *_, kv_down, kv_norm, cos, sin, latents, rotary_keys, places, _, kv_eps, _, _ = args
+def kv_rmsnorm_rope_cache(
+    x: Tensor,
+    kv_down: Tensor,
+    kv_norm: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    latent_cache: Tensor,
+    rotary_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_eps: float,
+    **operands: Any,
+) -> tuple[Tensor, Tensor]:
     is_paged = x.dim() == 2
     batch, tokens = (x.shape[0], 1) if is_paged else x.shape[:2]
     vendor.npu_kv_rmsnorm_rope_cache_v2(
         matmul.matmul(x, kv_down, None).view(batch, 1, tokens, 576),
         kv_norm,
         *(_in_shape(each, [batch, 1, tokens, 64], x.dtype) for each in (cos, sin)),
-        _in_shape(places, [batch], torch.int64)
+        _in_shape(slot_mapping, [batch], torch.int64)
         if is_paged
-        else _in_shape(places.expand(batch, tokens), [batch, tokens], torch.int64),
-        rotary_keys,
-        latents,
+        else _in_shape(slot_mapping.expand(batch, tokens), [batch, tokens], torch.int64),
+        rotary_cache,
+        latent_cache,
         epsilon=kv_eps,
         cache_mode="PA" if is_paged else "Norm",
     )
-    return absorbed_queries(lambda op, *operands: _QUERY_ROUTES[op](*operands), x, *args)  # type: ignore[operator]
+    return absorbed_queries(lambda op, *args: _QUERY_ROUTES[op](*args), x, cos=cos, sin=sin, **operands)

@@ -4,16 +4,17 @@ import torch
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile.targets.lowering import size_symbols
+from ascend_compile.rewrite.inline import once_per_step
+from ascend_compile.targets.limits import size_symbols
+from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.limits import AT_MOST_8_DIMENSIONS, LARGE_CHIPS
 from ascend_compile.targets.npu.runtime.derived import from_weights
-from ascend_compile.rewrite.inline import once_a_step
-from ascend_compile.targets.npu.limits import AT_MOST_8_DIMENSIONS, LARGE_CHIPS, lowering
 
 rows, D = size_symbols("rows D")
 
 
-@once_a_step
+@once_per_step
 def _ones(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.ones(width, dtype=dtype, device=device)
 

@@ -10,11 +10,13 @@ from sympy import Eq, Or
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile.targets.lowering import Lowering, size_symbols
-from ascend_compile.targets.npu.lowerings import flash
-from ascend_compile.targets.npu import packages
-from ascend_compile.targets.npu.lowerings import triton_ops
+from ascend_compile.rewrite.inline import once_per_step
+from ascend_compile.targets import packages
+from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, size_symbols
+from ascend_compile.targets.lowering import Lowering, lowering
 from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.limits import CONTIGUOUS_CACHES, DENSE_PAGES, LARGE_CHIPS
+from ascend_compile.targets.npu.lowerings import flash, triton_ops
 from ascend_compile.targets.npu.lowerings.attention import FIA_DOCS, compressed_causal_mask
 from ascend_compile.targets.npu.lowerings.by_token import (
     attend_to_gathered,
@@ -25,17 +27,6 @@ from ascend_compile.targets.npu.lowerings.by_token import (
     visible_length,
 )
 from ascend_compile.targets.npu.lowerings.host_lengths import by_host_lengths
-from ascend_compile.rewrite.inline import once_a_step
-from ascend_compile.targets.npu.limits import (
-    CONTIGUOUS_CACHES,
-    DENSE_PAGES,
-    HALVES,
-    LARGE_CHIPS,
-    NpuLowering,
-    lowering,
-    multiple_of,
-    need,
-)
 
 T, N, H, D, Dv, R, blocks, block, pages, softcap = size_symbols("T N H D Dv R blocks block pages softcap")
 
@@ -48,7 +39,7 @@ GATHERING_NOTE = (
 
 _PAGED = need("a block table", lambda call: call["block_table"] is not None)
 _NO_SINKS = need("no sinks", lambda call: call["sinks"] is None)
-_ONE_QUERY_A_ROW: dict[str, Any] = {"chips": LARGE_CHIPS, "dtypes": HALVES}
+_ONE_QUERY_A_ROW: dict[str, Any] = {"chips": LARGE_CHIPS, "dtypes": FLOAT16S}
 _ONE_QUERY_LIMITS = [
     Eq(softcap, 0),
     N <= 256,
@@ -65,17 +56,17 @@ _ONE_QUERY_LIMITS = [
 ]
 
 
-@once_a_step
+@once_per_step
 def _as_int32(metadata: Tensor) -> Tensor:
     return metadata.int().contiguous()
 
 
-_shared_schedule = once_a_step(lambda *args: flash.schedule(*args))
+_shared_schedule = once_per_step(lambda *args: flash.schedule(*args))
 
 
-@once_a_step
-def _spaced(table: Tensor, spacing: int) -> Tensor:
-    return _as_int32(table) if spacing == 1 else _as_int32(table) * spacing
+@once_per_step
+def _spaced(block_table: Tensor, spacing: int) -> Tensor:
+    return _as_int32(block_table) if spacing == 1 else _as_int32(block_table) * spacing
 
 
 def _has_evenly_spaced_blocks(call: ops.Call) -> bool:
@@ -85,8 +76,8 @@ def _has_evenly_spaced_blocks(call: ops.Call) -> bool:
     return len(spacings) == 1 and 0 not in spacings and len(caches[0]) * caches[0].stride(0) <= 2**32
 
 
-def _flash_for(route: NpuLowering, longest_query: int) -> NpuLowering:
-    run = functools.wraps(route.run)(functools.partial(route.run, longest_query=longest_query))
+def _flash_for(route: Lowering, longest_query: int) -> Lowering:
+    run = route.op.by_name(functools.partial(flash_attn_with_kvcache, longest_query=longest_query))
     return dataclasses.replace(route, run=run, limits=[limit.subs(T, longest_query) for limit in route.limits])
 
 
@@ -95,7 +86,7 @@ def _flash_for(route: NpuLowering, longest_query: int) -> NpuLowering:
     chips=("A2", "A3"),
     modes=("aclgraph", "eager"),
     package=flash.PACKAGE,
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     needs=[_PAGED, DENSE_PAGES, need("blocks at whole multiples of their size", _has_evenly_spaced_blocks), _NO_SINKS],
     # Its workspace has 8 bytes a channel for every query token, head and 512 positions. vLLM keeps no room for it.
     limits=[D <= 256, Eq(Dv, D), Eq(block, 128), D * N * T * block * pages <= 2**34],
@@ -104,14 +95,28 @@ def _flash_for(route: NpuLowering, longest_query: int) -> NpuLowering:
     source="flash-attn-npu's source, flash_attn_with_kvcache; the page size is vllm-ascend's",
 )
 def flash_attn_with_kvcache(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any, longest_query: int | None = None
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    scale: float,
+    causal: bool,
+    window: int,
+    softcap: float,
+    longest_query: int | None = None,
 ) -> Tensor:
-    lengths, query_starts, _, *scalars = rest
     tokens, heads, _ = query.shape
-    shared = (longest_query or tokens, *scalars)
-    sizes = (tokens, heads, *key_cache.shape[2:], key_cache.shape[1], table.shape[1], query.dtype)
+    shared = (longest_query or tokens, scale, causal, window, softcap)
+    sizes = (tokens, heads, *key_cache.shape[2:], key_cache.shape[1], block_table.shape[1], query.dtype)
     schedule = _shared_schedule(lengths, query_starts, -1, *sizes, *shared)
-    metadata = (_spaced(table, flash.block_spacing(key_cache)), _as_int32(lengths), _as_int32(query_starts), schedule)
+    metadata = (
+        _spaced(block_table, flash.block_spacing(key_cache)),
+        _as_int32(lengths),
+        _as_int32(query_starts),
+        schedule,
+    )
     return flash.attention(query.contiguous(), key_cache, value_cache, *metadata, *shared)
 
 
@@ -140,33 +145,55 @@ def _one_query_a_row(
     source=f"torchair docs, ops.npu_fused_infer_attention_score_v2 and tiling_schedule_optimize; {FIA_DOCS}",
     **_ONE_QUERY_A_ROW,
 )
-def tensor_length_attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any) -> Tensor:
-    lengths, query_starts, _, scale, causal, window, _ = rest
+def tensor_length_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    scale: float,
+    causal: bool,
+    window: int,
+) -> Tensor:
     request, position, length = tokens_as_rows(lengths, query_starts, query.shape[0])
     # With one query the operator ignores its band mode, so a window is a mask.
-    mask = hidden_keys(position, length, table.shape[1] * key_cache.shape[1], causal, window) if window else None
+    mask = hidden_keys(position, length, block_table.shape[1] * key_cache.shape[1], causal, window) if window else None
     return _one_query_a_row(
         vendor.air_fused_infer_attention_score_v2,
         query,
         (key_cache, value_cache),
         scale,
         actual_seq_kvlen=visible_length(position) if causal else length,
-        block_table=table_by_token(table, request),
+        block_table=table_by_token(block_table, request),
         atten_mask=mask,
     )
 
 
-@once_a_step
+@once_per_step
 def _on_host(metadata: Tensor) -> Tensor:
     return metadata.cpu()
 
 
 def host_length_attention(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor | None, *rest: Any
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor | None,
+    lengths: Tensor,
+    query_starts: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    causal: bool,
+    window: int,
 ) -> Tensor:
-    lengths, query_starts, sinks, scale, causal, window, _ = rest
     mask = compressed_causal_mask(torch.bool, query.device) if causal or window else None
-    metadata = (None if table is None else _as_int32(table), _on_host(lengths), _on_host(query_starts), mask)
+    metadata = (
+        None if block_table is None else _as_int32(block_table),
+        _on_host(lengths),
+        _on_host(query_starts),
+        mask,
+    )
     sinks = None if sinks is None else sinks.bfloat16()
     return by_host_lengths(query.contiguous(), key_cache, value_cache, *metadata, sinks, scale, causal, window)
 
@@ -178,7 +205,7 @@ def _is_uncached_or_well_paged(call: ops.Call) -> Any:
 
 _HOST_LENGTHS: dict[str, Any] = {
     "chips": LARGE_CHIPS,
-    "dtypes": HALVES,
+    "dtypes": FLOAT16S,
     "needs": [
         need("contiguous blocks of a multiple of 16 slots, up to 1024", _is_uncached_or_well_paged),
         need("bfloat16 where there are sinks", lambda call: call["sinks"] is None or call.dtype == torch.bfloat16),
@@ -194,16 +221,14 @@ lowering(ops.paged_attention, modes=["eager"], **_HOST_LENGTHS)(host_length_atte
     chips=LARGE_CHIPS,
     modes=("aclgraph", "eager"),
     package=packages.TRITON,
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     needs=[_PAGED, DENSE_PAGES],
     limits=[*(each for size in (D, Dv) for each in (size <= 256, multiple_of(size, 16))), multiple_of(block, 16)],
     note="Attention is our Triton kernel, which reads lengths and block tables on the device.",
     source="docs/kernels.md",
 )
-def triton_attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, *rest: Any) -> Tensor:
-    *metadata, sinks, scale, causal, window, softcap = rest
-    query, *metadata, sinks = map(triton_ops.with_dense_rows, (query, *metadata, sinks))
-    return triton_ops.paged_attention(query, key_cache, value_cache, *metadata, sinks, scale, causal, window, softcap)
+def triton_attention(**operands: Any) -> Tensor:
+    return triton_ops.paged_attention(**triton_ops.with_dense_rows(operands))
 
 
 @lowering(
@@ -217,11 +242,18 @@ def triton_attention(query: Tensor, key_cache: Tensor, value_cache: Tensor, *res
     **_ONE_QUERY_A_ROW,
 )
 def constant_length_attention(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor, *rest: Any
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    scale: float,
+    causal: bool,
+    window: int,
 ) -> Tensor:
-    lengths, query_starts, _, scale, causal, window, _ = rest
     request, position, length = tokens_as_rows(lengths, query_starts, query.shape[0])
-    count = int(table.shape[1] * key_cache.shape[1])
+    count = int(block_table.shape[1] * key_cache.shape[1])
     return _one_query_a_row(
         vendor.npu_fused_infer_attention_score_v2,
         query,
@@ -229,12 +261,12 @@ def constant_length_attention(
         scale,
         # One length stands for every row.
         actual_seq_kvlen=[count],
-        block_table=table_by_token(table, request),
+        block_table=table_by_token(block_table, request),
         atten_mask=hidden_keys(position, length, count, causal, window),
     )
 
 
-@once_a_step
+@once_per_step
 def _hidden_within_step(lengths: Tensor, query_starts: Tensor, tokens: int, causal: bool, window: int) -> Tensor:
     token = torch.arange(tokens, device=lengths.device)
     owner = (token[:, None] >= query_starts[None, 1 : lengths.shape[0] + 1]).sum(-1)
@@ -250,12 +282,21 @@ def _hidden_within_step(lengths: Tensor, query_starts: Tensor, tokens: int, caus
     source="ATen",
 )
 def gathered_attention(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor | None, *rest: Any
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor | None,
+    lengths: Tensor,
+    query_starts: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    causal: bool,
+    window: int,
+    softcap: float,
 ) -> Tensor:
-    lengths, query_starts, sinks, scale, causal, window, softcap = rest
-    if table is not None:
+    if block_table is not None:
         hidden, keys, values = gather_for_each_token(
-            query, table, lengths, query_starts, causal, window, key_cache, value_cache
+            query, block_table, lengths, query_starts, causal, window, key_cache, value_cache
         )
     else:
         hidden = _hidden_within_step(lengths, query_starts, query.shape[0], causal, window)
@@ -264,16 +305,3 @@ def gathered_attention(
 
 
 lowering(ops.paged_attention, modes=["aclgraph"], last_resort=True, **_HOST_LENGTHS)(host_length_attention)
-
-
-def write_then_attend(write: Lowering, attend: Lowering) -> Lowering:
-    """The vendor has no operator for both, so the fused op is any route of the write, then any of the attention."""
-
-    def run(
-        query: Tensor, key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *rest: Any
-    ) -> Any:
-        write.run(key, value, key_cache, value_cache, slots)
-        return attend.run(query, key_cache, value_cache, *rest)
-
-    run.__name__ = f"{write.name}+{attend.name}"
-    return dataclasses.replace(attend, op=ops.paged_attention_kv_write, run=run)

@@ -1,4 +1,4 @@
-"""Lowerings of int8 quantisation, its fusions and the product with int8 weights."""
+"""Lowerings of int8 quantisation, its fusions and the matmul with int8 weights."""
 
 from typing import Any
 
@@ -8,38 +8,38 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.rewrite.sizes import is_one
-from ascend_compile.targets.lowering import size_symbols
+from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, size_symbols
+from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.lowerings.activation import SILU_GATE, gate_then_up
-from ascend_compile.targets.npu.runtime.derived import from_weights
 from ascend_compile.targets.npu.lowerings.matmul import as_matrix, matmul
 from ascend_compile.targets.npu.lowerings.norm import gamma
-from ascend_compile.targets.npu.limits import HALVES, lowering, multiple_of, need
+from ascend_compile.targets.npu.runtime.derived import from_weights
 
-rows, D, K, lowest, smallest_scale = size_symbols("rows D K lowest smallest_scale")
+rows, D, K, quant_min, min_scale = size_symbols("rows D K quant_min min_scale")
 
 _CHIPS = ("A2", "A3")
 _STATIC = need("a given scale", lambda call: call["scale"] is not None)
 _DYNAMIC = need("a scale for each token", lambda call: call["scale"] is None)
 _RESIDUAL = need("a residual", lambda call: call["residual"] is not None)
 # The operators have no floor. One this low only keeps a row of zeros from dividing by 0.
-_NO_FLOOR = smallest_scale <= 1e-7
+_NO_FLOOR = min_scale <= 1e-7
 
 
-def _shaped_like(x: Tensor, steps: Tensor, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def _shaped_like(x: Tensor, quantized: Tensor, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
     scales = x.new_empty(0, dtype=torch.float32) if scales is None else scales.view(*x.shape[:-1], 1)
-    return steps.view(*x.shape[:-1], steps.shape[-1]), scales
+    return quantized.view(*x.shape[:-1], quantized.shape[-1]), scales
 
 
 @lowering(
     ops.quantize,
     chips=_CHIPS,
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     needs=[_DYNAMIC],
     limits=[_NO_FLOOR, rows > 0],
     source="op-plugin docs, npu_dynamic_quant",
 )
-def dynamic_quant(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
     return _shaped_like(x, *vendor.npu_dynamic_quant(as_matrix(x)))
 
 
@@ -53,37 +53,37 @@ def _for_each_channel(scale: Tensor, width: float) -> Tensor:
     chips=(*_CHIPS, "310P"),
     modes=("aclgraph", "eager"),
     needs=[_STATIC],
-    limits=[Eq(lowest, -128)],
+    limits=[Eq(quant_min, -128)],
     source="op-plugin docs, npu_quantize. torchair converts only the form that multiplies by a 16-bit scale",
 )
-def static_quant(x: Tensor, scale: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def static_quant(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     scales = _for_each_channel(scale, float(x.shape[-1]))
     return _shaped_like(x, vendor.npu_quantize(as_matrix(x), scales, None, vendor.DTYPE_CODES[torch.qint8], 1, True))
 
 
 @lowering(ops.quantize, source="ATen")
-def divide_and_round(x: Tensor, scale: Tensor | None, lowest: int, smallest_scale: float) -> tuple[Tensor, Tensor]:
-    found = (x.abs().max(-1, keepdim=True).values.float() / 127).clamp(min=smallest_scale) if scale is None else None
+def divide_and_round(x: Tensor, scale: Tensor | None, quant_min: int, min_scale: float) -> tuple[Tensor, Tensor]:
+    found = (x.abs().max(-1, keepdim=True).values.float() / 127).clamp(min=min_scale) if scale is None else None
     divisor: Any = found.clamp(min=torch.finfo(torch.float32).tiny) if found is not None else scale
-    return _shaped_like(x, (x.float() / divisor).round().clamp(lowest, 127).to(torch.int8).contiguous(), found)
+    return _shaped_like(x, (x.float() / divisor).round().clamp(quant_min, 127).to(torch.int8).contiguous(), found)
 
 
 @lowering(
     ops.norm_quant,
     chips=_CHIPS,
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     needs=[_RESIDUAL, _DYNAMIC],
     limits=[_NO_FLOOR, rows > 0],
     source="op-plugin docs, npu_add_rms_norm_dynamic_quant",
 )
 def add_rms_norm_dynamic_quant(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, *_: Any
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
 ) -> tuple[Tensor, ...]:
-    operands = as_matrix(x), as_matrix(residual), gamma(x, weight, offset, x.dtype)
-    steps, _, total, scales, _ = vendor.npu_add_rms_norm_dynamic_quant(
+    operands = as_matrix(x), as_matrix(residual), gamma(x, weight, weight_offset, x.dtype)
+    quantized, _, total, scales, _ = vendor.npu_add_rms_norm_dynamic_quant(
         *operands, epsilon=eps, output_mask=[True, False]
     )
-    return *_shaped_like(x, steps, scales), total.view(x.shape)
+    return *_shaped_like(x, quantized, scales), total.view(x.shape)
 
 
 @lowering(
@@ -95,28 +95,28 @@ def add_rms_norm_dynamic_quant(
         _STATIC,
         need("float16, since with bfloat16 it rounds the scale", lambda call: call.dtype == torch.float16),
     ],
-    limits=[Eq(lowest, -128), D >= 32, rows > 0],
+    limits=[Eq(quant_min, -128), D >= 32, rows > 0],
     source="op-plugin docs, npu_add_rms_norm_quant, which has no GE converter",
 )
 def add_rms_norm_quant(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, scale: Tensor, *_: Any
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float, scale: Tensor
 ) -> tuple[Tensor, ...]:
-    operands = as_matrix(x), as_matrix(residual), gamma(x, weight, offset, x.dtype)
-    steps, _, total = vendor.npu_add_rms_norm_quant(
+    operands = as_matrix(x), as_matrix(residual), gamma(x, weight, weight_offset, x.dtype)
+    quantized, _, total = vendor.npu_add_rms_norm_quant(
         *operands, _for_each_channel(scale, float(x.shape[-1])), None, epsilon=eps
     )
-    return *_shaped_like(x, steps), total.view(x.shape)
+    return *_shaped_like(x, quantized), total.view(x.shape)
 
 
 @lowering(
     ops.activation_quant,
     chips=_CHIPS,
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     needs=[SILU_GATE, _DYNAMIC],
     limits=[_NO_FLOOR, multiple_of(D, 128), rows > 0],
     source="op-plugin docs, npu_dequant_swiglu_quant",
 )
-def swiglu_quant(x: Tensor, up: Tensor | None, *_: Any) -> tuple[Tensor, Tensor]:
+def swiglu_quant(x: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return _shaped_like(x, *vendor.npu_dequant_swiglu_quant(gate_then_up(x, up), activate_left=True, quant_mode=1))
 
 
@@ -128,34 +128,34 @@ def _joint_scales(x_scale: Tensor, weight_scales: Tensor) -> Tensor:
 @lowering(
     ops.int8_linear,
     chips=_CHIPS,
-    dtypes=HALVES,
+    dtypes=FLOAT16S,
     limits=[K <= 65535, rows > 0],
     source="op-plugin docs, npu_quant_matmul",
 )
 def quant_matmul(
-    x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    flat, per_token = as_matrix(x), None
+    flat, scales, per_token = as_matrix(x), weight_scales, None
     # For float16 it takes float32 scales only beside per-token ones.
     if is_one(x_scales.numel()) and x_scales.dim() == 1 and dtype == torch.bfloat16:
         scales = _joint_scales(x_scales, scales)
     else:
         per_token = x_scales.float().flatten().expand(flat.shape[0]).contiguous()
     bias = bias if bias is None or bias.dtype == dtype else bias.float()
-    product = vendor.npu_quant_matmul(
+    projected = vendor.npu_quant_matmul(
         flat, weight.t(), scales.float(), pertoken_scale=per_token, bias=bias, output_dtype=vendor.DTYPE_CODES[dtype]
     )
-    return product.view(*x.shape[:-1], weight.shape[0])
+    return projected.view(*x.shape[:-1], weight.shape[0])
 
 
 @lowering(
     ops.int8_linear,
     last_resort=True,
-    note="An int8 product runs in floats, which is slow: npu_quant_matmul does not fit.",
+    note="An int8 matmul runs in floats, which is slow: npu_quant_matmul does not fit.",
     source="ATen",
 )
 def dequantized_matmul(
-    x: Tensor, x_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    product = matmul(x.float(), weight.float(), None) * x_scales * scales
-    return (product if bias is None else product + bias).to(dtype)
+    projected = matmul(x.float(), weight.float(), None) * x_scales * weight_scales
+    return (projected if bias is None else projected + bias).to(dtype)

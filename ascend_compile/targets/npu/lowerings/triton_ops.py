@@ -5,7 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ascend_compile.ops.cost import Cost, Operands, paged_reads
+from ascend_compile.targets import packages
+from ascend_compile.targets.npu.kernels import tiling
+from ascend_compile.targets.npu.runtime.device import card_name
 from ascend_compile.targets.npu.vendor import define
+
+_CORES_WITHOUT_A_CARD = 20
 
 
 @functools.cache
@@ -16,7 +22,13 @@ def _core_counts(device_index: int) -> dict[str, Any]:
     return {"cores": properties["num_aicore"], "vector_cores": properties["num_vectorcore"]}
 
 
-def _attention_result(
+def _attend(query: Tensor, *operands: Any, **rotary: Any) -> Tensor:
+    from ascend_compile.targets.npu.kernels import paged_attention
+
+    return paged_attention.attend(query, *operands, **rotary, **_core_counts(query.device.index))
+
+
+def _attention(
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -29,16 +41,12 @@ def _attention_result(
     window: int,
     softcap: float,
 ) -> Tensor:
-    return query.new_empty((*query.shape[:2], value_cache.shape[-1]))
+    return _attend(
+        query, key_cache, value_cache, block_table, lengths, query_starts, sinks, scale, causal, window, softcap
+    )
 
 
-def _attention(*args: Any, **rotary: Any) -> Tensor:
-    from ascend_compile.targets.npu.kernels import paged_attention
-
-    return paged_attention.attend(*args, **rotary, **_core_counts(args[0].device.index))
-
-
-def _latent_attention_result(
+def _mla(
     query: Tensor,
     rotary_query: Tensor,
     latent_cache: Tensor,
@@ -50,19 +58,36 @@ def _latent_attention_result(
     causal: bool,
     window: int,
 ) -> Tensor:
-    return query.new_empty(query.shape)
+    pages = latent_cache, latent_cache, block_table, lengths, query_starts
+    return _attend(query, *pages, None, scale, causal, window, 0.0, rotary=(rotary_query, rotary_cache))
 
 
-def _latent_attention(query: Tensor, rotary_query: Tensor, latents: Tensor, rotary_cache: Tensor, *rest: Any) -> Tensor:
-    *metadata, scale, causal, window = rest
-    rotary = rotary_query, rotary_cache
-    return _attention(query, latents, latents, *metadata, None, scale, causal, window, 0.0, rotary=rotary)
+def _launches(value_cache: str, operands: Operands) -> int:
+    """Where requests are split over cores, a second kernel merges the parts."""
+    query = operands["query"]
+    on_card = card_name() and query.device.type == "npu" and not packages.TRITON.why_unusable()
+    cores = _core_counts(query.device.index)["cores"] if on_card else _CORES_WITHOUT_A_CARD
+    shapes = (each.shape for each in (query, operands[value_cache], operands["block_table"]))
+    return 1 + tiling.plan(*shapes, len(operands["lengths"]), operands["window"], cores).splits
 
 
-def with_dense_rows(x: Any) -> Any:
+def with_dense_rows(operands: dict[str, Any]) -> dict[str, Any]:
     """The kernels take any strides but the last."""
-    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+    return {
+        name: each.contiguous() if isinstance(each, Tensor) and each.stride(-1) != 1 else each
+        for name, each in operands.items()
+    }
 
 
-paged_attention = define("triton_paged_attention", _attention_result, _attention)
-paged_latent_attention = define("triton_paged_latent_attention", _latent_attention_result, _latent_attention)
+paged_attention = define(
+    "triton_paged_attention",
+    lambda query, key_cache, value_cache, *_: query.new_empty((*query.shape[:2], value_cache.shape[-1])),
+    _attention,
+    cost=Cost(paged_reads("key_cache", "value_cache"), functools.partial(_launches, "value_cache")),
+)
+paged_latent_attention = define(
+    "triton_paged_latent_attention",
+    lambda query, *_: query.new_empty(query.shape),
+    _mla,
+    cost=Cost(paged_reads("latent_cache", "rotary_cache"), functools.partial(_launches, "latent_cache")),
+)

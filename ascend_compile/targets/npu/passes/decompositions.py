@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile._torch import OpOverload
+from ascend_compile._torch.operators import OpOverload, PrivateAten
 
 aten = torch.ops.aten
 
 
 def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
-    return aten._softmax(x if dtype is None else x.to(dtype), dim, False)
+    return PrivateAten.softmax(x if dtype is None else x.to(dtype), dim, False)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Any:
-    return aten._to_copy(x, dtype=dtype)
+    return PrivateAten.to_copy(x, dtype=dtype)
 
 
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:

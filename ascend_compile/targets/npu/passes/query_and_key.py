@@ -22,23 +22,27 @@ def split_projections(context: Context) -> None:
     for whole in [node for node in context.graph.nodes if len(node.users) == 3]:
         if not all(calls(user, aten.slice.Tensor) for user in whole.users):
             continue
-        places = {part: arguments(part)[1:] for part in whole.users}
-        if not all(isinstance(each, int) for place in places.values() for each in place):
+        bounds = {part: arguments(part)[1:] for part in whole.users}
+        if not all(isinstance(each, int) for place in bounds.values() for each in place):
             continue
-        parts = sorted(places, key=places.__getitem__)
+        parts = sorted(bounds, key=bounds.__getitem__)
         widths = [tensor(part).shape[-1] for part in parts]
         ends = list(accumulate(widths))
         wanted = [[tensor(whole).dim() - 1, end - width, end, 1] for end, width in zip(ends, widths, strict=True)]
         readers = [user for part in parts for alias in aliases(part) for user in alias.users if not is_view(user)]
-        tiles = [places[part] for part in parts] == wanted and provably_equal(ends[-1:], tensor(whole).shape[-1:])
-        if tiles and base_of(whole).op != "placeholder" and all(user.target in ops.OPS for user in readers):
+        tiles = [bounds[part] for part in parts] == wanted and provably_equal(ends[-1:], tensor(whole).shape[-1:])
+        if tiles and base_of(whole).op != "placeholder" and all(map(_is_built_in_op, readers)):
             for part in parts:
                 emit = Emit(context, part)
-                view = emit(aten.slice.Tensor, whole, *places[part])
+                view = emit(aten.slice.Tensor, whole, *bounds[part])
                 emit.replace(
                     part, emit(aten.clone.default, view, memory_format=torch.contiguous_format), any_strides=True
                 )
                 emit.commit()
+
+
+def _is_built_in_op(node: Node) -> bool:
+    return node.target in ops.OPS and ops.OPS[node.target].is_built_in
 
 
 def rotate_together(context: Context) -> None:

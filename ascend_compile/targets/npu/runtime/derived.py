@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile._torch import current_dispatch_mode, storage_id, version_of
-from ascend_compile.targets.npu import vendor
+from ascend_compile._torch.operators import current_dispatch_mode
+from ascend_compile._torch.tensors import storage_id, version_of
 from ascend_compile.rewrite.inline import Inliner
-from ascend_compile.targets.npu.limits import Function
+from ascend_compile.targets.lowering import Function
+from ascend_compile.targets.npu import vendor
 
 _RECIPES: dict[str, Callable[..., Tensor]] = {}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ascend_compile.diagnostics.counters import count
 from ascend_compile.errors import CaptureError
 from ascend_compile.options import EMULATED_CHIP_VARIABLE
-from ascend_compile.targets.target import Capture
+from ascend_compile.runtime.device import Capture
 
 _CHIP_PREFIXES = {
     "Ascend910B": "A2",

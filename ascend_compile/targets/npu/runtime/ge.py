@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ascend_compile.targets.npu.lowerings import attention
-from ascend_compile.targets.npu.lowerings import matmul
+from ascend_compile.ops.library import BODIES
 from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.lowerings import matmul
 
 aten = torch.ops.aten
 
-_BODIES: dict[Any, Any] = {attention.sdpa: attention.sdpa_body, matmul.summed_product: matmul.summed_product_body}
+_BODIES_ON_CARD: dict[Any, Any] = {matmul.matmul_all_reduce: matmul.matmul_all_reduce_body}
 
 
 class GeGraphs:
@@ -50,7 +50,7 @@ class GeGraphs:
                 graph.erase_node(node)
         for node in graph.nodes:
             node.meta.clear()
-            node.target = _BODIES.get(node.target, node.target)
+            node.target = _BODIES_ON_CARD.get(node.target) or BODIES.get(node.target, node.target)
         return GraphModule(self._module, graph)
 
 

@@ -1,4 +1,4 @@
-"""Packages that some lowerings need beside torch_npu."""
+"""Packages that lowerings need."""
 
 import importlib.metadata
 from dataclasses import dataclass

@@ -1,0 +1,83 @@
+"""What Dynamo and FX note on a graph."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.source import AttrSource, DefaultsSource, FloatTensorSource, GlobalSource
+from torch._functorch import predispatch
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+
+def compile_apart(model: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """`torch.compile`, without using up the recompiles that Dynamo allows the user's own compile of this code."""
+    compiled: Callable[..., Any] = torch.compile(model, isolate_recompiles=True, **settings)  # type: ignore[call-overload]
+    return compiled
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def has_static_address(placeholder: Node) -> bool:
+    """Whether Dynamo knows this input as a parameter, a buffer or a tensor marked static."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def is_weight(placeholder: Node) -> bool:
+    """Of Dynamo's graph. A caller that has the real inputs may say so itself."""
+    return bool(
+        placeholder.meta.get("is_weight", isinstance(placeholder.meta.get("example_value"), torch.nn.Parameter))
+    )
+
+
+def input_name(placeholder: Node) -> str:
+    """The input as the user's code reaches it, such as `self.layers.0.weight`."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    path = re.sub(r"\._(modules|parameters|buffers)|^[LG](?=\[)", "", source.name if source else placeholder.name)
+    return re.sub(r"\['?(\w+)'?\]", r".\1", path).lstrip(".")
+
+
+def graph_break_reason(module: GraphModule) -> str | None:
+    """Why Dynamo ended this graph before the function's end, if it did."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    return ending.reason.strip().splitlines()[0] if ending and ending.graph_break else None
+
+
+def changes_no_setting(node: Node) -> bool:
+    """Of Dynamo's graph, where a call that enters autocast or a transform neither takes nor gives a value."""
+    values = [each.meta.get("example_value") for each in (node, *node.all_input_nodes)]
+    has_value = any(
+        isinstance(each, torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool) for each in tree_leaves(values)
+    )
+    return (
+        has_value
+        or node.op != "call_function"
+        or node.target in (torch._C._log_api_usage_once, torch._C._set_grad_enabled)
+    )
+
+
+def has_dual_tensors(module: GraphModule) -> bool:
+    """Of Dynamo's graph, whose example values do not show a tangent."""
+    return bool(module.graph.find_nodes(op="call_function", target=predispatch._enter_dual_level))
+
+
+def float_origin(placeholder: Node) -> str | None:
+    """For a float that is an input only because of `dynamic=True`: "argument", or "constant" for any other."""
+    argument = placeholder.meta.get("grapharg")
+    if argument is None or not argument.pass_arg_as_tensor or dynamo_config.assume_static_by_default:
+        return None
+    source = argument.source.base if isinstance(argument.source, FloatTensorSource) else argument.source
+    return "constant" if isinstance(source, AttrSource | DefaultsSource | GlobalSource) else "argument"
+
+
+def enters_autocast(node: Node) -> bool:
+    """Such a node has the arguments of `torch.autocast`."""
+    return node.target is torch.amp.autocast_mode._enter_autocast
+
+
+def leaves_autocast(node: Node) -> bool:
+    return node.target is torch.amp.autocast_mode._exit_autocast

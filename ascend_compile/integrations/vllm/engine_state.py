@@ -1,0 +1,41 @@
+"""What the graphs of one engine share in a worker. vLLM hands a compiler no worker, only a configuration."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from vllm.config import VllmConfig
+
+from ascend_compile.diagnostics.counters import stats
+from ascend_compile.diagnostics.report import Report
+
+_states: dict[tuple[int, type], Any] = {}
+
+
+class EngineState:
+    """An engine has one object of each subclass, for as long as its configuration lives."""
+
+    @classmethod
+    def of(cls, config: VllmConfig) -> Self:
+        # A draft model's configuration is a copy that shares this part, and the part cannot be hashed.
+        owner = config.compilation_config
+        if (key := (id(owner), cls)) not in _states:
+            _states[key] = cls()
+            weakref.finalize(owner, _states.pop, key)
+        state: Self = _states[key]
+        return state
+
+
+@dataclass
+class EngineReport(EngineState):
+    report: Report = field(default_factory=Report)
+    """Of every graph that has been compiled for the engine."""
+
+
+def report_of(config: VllmConfig) -> Report:
+    return EngineReport.of(config).report
+
+
+def ascend_report(worker: Any) -> dict[str, Any]:
+    """For `LLM.collective_rpc("ascend_report")`: this worker's report, with its process's counters under `stats`."""
+    return {**report_of(worker.vllm_config).to_dict(), "stats": stats()}

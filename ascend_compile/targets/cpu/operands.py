@@ -1,0 +1,45 @@
+"""What every native kernel asks of its operands."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile.ops import Call, Op
+from ascend_compile.targets.limits import FLOATS, Need
+from ascend_compile.targets.lowering import Function, lowering
+
+_KERNEL_DTYPES = (*FLOATS, torch.bool, torch.int8, torch.int32, torch.int64)
+
+
+def native_lowering(op: Op, *needs: Need) -> Callable[[Function], Function]:
+    return lowering(op, target="cpu", needs=(_plain_operands, *needs))
+
+
+def _plain_operands(call: Call) -> str | None:
+    if call.args[0].dim() == 0:
+        return "takes no tensor without dimensions"
+    for each in call.args:
+        if isinstance(each, Tensor) and (each.dtype not in _KERNEL_DTYPES or each.is_neg()):
+            return f"takes no {each.dtype} operand"
+        if isinstance(each, Tensor) and each.device.type not in ("cpu", "meta"):
+            return f"takes no tensor on {each.device}"
+    reason = call.op.refusal(call.args)
+    return reason and f"is not defined here: {reason}"
+
+
+def never_copied(*parameters: str) -> Need:
+    """Other operands are copied if their last stride is not 1. These are too large for that, or are written."""
+
+    def reason(call: Call) -> str | None:
+        given = [name for name in parameters if call[name] is not None]
+        strided = [name for name in given if call[name].stride(-1) != 1 and call[name].shape[-1] != 1]
+        return f"needs the rows of {strided[0]} to be contiguous" if strided else None
+
+    return reason
+
+
+def dense_rows(x: Any) -> Any:
+    """Kernels take any strides but the last."""
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
