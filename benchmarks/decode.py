@@ -56,7 +56,7 @@ def _bytes_read(model: torch.nn.Module, batch: int, positions: int) -> int:
 def transformers_steps(batch: int, context: int, tokens: int = 1) -> Workload:
     model, (prefix, new) = smollm2(), _inputs(batch, context, tokens)
     filled = transformers.StaticCache(config=model.config, max_cache_len=context)
-    # In float32, whose products are the quicker ones in eager PyTorch on most CPUs.
+    # In float32, whose matmuls are the quicker ones in eager PyTorch on most CPUs.
     copy.deepcopy(model).float()(prefix[None] if len(prefix) else new[:1], cache=filled, logits_to_keep=1)
 
     def prepare(compile_model: Compile) -> Step:

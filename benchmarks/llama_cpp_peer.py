@@ -30,7 +30,7 @@ def _write_gguf(model: Any, path: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:
-            # llama.cpp rotates neighbours where transformers rotates halves.
+            # llama.cpp's RoPE is interleaved, and transformers' is NeoX-style.
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         stored = names.get_name(name, try_suffixes=(".weight",))
         if weight.dim() == 1:

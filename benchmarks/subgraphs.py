@@ -82,8 +82,8 @@ def mla_absorb(tokens: int, context: int = 2048) -> Subgraph:
     """DeepSeek-V2-Lite."""
 
     def attend(query: Tensor, latent: Tensor, rotary_key: Tensor, up: Tensor) -> Tensor:
-        own_key, value = F.linear(latent, up).view(1, -1, 16, 256).transpose(1, 2).split(128, dim=-1)
-        key = torch.cat((own_key, rotary_key.expand(-1, 16, -1, -1)), dim=-1)
+        key_nope, value = F.linear(latent, up).view(1, -1, 16, 256).transpose(1, 2).split(128, dim=-1)
+        key = torch.cat((key_nope, rotary_key.expand(-1, 16, -1, -1)), dim=-1)
         return F.scaled_dot_product_attention(query, key, value)
 
     *operands, up = _random((1, 16, tokens, 192), (1, context, 512), (1, 1, context, 64), (16 * 256, 512))
@@ -103,10 +103,10 @@ def mla_prolog(tokens: int) -> Subgraph:
             return torch.cat((even * cos - odd * sin, odd * cos + even * sin), dim=-1)
 
         latents, rotary_keys, at, up = rest
-        own, rotary = F.linear(x, to_query).view(1, -1, 16, 192).transpose(1, 2).split([128, 64], dim=-1)
+        query_nope, rotary = F.linear(x, to_query).view(1, -1, 16, 192).transpose(1, 2).split([128, 64], dim=-1)
         latent, rotary_key = F.linear(x, to_kv)[:, None].split([512, 64], dim=-1)
         latents.index_copy_(2, at, _norm(latent, gains)), rotary_keys.index_copy_(2, at, rotate(rotary_key))
-        return attend(torch.cat((own, rotate(rotary)), dim=-1), latents, rotary_keys, up)
+        return attend(torch.cat((query_nope, rotate(rotary)), dim=-1), latents, rotary_keys, up)
 
     x, *rest = _random((1, tokens, 2048), (16 * 192, 2048), (576, 2048), (512,), (tokens, 32), (tokens, 32))
     return block, [x / 200, *rest, latents[:, None].clone(), rotary_keys, torch.arange(256 - tokens, 256), up]
@@ -147,11 +147,11 @@ def int8_linear(tokens: int) -> Subgraph:
 def moe(tokens: int) -> Subgraph:
     """Four of 16 experts, each of Qwen3-30B-A3B's size."""
 
-    def mix(x: Tensor, gate_up: Tensor, down: Tensor, shares: Tensor, experts: Tensor) -> Tensor:
+    def mix(x: Tensor, gate_up: Tensor, down: Tensor, topk_weights: Tensor, experts: Tensor) -> Tensor:
         ids, order = experts.flatten().sort()
         ends = torch.histc(ids.float(), 16, 0, 15).cumsum(0, dtype=torch.int32)
         gate, up = F.grouped_mm(x[order // 4], gate_up.mT, offs=ends).chunk(2, dim=-1)
-        rows = F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends) * shares.flatten()[order][:, None]
+        rows = F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends) * topk_weights.flatten()[order][:, None]
         back = torch.empty_like(order)
         back[order] = torch.arange(len(order), device=order.device)
         return rows[back].view(len(x), 4, -1).sum(1).to(x.dtype)

@@ -35,10 +35,10 @@ class RMSNorm(nn.Module):
         return (wide * torch.rsqrt(torch.mean(wide * wide, dim=-1, keepdim=True) + 1e-5)).type_as(x) * self.weight
 
 
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    pairs, turns = x.float().unflatten(-1, (-1, 2)), turns[None, :, None]
-    real = pairs[..., 0] * turns[..., 0] - pairs[..., 1] * turns[..., 1]
-    imaginary = pairs[..., 1] * turns[..., 0] + pairs[..., 0] * turns[..., 1]
+def rotate(x: Tensor, freqs_cis: Tensor) -> Tensor:
+    pairs, freqs_cis = x.float().unflatten(-1, (-1, 2)), freqs_cis[None, :, None]
+    real = pairs[..., 0] * freqs_cis[..., 0] - pairs[..., 1] * freqs_cis[..., 1]
+    imaginary = pairs[..., 1] * freqs_cis[..., 0] + pairs[..., 0] * freqs_cis[..., 1]
     return torch.stack((real, imaginary), dim=-1).flatten(3).type_as(x)
 
 
@@ -60,12 +60,12 @@ class Block(nn.Module):
         for name in ("keys", "values"):
             self.register_buffer(name, torch.zeros(batch, shape.kv_heads, context, shape.head_size))
 
-    def forward(self, x: Tensor, positions: Tensor, turns: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, freqs_cis: Tensor, mask: Tensor) -> Tensor:
         parts = self.qkv(self.attention_norm(x)).split(self.splits, dim=-1)
         q, k, v = (part.unflatten(-1, (-1, self.shape.head_size)) for part in parts)
-        self.keys[:, :, positions] = rotate(k, turns).transpose(1, 2)
+        self.keys[:, :, positions] = rotate(k, freqs_cis).transpose(1, 2)
         self.values[:, :, positions] = v.transpose(1, 2)
-        q = rotate(q, turns).transpose(1, 2)
+        q = rotate(q, freqs_cis).transpose(1, 2)
         attended = F.scaled_dot_product_attention(q, self.keys, self.values, mask, enable_gqa=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         normed = self.mlp_norm(x)
@@ -73,7 +73,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    turns: Tensor
+    freqs_cis: Tensor
     causal: Tensor
 
     def __init__(self, shape: Shape, batch: int, context: int) -> None:
@@ -83,14 +83,14 @@ class Decoder(nn.Module):
         self.blocks = nn.ModuleList(Block(shape, batch, context) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.width)
         angles = torch.outer(torch.arange(context), 1e4 ** -(torch.arange(0, shape.head_size, 2) / shape.head_size))
-        self.register_buffer("turns", torch.stack((angles.cos(), angles.sin()), dim=-1))
+        self.register_buffer("freqs_cis", torch.stack((angles.cos(), angles.sin()), dim=-1))
         self.register_buffer("causal", torch.ones(context, context, dtype=torch.bool).tril())
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """The logits that follow the last of `tokens`."""
-        x, turns, mask = self.embedding(tokens), self.turns[positions], self.causal[None, None, positions]
+        x, freqs_cis, mask = self.embedding(tokens), self.freqs_cis[positions], self.causal[None, None, positions]
         for block in self.blocks:
-            x = block(x, positions, turns, mask)
+            x = block(x, positions, freqs_cis, mask)
         return F.linear(self.norm(x)[:, -1], self.embedding.weight)
 
 

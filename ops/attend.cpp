@@ -449,18 +449,18 @@ bool attend_once(const Attention& attention, const std::vector<Sequence>& sequen
   // Too few items to keep the threads level: they split each item's keys instead.
   const bool uneven = count % team.size != 0 && count < 4 * team.size;
   const int64_t parts = uneven ? std::clamp<int64_t>(most_keys / kFewestKeysPerPart, 1, team.size) : 1;
-  static thread_local std::vector<Item> own;
-  own.clear();
+  static thread_local std::vector<Item> assigned;
+  assigned.clear();
   for (int64_t index = team.rank; index < count * parts; index += team.size) {
-    Range& keys = own.emplace_back(items[index / parts]).keys;
+    Range& keys = assigned.emplace_back(items[index / parts]).keys;
     const Range part = split(keys.end - keys.begin, index % parts, parts);
     keys = {keys.begin + part.begin, keys.begin + part.end};
   }
   float* states = parts == 1 ? scratch.get<float>(stride) : team.shared_floats(count * parts * stride);
-  for (size_t turn = 0; turn < own.size(); ++turn) {
-    float* state = parts == 1 ? states : states + (team.rank + turn * team.size) * stride;
-    worker.accumulate(own[turn], turn + 1 < own.size() ? &own[turn + 1] : nullptr, state);
-    if (parts == 1) worker.finish(own[turn], state, 1, 0);
+  for (size_t item = 0; item < assigned.size(); ++item) {
+    float* state = parts == 1 ? states : states + (team.rank + item * team.size) * stride;
+    worker.accumulate(assigned[item], item + 1 < assigned.size() ? &assigned[item + 1] : nullptr, state);
+    if (parts == 1) worker.finish(assigned[item], state, 1, 0);
   }
   if (parts == 1) return worker.stayed_finite();
   team.barrier();

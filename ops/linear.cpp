@@ -62,7 +62,7 @@ __attribute__((noinline)) void multiply_streams(const Vec* tile, const Tensor& w
   }
 }
 
-// Some rows of a product: where their operands lie, and what turns their sums into results.
+// Some rows of a matmul: where their operands lie, and what turns their sums into results.
 class Rows {
  public:
   Rows(const Linear& linear, const int64_t* chosen, Range rows)

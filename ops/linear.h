@@ -1,4 +1,4 @@
-// The product of some rows with a weight, for every kernel that needs one.
+// The matmul of some rows with a weight, for every kernel that needs one.
 #pragma once
 
 #include "kernel.h"

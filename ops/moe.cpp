@@ -1,4 +1,4 @@
-// The parts of a mixture of experts: products with each row's own expert, and the weighted sum of a token's
+// The parts of a mixture of experts: matmuls with each row's own expert, and the weighted sum of a token's
 // rows.
 #include "linear.h"
 #include "simd.h"

@@ -1,4 +1,4 @@
-// Products of many rows with a few columns, as sums of outer products. Each lane holds a row of its own, so
+// Matmuls of many rows with a few columns, as sums of outer products. Each lane holds a row of its own, so
 // nothing is summed across lanes, and each value that is loaded is used many times.
 #pragma once
 
@@ -30,7 +30,7 @@ struct Step<QuadByte> : Step<int8_t> {
 template <typename T>
 using InPanels = std::conditional_t<kHasQuadDot && std::is_same_v<T, int8_t>, QuadByte, T>;
 
-// A cell is one lane of what Step makes of a row. Both sides of a product have their cells in the same order.
+// A cell is one lane of what Step makes of a row. Both sides of a matmul have their cells in the same order.
 template <typename T>
 int64_t cell_count(int64_t depth) {
   return Step<T>::packed_vectors(depth) * kLanes;

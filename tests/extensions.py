@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import sys
 from pathlib import Path
 
 from ascend_compile import registration
@@ -19,6 +20,19 @@ def install_example(site):
     (record / "entry_points.txt").write_text("[ascend_compile.extensions]\nsquared_relu = squared_relu\n")
     shutil.copy(EXAMPLE, site)
     return site
+
+
+@contextlib.contextmanager
+def example_installed(site):
+    """For this process, until the block ends."""
+    sys.path.insert(0, str(install_example(site)))
+    registration.load_extensions.cache_clear()
+    try:
+        with forgetting_extensions():
+            yield site
+    finally:
+        sys.path.remove(str(site))
+        sys.modules.pop("squared_relu", None)
 
 
 @contextlib.contextmanager

@@ -1,32 +1,21 @@
 """The parts of the docs that are made from the code. `make docs` writes them, and a test keeps them true."""
 
 import re
-from pathlib import Path
 
-import torch
-
-import ascend_compile
+from ascend_compile.compiler.pass_list import rule_names
 from ascend_compile.options import CHIPS, GRAPH_MODES
 from ascend_compile.targets.limits import FLOAT16S, describe
-from ascend_compile.targets.lowering import LOWERINGS
-from benchmarks.subgraphs import SUBGRAPHS
+from ascend_compile.targets.lowering import LOWERINGS, lowerings_of
+from tests import catalogue
+from tests.catalogue import ROOT
 
-ROOT = Path(__file__).parent.parent
 _MARKED = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-
-
-def launches(rule, **options):
-    """What the rule's benchmark subgraph launches in a decode step."""
-    with torch.device("meta"):
-        function, args = SUBGRAPHS[rule](1)
-    report = ascend_compile.explain(function, options)(*args).to_dict()
-    named = {**report["routes"], **{name.rpartition(".")[0]: 0 for name in report["aten_ops"]}}
-    return f"{report['launches']['after']} | {', '.join(f'`{name}`' for name in named)}"
 
 
 def lowerings():
     lines = ["| Op | Route | Chips | Graph modes | Limits | Source |", "| --- | --- | --- | --- | --- | --- |"]
-    for each in sorted(LOWERINGS, key=lambda each: each.op.name):
+    ops = sorted({each.op for each in LOWERINGS}, key=lambda op: op.name)
+    for each in (each for op in ops for each in lowerings_of(op, "npu")):
         limits = [
             *([f"the package `{each.package}`"] if each.package else []),
             *(["float16 or bfloat16"] if each.dtypes == FLOAT16S else []),
@@ -42,8 +31,9 @@ def lowerings():
 def generate(name):
     if name == "lowerings":
         return lowerings()
-    before, after = launches(name, disable_passes=[name]), launches(name)
-    return f"| Graph | Launches | Ops |\n| --- | --- | --- |\n| Before | {before} |\n| After | {after} |"
+    if name == "rules":
+        return ", ".join(f"[`{rule}`]({rule}.md)" for rule in sorted(rule_names()))
+    return catalogue.section(name)
 
 
 def pages():

@@ -18,7 +18,7 @@ from ascend_compile import extend, registration
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.extend import Argument, Call, Scalar, Value, lowering, op, require, rule, sigmoid, tanh
 from ascend_compile.tools import cli
-from tests.extensions import forgetting_extensions, install_example
+from tests.extensions import example_installed, forgetting_extensions, install_example
 from tests.support import assert_as_accurate_as_eager, assert_like_eager, compiled, counting, run
 
 x, k = Value("x"), Scalar("k")
@@ -286,12 +286,9 @@ def test_a_rule_s_setting_is_part_of_the_cache_s_key(tmp_path):
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
-    """The example, installed for this process."""
-    monkeypatch.syspath_prepend(install_example(tmp_path / "site"))
-    registration.load_extensions.cache_clear()
-    yield tmp_path / "site"
-    sys.modules.pop("squared_relu", None)
+def site(tmp_path):
+    with example_installed(tmp_path / "site") as site:
+        yield site
 
 
 def test_a_module_that_is_run_again_replaces_its_definitions(site):

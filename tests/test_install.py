@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,12 @@ def install(folder, requirement):
         return output
 
     return python
+
+
+def test_every_package_is_listed_for_the_wheel():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {".".join(file.parent.relative_to(ROOT).parts) for file in (ROOT / "ascend_compile").rglob("*.py")}
+    assert set(settings["packages"]) == found | settings["package-dir"].keys()
 
 
 @pytest.mark.parametrize("requirement", [from_a_wheel, from_git])

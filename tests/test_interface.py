@@ -120,7 +120,7 @@ def test_the_page_draws_one_layer_for_each_pass_and_names_stay_text():
     page = report.to_html()
     assert "<script" not in page and "&lt;script&gt;" in page
     assert re.search(r"\.2, rms_norm: \d+ launches before, 2 after", page)
-    # Each norm moves x twice and its weight; each product those, a bias and a matrix.
+    # Each norm moves x twice and its weight; each matmul those, a bias and a matrix.
     assert report.to_dict()["bytes_moved"]["after"] == 3 * 4 * ((16 + 16 + 8) + (16 + 16 + 8 + 64))
 
 

@@ -136,5 +136,5 @@ def int8_linear(
     x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """x @ weight.T * x_scales * weight_scales + bias. Either has one scale, or one for each of its rows."""
-    product = (x.double() @ weight.double().T).float() * x_scales * weight_scales
-    return (product if bias is None else product + bias).to(dtype).contiguous()
+    result = (x.double() @ weight.double().T).float() * x_scales * weight_scales
+    return (result if bias is None else result + bias).to(dtype).contiguous()

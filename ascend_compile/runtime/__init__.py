@@ -1,1 +1,1 @@
-"""What every target shares: its protocol, limits on lowerings, the memory plan, capture and replay."""
+"""Capture and replay, which every target shares, with the memory plan and the input guard."""

@@ -163,13 +163,13 @@ def test_the_command_runs_a_program_on_the_chip_and_passes_its_exit_status_on(tm
 
 
 def test_the_command_names_what_is_missing(tmp_path):
-    for arguments, changes, complaint in (
+    for arguments, changes, reason in (
         (["--", "true"], {"XDG_CACHE_HOME": str(tmp_path)}, "Run: ascend-compile emulate --install"),
         (["--", "no-such-program"], {}, "'no-such-program' was not found"),
         ([], {}, "needs --install or a command"),
     ):
         result = run_outside(["emulate", *arguments], **changes)
-        assert result.returncode == 2 and complaint in result.stderr and "Traceback" not in result.stderr
+        assert result.returncode == 2 and reason in result.stderr and "Traceback" not in result.stderr
 
 
 def run_outside(arguments, **changes):

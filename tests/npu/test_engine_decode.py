@@ -61,7 +61,7 @@ def test_qwen3_moe_in_full_graphs(tmp_path):
 def test_deepseek_v3_with_vllm_ascend_s_own_latent_cache(tmp_path):
     with engine(model := model_of("deepseek_v3"), tmp_path) as llm:
         rounds = [[(9, 7), (1, 5), (124, 7)]]
-        report, seen = assert_decodes_with_no_host_update(llm, model, "triton_latent_attention", rounds=rounds)
+        report, seen = assert_decodes_with_no_host_update(llm, model, "triton_mla", rounds=rounds)
         assert report["fused"]["mla_prolog"] == 2 and seen["npu::npu_mla_prolog_v3"] == 2 * seen["replay"]
 
 

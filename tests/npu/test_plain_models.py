@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from ascend_compile import emulator
 from tests.models import tiny
 from tests.npu.support import environment_without_a_card
 from tests.support import compiled, counting
@@ -41,11 +42,13 @@ def test_a_model_on_the_card_fuses_as_planned_replays_and_is_right(name, plans_w
     tokens, model = torch.randint(3, 256, (2, 8)), MODELS[name]()
     expected = decode(model.float(), model, tokens)
     model = MODELS[name]().npu()
-    with counting() as counts:
+    with counting() as counts, emulator.recording() as events:
         actual = decode(compiled(model, strict=True), model, tokens.npu()).cpu()
     assert (counts["replays"], counts["host_updates"]) == (3, 0)
     assert (actual - expected).abs().max() < 0.04 * expected.abs().max()
-    assert plan(model) == plans_without_torch_npu[name]
+    assert (planned := plan(model)) == plans_without_torch_npu[name]
+    last_replay = max(index for index, event in enumerate(events) if event.kind == "replay")
+    assert planned["launches"] == sum(event.kind == "replayed_launch" for event in events[last_replay:])
 
 
 if __name__ == "__main__":

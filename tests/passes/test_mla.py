@@ -79,7 +79,7 @@ def block_operands(position=20):
     ("change", "reasons"),
     [
         ({}, []),
-        ({"rotary_first": True}, ["the projections are not split by head and channel as latent attention splits them"]),
+        ({"rotary_first": True}, ["the projections are not split by head and channel as MLA splits them"]),
         ({"other_angles": True}, ["cos is not the same operand in each place"]),
         ({"keep_query": True}, ["an inner value, rms_norm, is needed elsewhere"]),
     ],

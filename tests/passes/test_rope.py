@@ -29,8 +29,8 @@ def gpt_j(x, cos, sin):
 
 def gpt_fast(x, cos, sin):
     pairs = x.float().reshape(*x.shape[:-1], -1, 2)
-    turned = [pairs[..., 0] * cos - pairs[..., 1] * sin, pairs[..., 1] * cos + pairs[..., 0] * sin]
-    return torch.stack(turned, -1).flatten(3).type_as(x)
+    rotated = [pairs[..., 0] * cos - pairs[..., 1] * sin, pairs[..., 1] * cos + pairs[..., 0] * sin]
+    return torch.stack(rotated, -1).flatten(3).type_as(x)
 
 
 def complex_numbers(x, cos, sin):
@@ -43,8 +43,8 @@ def partial(x, cos, sin):
 
 
 def partial_whole_heads(x, cos, sin):
-    turned, passed = x[..., :8], x[..., 8:]
-    return torch.cat((turned * cos + rotate_half(turned) * sin, passed), dim=-1)
+    rotated, passed = x[..., :8], x[..., 8:]
+    return torch.cat((rotated * cos + rotate_half(rotated) * sin, passed), dim=-1)
 
 
 def operands(angles, dtype=torch.float32):

@@ -35,7 +35,7 @@ def test_each_op_passes_opcheck(op):
         assert set(torch.library.opcheck(overload, next(op.samples(torch.float32))).values()) == {"SUCCESS"}
 
 
-def products(draw):
+def matmuls(draw):
     size, values, dtype = draw.size, draw.values, draw.dtype
     rows, width, columns = (size(3), size(19, least=0)), size(150), size(130)
     x = values(*rows, width)
@@ -75,21 +75,21 @@ def row_by_row(draw):
     yield ops.activation_quant, (x, values(*rows, width), "silu", *scheme)
     # Threads split a single long row, and agree on its scale.
     yield ops.activation_quant, (values(1, 2 * size(12_000, 4000)), None, "silu", *scheme)
-    turned = 2 * size(width)
-    rotation = values(*rows, 2 * width), values(rows[1], turned), values(rows[1], turned), size(2, 0)
+    rotary_dim = 2 * size(width)
+    rotation = values(*rows, 2 * width), values(rows[1], rotary_dim), values(rows[1], rotary_dim), size(2, 0)
     yield ops.rope, rotation
     yield ops.norm_rope, (*rotation, draw.maybe(2 * width), 1e-5, 0.0)
 
 
 def attentions(draw):
     size, values = draw.size, draw.values
-    batch, kv_heads, tokens, length, turned = size(2), size(3), size(40, least=0), size(300), size(40)
+    batch, kv_heads, tokens, length, rotary_dim = size(2), size(3), size(40, least=0), size(300), size(40)
     heads, depth = kv_heads * size(5), size(draw.choice([80, 80, 300]))
     query, keys = values(batch, heads, tokens, depth), values(batch, kv_heads, length, depth)
     mask = draw.choice([None, torch.rand(batch, 1, tokens, length) < 0.3, values(1, heads, 1, length)])
     rest, cached = (mask, 0.2, mask is None and draw.random() < 0.5), values(batch, kv_heads, length, size(70))
     yield ops.attention, (query, keys, cached, *rest)
-    rotary = values(batch, heads, tokens, turned), values(batch, kv_heads, length, turned)
+    rotary = values(batch, heads, tokens, rotary_dim), values(batch, kv_heads, length, rotary_dim)
     yield ops.latent_attention, (query, rotary[0], keys, rotary[1], *rest)
     positions = torch.randperm(length)[:tokens]
     new = [values(batch, kv_heads, len(positions), each.shape[-1]) for each in (keys, cached)]
@@ -100,7 +100,7 @@ def attentions(draw):
     step, window = sample_step(draw.dtype, requests, **sizes), draw.choice([0, size(100)])
     yield ops.paged_attention_kv_write, (*step, draw.maybe(heads), 0.2, True, window, draw.choice([0.0, 1.5]))
     query, latents = step[0], step[3]
-    parts = query, values(*query.shape[:-1], turned), latents, values(*latents.shape[:-1], turned)
+    parts = query, values(*query.shape[:-1], rotary_dim), latents, values(*latents.shape[:-1], rotary_dim)
     yield ops.paged_latent_attention, (*parts, *step[6:], 0.2, True, window)
 
 
@@ -108,7 +108,7 @@ def attentions(draw):
 @pytest.mark.parametrize(
     "seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.sweep)], ids=["few", "many"]
 )
-@pytest.mark.parametrize("calls", [products, experts, row_by_row, attentions])
+@pytest.mark.parametrize("calls", [matmuls, experts, row_by_row, attentions])
 def test_random_shapes_strides_and_thread_counts(calls, seeds):
     for seed in seeds:
         torch.manual_seed(seed)
@@ -123,8 +123,8 @@ def test_int8_products_are_exact_at_the_ends_of_the_range(rows):
     ends = torch.tensor([-128, 0, 127], dtype=torch.int8)
     x, weight = ends[torch.arange(rows) % 3, None].repeat(1, 1040), ends[:, None].repeat(1, 1040)
     one = torch.ones(1)
-    product = native_kernel(ops.int8_linear)(x, one, weight, one, None, torch.float32)
-    assert torch.equal(product.long(), x.long() @ weight.long().T)
+    result = native_kernel(ops.int8_linear)(x, one, weight, one, None, torch.float32)
+    assert torch.equal(result.long(), x.long() @ weight.long().T)
 
 
 @pytest.mark.usefixtures("_instruction_set")

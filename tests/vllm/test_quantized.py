@@ -20,6 +20,16 @@ def test_static_and_dynamic_checkpoints_fuse_and_replay(family, static, tmp_path
     assert found["fallbacks"] == found["refused"] == [] and counts["replays"] > 30
 
 
+def test_disabling_quantize_leaves_it_unfused_and_right(tmp_path):
+    model, options = tiny("llama"), {"ascend": {"disable_passes": ["quantize"]}}
+    settings = {"backend": "ascend", "inductor_compile_config": options}
+    with engine(quantise(model, tmp_path, static=False), compilation_config=settings) as llm:
+        served, found = serve(llm, workload(256, 2)), report(llm)
+    assert_has_the_same_roundings(served, model, tiny("llama"))
+    assert not {"quantize", "norm_quant", "activation_quant"} & {*found["fused"], *found["routes"]}
+    assert found["fused"]["int8_linear"] == 8 and found["aten_ops"]["aten.round.default"] == 8
+
+
 def test_another_scheme_is_refused_by_name(tmp_path):
     config = quantise(tiny("qwen3"), tmp_path) / "config.json"
     settings = json.loads(config.read_text())

@@ -61,7 +61,7 @@ def quantise(model, folder, *, static=False, ranks=1):
         if "_proj" in name and weight.dim() > 1:
             weight.copy_(_rounded(weight))
     for name, module in model.named_modules():
-        # Absorbed attention multiplies by kv_b_proj's weight, and never forms its input's product.
+        # Absorbed attention multiplies by kv_b_proj's weight, and never runs that projection.
         if "_proj" in name and isinstance(module, torch.nn.Linear) and not name.endswith("kv_b_proj"):
             parts = ranks if name.endswith(("o_proj", "down_proj")) else 1
             module.register_forward_pre_hook(lambda _, args, parts=parts: _rounded(args[0], static, parts))

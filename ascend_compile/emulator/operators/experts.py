@@ -60,10 +60,10 @@ def npu_moe_init_routing_v2(
     chosen = experts.flatten()
     active = (chosen >= first) & (chosen < end)
     order = chosen.where(active, expert_num).argsort(stable=True)
-    places = order.argsort().int().where(active, -1)
+    row_indices = order.argsort().int().where(active, -1)
     counts = (chosen[active] - first).bincount(minlength=end - first)
     scales = torch.full([len(order)], torch.nan)
-    return x[order // experts.shape[1]], places, counts if expert_tokens_num_type else counts.cumsum(0), scales
+    return x[order // experts.shape[1]], row_indices, counts if expert_tokens_num_type else counts.cumsum(0), scales
 
 
 @stand_in()
@@ -86,21 +86,21 @@ def npu_grouped_matmul(
     dtype = x[0].dtype if output_dtype is None else DTYPE_OF_CODE[output_dtype]
     grouped = int(counts.sum())
     groups = zip(x[0][:grouped].split(counts.tolist()), weight[0], strict=True)
-    product = torch.cat([rows.double() @ matrix.double() for rows, matrix in groups])
+    result = torch.cat([rows.double() @ matrix.double() for rows, matrix in groups])
     if x[0].dtype == torch.int8:
         covers_only(scale and per_token_scale, "int8 with a scale for each channel and each token")
         assert scale and per_token_scale
         require(scale[0].dtype == (dtype if dtype == torch.bfloat16 else torch.float32), "scales that suit the result")
-        product = product * scale[0].repeat_interleave(counts, 0) * per_token_scale[0][:grouped, None]
+        result = result * scale[0].repeat_interleave(counts, 0) * per_token_scale[0][:grouped, None]
     if bias:
         require(bias[0].dtype == (torch.float32 if dtype == torch.bfloat16 else dtype), "a bias that suits the result")
-        product = product + bias[0].repeat_interleave(counts, 0)
-    return [torch.nn.functional.pad(product, (0, 0, 0, len(x[0]) - grouped)).to(dtype)]
+        result = result + bias[0].repeat_interleave(counts, 0)
+    return [torch.nn.functional.pad(result, (0, 0, 0, len(x[0]) - grouped)).to(dtype)]
 
 
 @stand_in()
-def npu_moe_token_unpermute(rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
-    restored = rows[places.long()]
+def npu_moe_token_unpermute(rows: Tensor, row_indices: Tensor, weights: Tensor | None = None) -> Tensor:
+    restored = rows[row_indices.long()]
     if weights is None:
         return restored
     return (restored.unflatten(0, weights.shape).float() * weights[..., None]).sum(1).to(rows.dtype)

@@ -47,8 +47,8 @@ def npu_transpose_batchmatmul(
 @stand_in()
 def npu_mm_all_reduce_base(x: Tensor, weight: Tensor, communicator: str, *, bias: Tensor | None = None) -> Tensor:
     covers_only(x.dtype in FLOAT16S, "float16 and bfloat16")
-    product = x.float() @ weight.float()
-    return collectives.gather(communicator, product if bias is None else product + bias).sum(0).to(x.dtype)
+    result = x.float() @ weight.float()
+    return collectives.gather(communicator, result if bias is None else result + bias).sum(0).to(x.dtype)
 
 
 @stand_in("atb::_npu_matmul_add_fp32")

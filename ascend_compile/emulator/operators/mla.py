@@ -19,7 +19,7 @@ from ascend_compile.emulator.operators.registry import (
     require_dense_pages,
     stand_in,
 )
-from ascend_compile.emulator.operators.rotary import rotate_into_halves
+from ascend_compile.emulator.operators.rotary import interleaved_rope_in_neox_order
 
 _KV_LORA_RANK, _ROTARY_DIM = 512, 64
 
@@ -43,7 +43,7 @@ def write_latents(
     require(cos.shape == sin.shape == (*kv.shape[:3], _ROTARY_DIM), "cos and sin for each token")
     require(index.dtype == torch.int64, "int64 slots")
     require_dense_pages(k_cache=rotary_cache, ckv_cache=latent_cache)
-    rotary_key = rotate_into_halves(kv[..., _KV_LORA_RANK:], cos, sin).to(kv.dtype)
+    rotary_key = interleaved_rope_in_neox_order(kv[..., _KV_LORA_RANK:], cos, sin).to(kv.dtype)
     latent = normalised(kv[..., :_KV_LORA_RANK], gamma, epsilon)[0].to(kv.dtype)
     for cache, fresh in ((rotary_cache, rotary_key), (latent_cache, latent)):
         if cache_mode == "Norm":
@@ -89,7 +89,7 @@ def npu_mla_prolog_v3(
     low_rank_query = normalised(x.float() @ query_down.float(), query_gamma, rmsnorm_epsilon_cq)[0]
     heads = (low_rank_query @ query_up.float()).unflatten(1, (len(key_up), -1))
     query = torch.einsum("tnd,ndc->tnc", heads[..., :-_ROTARY_DIM], key_up.float())
-    rotary_query = rotate_into_halves(heads[..., -_ROTARY_DIM:], cos[:, None], sin[:, None])
+    rotary_query = interleaved_rope_in_neox_order(heads[..., -_ROTARY_DIM:], cos[:, None], sin[:, None])
     kv, cos, sin = (each[:, None, None] for each in ((x.float() @ kv_down.float()).to(x.dtype), cos, sin))
     write_latents(
         kv, kv_gamma, cos, sin, cache_index, rotary_cache, latent_cache, epsilon=rmsnorm_epsilon_ckv, cache_mode="PA"

@@ -76,12 +76,12 @@ def npu_quant_matmul(
     covers_only(x.dtype == weight.dtype == torch.int8 and scale.is_floating_point(), "int8 with float scales")
     require(scale.shape in ((1,), weight.shape[1:]), "one scale, or one for each channel")
     require(max(x.shape[-1], weight.shape[-1]) <= 65535, "last dimensions of at most 65535")
-    product = x.double() @ weight.double()
+    result = x.double() @ weight.double()
     # An int32 bias is added before the scales, and any other after them.
     if bias is not None and bias.dtype == torch.int32:
-        product, bias = product + bias, None
-    product = product * scale
+        result, bias = result + bias, None
+    result = result * scale
     if pertoken_scale is not None:
         require((pertoken_scale.shape, pertoken_scale.dtype) == (x.shape[:1], torch.float32), "a float32 scale a token")
-        product = product * pertoken_scale[:, None]
-    return (product if bias is None else product + bias).to(DTYPE_OF_CODE[output_dtype])
+        result = result * pertoken_scale[:, None]
+    return (result if bias is None else result + bias).to(DTYPE_OF_CODE[output_dtype])

@@ -31,7 +31,7 @@ def npu_apply_rotary_pos_emb(
     return query.copy_(npu_rotary_mul(query, cos, sin)), key.copy_(npu_rotary_mul(key, cos, sin))
 
 
-def rotate_into_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def interleaved_rope_in_neox_order(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Interleaved RoPE in float32, whose result has the even channels first and then the odd ones."""
     even, odd = x[..., ::2].float(), x[..., 1::2].float()
     return torch.cat((even, odd), -1) * cos + torch.cat((-odd, even), -1) * sin
@@ -40,4 +40,4 @@ def rotate_into_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @stand_in()
 def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     require(x.dim() == 4 and x.shape[-1] == 64, "4 dimensions and 64 channels")
-    return rotate_into_halves(x, cos, sin).to(x.dtype)
+    return interleaved_rope_in_neox_order(x, cos, sin).to(x.dtype)

@@ -115,7 +115,7 @@ def _repeated(name: str) -> Pattern:
     stage=Stage.FUSE,
 )
 def grouped_heads(emit: Emit, call: Node, key: Node, key_copies: Node, value: Node, value_copies: Node) -> Node:
-    """Read each KV head where it lies, in place of a copy for each query head that shares it."""
+    """GQA: read each KV head where it lies, in place of a copy for each query head that shares it."""
     given = operands(call)
 
     def single(source: Node, copies: Node, repeated: Any) -> Node:

@@ -97,7 +97,7 @@ def _same_values(emit: Emit, first: Node, second: Node) -> bool:
 
 
 @rule(_joined(first * cos - second * sin, second * cos + first * sin), name="rope", stage=Stage.RECOGNISE)
-def rope_of_halves(emit: Emit, first: Node, second: Node, cos: Node, sin: Node, pairs: Node | None) -> Node:
+def rope_of_paired_channels(emit: Emit, first: Node, second: Node, cos: Node, sin: Node, pairs: Node | None) -> Node:
     interleaved = pairs is not None
     if not interleaved and _are_even_and_odd(emit, first, second):
         # DeepSeek pairs channels as the interleaved style does, and leaves the results where NeoX has them.

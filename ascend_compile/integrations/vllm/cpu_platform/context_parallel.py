@@ -17,10 +17,10 @@ def attend_to_own_keys(
     request = torch.searchsorted(ends, tokens[:-1], right=True).clamp(max=len(ends) - 1)
     later = ends.index_select(0, request) - tokens[1:]
     seen = (step.seq_lens.index_select(0, request) - later).clamp(min=0) * (later >= 0)
-    turn = run_length * group.world_size
-    own = seen // turn * run_length + (seen % turn - group.rank_in_group * run_length).clamp(0, run_length)
+    cycle = run_length * group.world_size
+    local_lengths = seen // cycle * run_length + (seen % cycle - group.rank_in_group * run_length).clamp(0, run_length)
     log_sums = torch.empty(query.shape[:2], dtype=torch.float32)
-    return attend(step.block_table.index_select(0, request), own, tokens, log_sums=log_sums[None]), log_sums
+    return attend(step.block_table.index_select(0, request), local_lengths, tokens, log_sums=log_sums[None]), log_sums
 
 
 def merge(attended: Tensor, log_sums: Tensor) -> Tensor:

@@ -61,9 +61,9 @@ class Int8Experts(_Experts, int8_moe.CompressedTensorsW8A8Int8MoEMethod):
 
 def _route(weights: Tensor, ids: Tensor, scores: Tensor, renormalize: bool, bias: Tensor | None, scale: float) -> None:
     chosen = (scores if bias is None else scores + bias).topk(ids.shape[1]).indices
-    shares = scores.gather(1, chosen)
-    shares = shares / shares.sum(-1, keepdim=True) if renormalize else shares
-    weights.copy_(shares if scale == 1 else shares * scale)
+    gathered = scores.gather(1, chosen)
+    topk_weights = gathered / gathered.sum(-1, keepdim=True) if renormalize else gathered
+    weights.copy_(topk_weights if scale == 1 else topk_weights * scale)
     ids.copy_(chosen)
 
 

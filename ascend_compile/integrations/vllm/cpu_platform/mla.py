@@ -1,4 +1,4 @@
-"""The platform's backend for multi-head latent attention: absorbed, or expanded for requests with many new tokens."""
+"""The platform's MLA backend: absorbed, or expanded for requests with many new tokens."""
 
 from typing import Any
 

@@ -117,7 +117,7 @@ def _dequantise_exactly() -> None:
             return through_identity(layer, out_dtype=out_dtype)
         return (layer.weight * layer.weight_scale.view(-1, 1)).to(out_dtype)
 
-    # vLLM gets latent attention's up-projection by running it on an identity matrix, which a static scale rounds.
+    # vLLM gets MLA's up-projection by running it on an identity matrix, which a static scale rounds.
     foreign.replace(mla_attention, "get_and_maybe_dequant_weights", dequantised)
 
 

@@ -89,7 +89,7 @@ def tensor_length_latent_attention(
     note="MLA is our Triton kernel, which reads lengths and block tables on the device.",
     source="docs/kernels.md",
 )
-def triton_latent_attention(**operands: Any) -> Tensor:
+def triton_mla(**operands: Any) -> Tensor:
     return triton_ops.paged_latent_attention(**triton_ops.with_dense_rows(operands))
 
 

@@ -86,7 +86,7 @@ paged_attention = define(
     cost=Cost(paged_reads("key_cache", "value_cache"), functools.partial(_launches, "value_cache")),
 )
 paged_latent_attention = define(
-    "triton_paged_latent_attention",
+    "triton_paged_mla",
     lambda query, *_: query.new_empty(query.shape),
     _mla,
     cost=Cost(paged_reads("latent_cache", "rotary_cache"), functools.partial(_launches, "latent_cache")),
