@@ -55,7 +55,8 @@ def eager_totals(graph: Graph, size: int | None) -> Totals:
             with contextlib.ExitStack() as stack:
                 for settings in autocasts:
                     stack.enter_context(torch.autocast(*settings))
-                launches, moved = counter.of_call(node, *example((node.args, node.kwargs, node)), repr(autocasts))
+                args, kwargs, result = example((node.args, node.kwargs, node))
+                launches, moved = counter.of_call(node, args, kwargs, result, repr(autocasts))
             totals.launches += launches
             totals.bytes_moved += moved
     return totals

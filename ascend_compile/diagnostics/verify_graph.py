@@ -104,7 +104,8 @@ class GraphVerifier:
 
     def _whole_graph_difference(self, compiled: Function, args: Sequence[Any]) -> str | None:
         if reason := self._reason_to_skip(args):
-            return self._skip(reason)
+            self._skip(reason)
+            return None
         expected = self._outcome(self._original, args)
 
         def difference_of(function: Function) -> str | None:
@@ -117,14 +118,16 @@ class GraphVerifier:
                 f"The compiled graph differs from eager PyTorch: {difference}. One rank alone cannot look for the pass."
             )
         if difference_of(self._original):
-            return self._skip("the graph gives other results at each call in eager PyTorch too")
+            self._skip("the graph gives other results at each call in eager PyTorch too")
+            return None
         candidates: list[tuple[str, Function]] = list(self._before_tracing)
         for index, (name, snapshot) in enumerate(self._functional[:-1]):
             run = snapshot if index < self._lowering_index else self._target.executable(snapshot.module)
             candidates.append((name, functools.partial(self._through, run, compiled)))
         culprit = next((name for name, run in candidates if difference_of(run)), self._functional[-1][0])
         if culprit == "lower" and any(op and op.real_rows for op in map(OPS.get, self._targets())):
-            return self._skip("attention may leave any values in the rows of padding")
+            self._skip("attention may leave any values in the rows of padding")
+            return None
         return f"The pass {culprit} is the first that changes what the graph computes: {difference}"
 
     def _targets(self) -> list[Any]:
@@ -172,16 +175,11 @@ class GraphVerifier:
 
     def _difference(self, actual: _Outcome, expected: _Outcome) -> str | None:
         names = self._report.graph_inputs
+        outputs = enumerate(zip(actual.outputs, expected.outputs, strict=True))
+        inputs = zip(names, actual.is_copy, actual.inputs, expected.inputs, strict=False)
         pairs = [
-            *(
-                (f"output {index}", *pair, True)
-                for index, pair in enumerate(zip(actual.outputs, expected.outputs, strict=True))
-            ),
-            *(
-                (f"the input {name}", *pair, False)
-                for name, is_copy, *pair in zip(names, actual.is_copy, actual.inputs, expected.inputs, strict=False)
-                if is_copy
-            ),
+            *((f"output {index}", ours, theirs, True) for index, (ours, theirs) in outputs),
+            *((f"the input {name}", ours, theirs, False) for name, is_copy, ours, theirs in inputs if is_copy),
         ]
         for name, ours, theirs, is_output in pairs:
             if reason := self._value_difference(ours, theirs, is_output):

@@ -64,7 +64,7 @@ class _Kernel:
     @functools.cached_property
     def _only_writes(self) -> bool:
         schema = schema_of(self._op)
-        return bool(self._outs) or not schema.returns or (schema.is_mutable and schema.returns[0].alias_info)
+        return bool(self._outs) or not schema.returns or bool(schema.is_mutable and schema.returns[0].alias_info)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         operands = tensors_in((args, kwargs))

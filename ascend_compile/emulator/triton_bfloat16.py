@@ -41,4 +41,4 @@ def mend_interpreter() -> None:
         "create_dot",
         lambda dot, builder, a, b, *rest: dot(builder, _widened(a), _widened(b), *rest),
     )
-    foreign.add(InterpreterBuilder, "get_bf16", lambda _, value: _rounded([value]))
+    foreign.replace(InterpreterBuilder, "get_bf16", lambda _, value: _rounded([value]))

@@ -69,7 +69,8 @@ class DryRun:
 
     def launches(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[Launch]:
         """Raises whatever the function raises, as when it reads a value or an address."""
-        token = launches_of_dry_run.set(launches := [])
+        launches: list[Launch] = []
+        token = launches_of_dry_run.set(launches)
         try:
             with self._faking():
                 args, kwargs = self._all_concrete((args, kwargs))

@@ -158,7 +158,8 @@ def _check_routes_at_start_up() -> None:
         if not wants_ascend(config := foreign.read(worker, "vllm_config")):
             return warm_up(worker)
         startup_check.drop_bad_routes(config)
-        token = _updates_of_captured_graphs.set(updates := [])
+        updates: list[int] = []
+        token = _updates_of_captured_graphs.set(updates)
         try:
             times = warm_up(worker)
         finally:

@@ -114,11 +114,12 @@ class Impl(AttentionImpl):
         if self.dcp_world_size > 1:
             query, caches = get_dcp_group().all_gather(query.contiguous(), dim=1), split_cache(kv_cache, self.head_size)
 
-            def attend(*pages: Tensor, **extras: Tensor) -> Tensor:
-                return paged.paged_attention(query, *caches, *pages, None, *self.scalars(step), **extras)
+            def attend(block_table: Tensor, lengths: Tensor, query_starts: Tensor, log_sums: Tensor) -> Tensor:
+                pages = block_table, lengths, query_starts
+                return paged.paged_attention(query, *caches, *pages, None, *self.scalars(step), log_sums=log_sums)
 
             return output.copy_(merge(*attend_to_own_keys(attend, query, step, self.run_length)))
-        keys = (
+        keys: tuple[Tensor, Tensor, Tensor | None] = (
             (*split_cache(kv_cache, self.head_size), step.block_table)
             if self.cached
             else (key[None], value[None], None)

@@ -129,14 +129,17 @@ class MlaImpl(MLAAttentionImpl):
             blocks = step.block_table[request, : -(-length // kv_cache.shape[1])]
             latents, rotary_keys = (each[blocks].flatten(0, 1)[:length] for each in self.split_cache(kv_cache))
             keys, values = self._up(latents[:, 0]).view(1, length, self.num_heads, -1).tensor_split([nope_dim], dim=-1)
-            rotary = {
-                "rotary_query": query[None, rows, :, nope_dim:],
-                "rotary_keys": rotary_keys[None].expand(-1, -1, self.num_heads, -1),
-            }
             # The expanded keys are one block, and the queries the last of its positions.
             pages = torch.tensor([[0]]), torch.tensor([length]), torch.tensor([0, len(query[rows])])
             attended = paged.paged_attention(
-                query[rows, :, :nope_dim], keys, values, *pages, None, *self.scalars(step), **rotary
+                query[rows, :, :nope_dim],
+                keys,
+                values,
+                *pages,
+                None,
+                *self.scalars(step),
+                rotary_query=query[None, rows, :, nope_dim:],
+                rotary_keys=rotary_keys[None].expand(-1, -1, self.num_heads, -1),
             )
             output[rows] = attended.flatten(1)
 

@@ -36,7 +36,7 @@ def joint_linear(
     whole = joint_result(x, first, second, third)
     weights = [each for each in (first, second, third) if each is not None]
     outs = whole.split([len(each) for each in weights], dim=-1)
-    projections = {}
+    projections: dict[str, Tensor | None] = {}
     for suffix, out, weight, bias in zip(
         ("", "_2", "_3"), outs, weights, (first_bias, second_bias, third_bias), strict=False
     ):

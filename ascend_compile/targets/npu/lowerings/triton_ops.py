@@ -25,7 +25,8 @@ def _core_counts(device_index: int) -> dict[str, Any]:
 def _attend(query: Tensor, *operands: Any, **rotary: Any) -> Tensor:
     from ascend_compile.targets.npu.kernels import paged_attention
 
-    return paged_attention.attend(query, *operands, **rotary, **_core_counts(query.device.index))
+    settings = rotary | _core_counts(query.device.index)
+    return paged_attention.attend(query, *operands, **settings)
 
 
 def _attention(
@@ -67,7 +68,7 @@ def _launches(value_cache: str, operands: Operands) -> int:
     query = operands["query"]
     on_card = card_name() and query.device.type == "npu" and not packages.TRITON.why_unusable()
     cores = _core_counts(query.device.index)["cores"] if on_card else _CORES_WITHOUT_A_CARD
-    shapes = (each.shape for each in (query, operands[value_cache], operands["block_table"]))
+    shapes = query.shape, operands[value_cache].shape, operands["block_table"].shape
     return 1 + tiling.plan(*shapes, len(operands["lengths"]), operands["window"], cores).splits
 
 
