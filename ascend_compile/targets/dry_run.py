@@ -25,6 +25,8 @@ from ascend_compile.ops.library import BODIES
 from ascend_compile.rewrite.nodes import ALLOCATIONS
 
 _NO_LAUNCH = {*ALLOCATIONS, PrivateAten.unsafe_view, collectives.wait_tensor, torch.ops.aten.lift_fresh}
+# On a card each of these is two launches: a copy, and a write to it.
+_COPYING_WRITES = (torch.ops.aten.masked_fill, torch.ops.aten.slice_scatter, torch.ops.aten.select_scatter)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,9 @@ class _Watcher(TorchDispatchMode):
         if self._opens_bodies and op in BODIES:
             with self:
                 return BODIES[op](*args, **kwargs)
+        if self._opens_bodies and op.overloadpacket in _COPYING_WRITES:
+            # The write's own launch accounts for the bytes.
+            self._launches.append(Launch(torch.ops.aten.clone.default))
         if is_launch(op, result := op(*args, **kwargs)):
             self._launches.append(Launch(op, args, kwargs, result))
         return result

@@ -26,7 +26,10 @@ def test_its_kernel_is_replayed_and_it_can_be_disabled(tmp_path):
         return torch.relu(x).square() + 1
 
     with example_installed(tmp_path):
-        assert replayed_kernels(compiled(model, strict=True), model) == ["triton::squared_relu_kernel", "aten::add"]
+        assert replayed_kernels(compiled(model, strict=True), model) == [
+            "triton::squared_relu_kernel",
+            "aten::add.Tensor",
+        ]
         assert "aten::relu" in replayed_kernels(compiled(model, disable_passes=["squared_relu"]), model)
 
 

@@ -1,5 +1,6 @@
 """`torch.compile(model.npu(), backend="ascend")`, beside the plan that a machine without torch_npu makes."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import pytest
 import torch
 
 from ascend_compile import emulator
+from ascend_compile.ops.cost import COSTS
+from ascend_compile.targets.npu.lowerings.attention import sdpa
 from tests.models import tiny
 from tests.npu.support import environment_without_a_card
 from tests.support import compiled, counting
@@ -49,6 +52,24 @@ def test_a_model_on_the_card_fuses_as_planned_replays_and_is_right(name, plans_w
     assert (planned := plan(model)) == plans_without_torch_npu[name]
     last_replay = max(index for index, event in enumerate(events) if event.kind == "replay")
     assert planned["launches"] == sum(event.kind == "replayed_launch" for event in events[last_replay:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_report_counts_what_torch_npu_s_attention_launches(dtype):
+    shapes = [(2, 1, 16), (4, 3, 16), (2, 3, 576)]
+    for (kv_heads, tokens, head_size), kind in itertools.product(shapes, ["none", "causal", "bool", "float"]):
+        query, keys = (torch.randn(2, *sizes, head_size, dtype=dtype).npu() for sizes in ((4, tokens), (kv_heads, 9)))
+        scores = torch.randn(2, 1, tokens, 9, dtype=dtype).npu()
+        operands = {
+            "query": query,
+            "key": keys,
+            "value": keys,
+            "mask": {"bool": scores > -9, "float": scores}.get(kind),
+        }
+        operands |= {"scale": 0.25, "causal": kind == "causal"}
+        with emulator.recording() as events:
+            sdpa(**operands)
+        assert COSTS[sdpa].launches(operands) == len(events), (kv_heads, tokens, head_size, kind)
 
 
 if __name__ == "__main__":

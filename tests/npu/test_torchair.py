@@ -156,7 +156,7 @@ def test_every_route_that_ge_may_take_converts(to_ge, chip):
                 if lowering.name not in seen:
                     seen.add(lowering.name)
                     assert len(to_ge(npu.standalone(lowering), *on_meta(args), chip=chip).graph.op) > 2
-    assert seen >= {each.name for each in npu.routes() if each.op in ALL_OPS}
+    assert seen >= {each.name for op in ALL_OPS for each in npu.routes(op)}
 
 
 @pytest.fixture

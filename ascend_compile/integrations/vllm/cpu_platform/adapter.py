@@ -40,7 +40,8 @@ class CpuLayer(AttentionLayer):
         return self.metadata.query_start_loc
 
     def scalars(self) -> tuple[float, bool, int, float]:
-        return self.module.impl.scalars(self.metadata)
+        given = self.module.impl.scalars(self.metadata)
+        return given["scale"], given["causal"], given["window"], given.get("softcap", 0.0)
 
 
 class CpuMlaLayer(CpuLayer):

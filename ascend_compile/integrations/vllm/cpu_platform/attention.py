@@ -88,8 +88,9 @@ class Impl(AttentionImpl):
             raise NotImplementedError("Context parallelism on the CPU serves causal attention with no window or sinks")
         self.cached = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
-    def scalars(self, metadata: Metadata) -> tuple[float, bool, int, float]:
-        return self.scale, self.attn_type == AttentionType.DECODER and metadata.causal, self.window, self.softcap
+    def scalars(self, metadata: Metadata) -> dict[str, Any]:
+        causal = self.attn_type == AttentionType.DECODER and metadata.causal
+        return {"scale": self.scale, "causal": causal, "window": self.window, "softcap": self.softcap}
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         if self.cached and kv_cache.numel():
@@ -116,7 +117,7 @@ class Impl(AttentionImpl):
 
             def attend(block_table: Tensor, lengths: Tensor, query_starts: Tensor, log_sums: Tensor) -> Tensor:
                 pages = block_table, lengths, query_starts
-                return paged.paged_attention(query, *caches, *pages, None, *self.scalars(step), log_sums=log_sums)
+                return paged.paged_attention(query, *caches, *pages, None, **self.scalars(step), log_sums=log_sums)
 
             return output.copy_(merge(*attend_to_own_keys(attend, query, step, self.run_length)))
         keys: tuple[Tensor, Tensor, Tensor | None] = (
@@ -125,7 +126,7 @@ class Impl(AttentionImpl):
             else (key[None], value[None], None)
         )
         attended = paged.paged_attention(
-            query, *keys, step.seq_lens, step.query_start_loc, self.sinks, *self.scalars(step)
+            query, *keys, step.seq_lens, step.query_start_loc, self.sinks, **self.scalars(step)
         )
         return output.copy_(attended)
 

@@ -70,8 +70,8 @@ class MlaImpl(MLAAttentionImpl):
         self.window, self.sinks, self.kv_b_proj = sliding_window or 0, None, kv_b_proj
         self.run_length = get_current_vllm_config().parallel_config.cp_kv_cache_interleave_size
 
-    def scalars(self, metadata: Metadata) -> tuple[float, bool, int, float]:
-        return self.scale, metadata.causal, self.window, 0.0
+    def scalars(self, metadata: Metadata) -> dict[str, Any]:
+        return {"scale": self.scale, "causal": metadata.causal, "window": self.window}
 
     def split_cache(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """The latents and the rotary keys."""
@@ -88,20 +88,11 @@ class MlaImpl(MLAAttentionImpl):
         queries = query if isinstance(query, tuple) else query.tensor_split([self.kv_lora_rank], dim=-1)
 
         (absorbed, rotary_query), (latent_cache, rotary_cache) = queries, self.split_cache(kv_cache)
-        scale, causal, window, _ = self.scalars(step)
 
         def attend(block_table: Tensor, lengths: Tensor, query_starts: Tensor, **extras: Tensor) -> Tensor:
             pages = {"block_table": block_table, "lengths": lengths, "query_starts": query_starts}
             return paged.paged_latent_attention(
-                rotary_query,
-                latent_cache,
-                rotary_cache,
-                query=absorbed,
-                **pages,
-                scale=scale,
-                causal=causal,
-                window=window,
-                **extras,
+                rotary_query, latent_cache, rotary_cache, query=absorbed, **pages, **self.scalars(step), **extras
             )
 
         if self.dcp_world_size > 1:
@@ -136,8 +127,9 @@ class MlaImpl(MLAAttentionImpl):
                 keys,
                 values,
                 *pages,
-                None,
-                *self.scalars(step),
+                sinks=None,
+                softcap=0.0,
+                **self.scalars(step),
                 rotary_query=query[None, rows, :, nope_dim:],
                 rotary_keys=rotary_keys[None].expand(-1, -1, self.num_heads, -1),
             )

@@ -8,8 +8,8 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile.ops.cost import Cost, Operands
 from ascend_compile.ops.dense_attention import attention_result
-from ascend_compile.ops.library import BODIES
 from ascend_compile.options import CHIPS
 from ascend_compile.rewrite.inline import once_per_step
 from ascend_compile.rewrite.sizes import is_one
@@ -109,9 +109,21 @@ def sdpa_body(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
     return attended.transpose(1, 2).contiguous().transpose(1, 2)
 
 
+def _sdpa_launches(operands: Operands) -> int:
+    """torch_npu has a fused kernel for a bool mask or none, and heads of up to 512. Else it runs ATen's math form."""
+    query, mask, causal = operands["query"], operands["mask"], operands["causal"]
+    _, heads, tokens, head_size = query.shape
+    has_bool_mask = mask is not None and mask.dtype == torch.bool
+    layout_copy = heads > 1 and tokens > 1
+    if (mask is None or has_bool_mask) and head_size <= 512:
+        return int(1 + has_bool_mask + 2 * causal + layout_copy)
+    casts, repeats = 5 * (query.dtype != torch.float32), 2 * (operands["key"].shape[1] != heads)
+    masking = 6 if causal else 4 if has_bool_mask else int(mask is not None)
+    return int(9 + casts + repeats + masking + layout_copy)
+
+
 # Opaque, because which kernels it takes is torch_npu's choice, and a plan made on a CPU would show the CPU's.
-sdpa = vendor.define("scaled_dot_product_attention", _sdpa_result, sdpa_body)
-BODIES[sdpa] = sdpa_body
+sdpa = vendor.define("scaled_dot_product_attention", _sdpa_result, sdpa_body, cost=Cost(launches=_sdpa_launches))
 
 
 @once_per_step

@@ -12,11 +12,14 @@ from torch.fx import GraphModule
 
 from ascend_compile.ops.library import BODIES
 from ascend_compile.targets.npu import vendor
-from ascend_compile.targets.npu.lowerings import matmul
+from ascend_compile.targets.npu.lowerings import attention, matmul
 
 aten = torch.ops.aten
 
-_BODIES_ON_CARD: dict[Any, Any] = {matmul.matmul_all_reduce: matmul.matmul_all_reduce_body}
+_BODIES_ON_CARD: dict[Any, Any] = {
+    matmul.matmul_all_reduce: matmul.matmul_all_reduce_body,
+    attention.sdpa: attention.sdpa_body,
+}
 
 
 class GeGraphs:
