@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ascend_compile import ops, passes
-from ascend_compile.compiler import cache
+from ascend_compile import ops
+from ascend_compile.compiler import cache, pipeline
 from ascend_compile.ops.paged import sample_step
 from tests.against_eager import Watched
 from tests.support import compiled, counting
@@ -44,7 +44,7 @@ def hits(folder, step=None, dtype=torch.float32, blocks=8, dynamic=False, **opti
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_an_unchanged_graph_hits_and_no_pass_runs(tmp_path, monkeypatch, dynamic):
     assert not hits(tmp_path, dynamic=dynamic)
-    monkeypatch.delattr(passes, "fuse")
+    monkeypatch.delattr(pipeline, "run_passes")
     assert hits(tmp_path, dynamic=dynamic)
     assert (tmp_path / "graphs").stat().st_mode & 0o777 == 0o700
 
@@ -67,7 +67,7 @@ def test_any_change_misses(tmp_path, change):
 
 def test_a_change_of_our_source_misses(tmp_path, monkeypatch):
     hits(tmp_path)
-    monkeypatch.setattr(cache, "_own_sources", lambda: "another version")
+    monkeypatch.setattr(cache, "own_sources", lambda: "another version")
     assert not hits(tmp_path)
 
 

@@ -54,7 +54,13 @@ def test_a_token_out_of_range_raises_in_replay_and_the_next_call_works(model):
 
 
 @pytest.mark.parametrize(
-    "where", ["passes.fuse", "cache._trim", "targets.cpu.recorder.Recorder.add_kernel", "targets.cpu.graph.plan"]
+    "where",
+    [
+        "compiler.pass_list.apply_rule",
+        "compiler.cache._trim",
+        "targets.cpu.recorder.Recorder.add_kernel",
+        "targets.cpu.graph.plan",
+    ],
 )
 def test_after_ctrl_c_the_next_call_compiles_captures_and_replays(model, monkeypatch, tmp_path, where):
     def interrupt(*_):

@@ -30,15 +30,14 @@ def folded(monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "dynamic"), [("llama", False), ("qwen3_moe", False), ("gpt-fast", True)])
-def test_the_report_is_that_of_tracing_every_layer(family, dynamic, folded, monkeypatch):
+def test_the_report_is_that_of_tracing_every_layer(family, dynamic, folded):
     args = (torch.randint(3, 99, (2, 5)),)
     if family == "gpt-fast":
         model, args = Decoder(Shape(LAYERS, 32, 4, 2, 48, 99), 2, 16), (*args, torch.arange(5))
     else:
         model = tiny(family, num_hidden_layers=LAYERS)
     once = run(model, *args, dynamic=dynamic)
-    monkeypatch.setattr(pipeline, "fold_repeats", lambda *_: [])
-    every = run(model, *args, dynamic=dynamic)
+    every = run(model, *args, dynamic=dynamic, disable_passes=["fold_repeats"])
     assert folded[0] >= LAYERS - 1 and folded[-1] == 0
     assert once.report == every.report
     assert torch.equal(once.output[0], every.output[0])

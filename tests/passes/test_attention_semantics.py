@@ -83,7 +83,8 @@ def test_a_scale_made_from_a_symbolic_head_size_is_fused_and_guarded(scaled):
     def attend(q, k, v):
         return scaled(q @ k.mT, q.shape[-1]).softmax(-1) @ v
 
-    assert run(attend, *heads(), dynamic=True).ops.keys() <= {"attention", "aten.clone.default"}
+    # The reshape is the copy that gives the result eager's strides.
+    assert run(attend, *heads(), dynamic=True).ops == {"attention": 1, "aten.reshape.default": 1}
     function = compiled(attend, dynamic=True)
     for args in (heads(), heads(tokens=9), heads(head_size=4)):
         torch.testing.assert_close(function(*args), attend(*args))

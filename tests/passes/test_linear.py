@@ -34,7 +34,7 @@ def test_projections_that_the_caller_gets_stay_apart():
         ((8, 12), (4, 2), {"dilation": 2}, False),
     ],
 )
-def test_a_convolution_over_patches_is_a_product(image, patch, settings, is_linear):
+def test_a_convolution_over_patches_is_a_matmul(image, patch, settings, is_linear):
     model, x = (
         getattr(torch.nn, f"Conv{len(image)}d")(3, 6, patch, **{"stride": patch, **settings}),
         torch.randn(2, 3, *image),

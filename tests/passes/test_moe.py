@@ -39,7 +39,7 @@ def operands(tokens=5):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_sorting_grouped_products_and_the_sum_become_one_op(dynamic):
+def test_sorting_grouped_matmuls_and_the_sum_become_one_op(dynamic):
     args = operands()
     result = run(grouped, *args, dynamic=dynamic)
     assert result.fused["moe"] == result.ops["moe"] == 1

@@ -74,8 +74,8 @@ def test_int8_sums_that_the_kernel_would_treat_otherwise(convert, shape, reason)
 @pytest.mark.parametrize(
     ("index", "dtype", "reason"),
     [
-        (3, torch.int8, "experts is torch.int8, and moe needs int32 or int64"),
-        (4, torch.bool, "shares is torch.bool, and moe needs a float"),
+        (3, torch.int8, "topk_ids is torch.int8, and moe needs int32 or int64"),
+        (4, torch.bool, "topk_weights is torch.bool, and moe needs a float"),
     ],
 )
 def test_an_operand_that_the_op_does_not_declare_is_refused(index, dtype, reason):

@@ -109,7 +109,7 @@ def test_layers_share_the_widened_tables():
     assert_as_accurate_as_eager(result.output, two_layers, *args)
 
 
-def test_neighbouring_channels_may_be_rotated_into_halves():
+def test_interleaved_channels_may_be_rotated_into_neox_order():
     def deepseek(x, cos, sin):
         even, odd = x[..., ::2], x[..., 1::2]
         return torch.cat((even * cos - odd * sin, odd * cos + even * sin), dim=-1)

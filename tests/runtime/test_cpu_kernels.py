@@ -119,7 +119,7 @@ def test_random_shapes_strides_and_thread_counts(calls, seeds):
 
 @pytest.mark.usefixtures("_instruction_set")
 @pytest.mark.parametrize("rows", [3, 70])
-def test_int8_products_are_exact_at_the_ends_of_the_range(rows):
+def test_int8_matmuls_are_exact_at_the_ends_of_the_range(rows):
     ends = torch.tensor([-128, 0, 127], dtype=torch.int8)
     x, weight = ends[torch.arange(rows) % 3, None].repeat(1, 1040), ends[:, None].repeat(1, 1040)
     one = torch.ones(1)

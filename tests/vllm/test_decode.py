@@ -42,7 +42,7 @@ def test_smollm2_gives_transformers_log_probabilities():
         pytest.param("qwen3_moe", {"attention_kv_write": 2, "moe": 2}, marks=pytest.mark.sweep),
     ],
 )
-def test_latent_attention_and_experts_decode_from_full_graphs(family, fusions, tmp_path):
+def test_mla_and_experts_decode_from_full_graphs(family, fusions, tmp_path):
     model = tiny(family, **({"rope_parameters": YARN} if family == "deepseek_v3" else {}))
     with engine(saved(model, tmp_path), **CRAMPED) as llm:
         assert_serves_a_hard_workload(llm, model)
