@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from ascend_compile.errors import AscendCompileError
-from ascend_compile.integrations import vllm as plugin
+from ascend_compile.integrations.vllm import plugins
 from tests.models import FAMILIES, SIZES, tiny
 from tests.vllm.engines import engine, saved
 
@@ -100,9 +100,9 @@ def test_eager_graph_mode_captures_nothing(configure):
 def test_our_platform_stays_inactive_beside_one_of_vllm_s(monkeypatch, platform):
     from vllm.platforms import builtin_platform_plugins
 
-    assert plugin.cpu_platform() is not None
+    assert plugins.cpu_platform() is not None
     monkeypatch.setitem(builtin_platform_plugins, platform, lambda: "some.Platform")
-    assert plugin.cpu_platform() is None
+    assert plugins.cpu_platform() is None
 
 
 def test_on_a_platform_that_we_do_not_serve_only_our_name_is_an_error(configure, monkeypatch):
@@ -115,7 +115,7 @@ def test_on_a_platform_that_we_do_not_serve_only_our_name_is_an_error(configure,
 
     config, applied = configure(backend="inductor"), []
     monkeypatch.setattr(vllm.platforms, "_current_platform", Cuda())
-    plugin.register()
+    plugins.register()
     for name in ("inductor", "someone.elses.backend"):
         config.compilation_config.backend = name
         Cuda.apply_config_platform_defaults(config)
@@ -137,7 +137,7 @@ def test_beside_an_old_vllm_only_our_name_is_an_error(configure, monkeypatch):
     config, checked = configure(backend="inductor"), []
     monkeypatch.setattr(vllm.platforms, "_current_platform", Old())
     monkeypatch.setattr("ascend_compile.integrations.vllm.versions.version", lambda _: "0.9.2")
-    plugin.register()
+    plugins.register()
     Old.check_and_update_config(config)
     assert checked == [config]
     config.compilation_config.backend = "ascend"

@@ -19,7 +19,9 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 class _Arena:
     def __init__(self, size: int) -> None:
         self._pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        self.bytes = torch.frombuffer(self._pages, dtype=torch.uint8)
+        # An arena outlives the mode of the capture that made it.
+        with torch.inference_mode(False):
+            self.bytes = torch.frombuffer(self._pages, dtype=torch.uint8)
         self.claims: list[int] = []
 
     def release(self, size: int) -> None:
