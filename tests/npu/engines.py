@@ -17,6 +17,7 @@ import ascend_compile
 from ascend_compile import emulator
 from tests.models import tiny
 from tests.vllm.engines import errors
+from tests.vllm.model_inspection import inspecting_models_in_a_fork
 
 FLASH_PACKAGE = str(Path(__file__).with_name("flash_package"))
 # Wrong attention moves a log-probability by several times this, as the controls show.
@@ -92,7 +93,8 @@ def engine(model, folder, *, options=None, compilation=None, **settings):
     if FLASH_PACKAGE in sys.path:
         # That package's offsets are 32-bit, and a model of two layers would get a larger cache for each.
         defaults["num_gpu_blocks_override"] = 2048
-    llm = LLM(str(folder / "model"), **defaults | settings)
+    with inspecting_models_in_a_fork():
+        llm = LLM(str(folder / "model"), **defaults | settings)
     try:
         yield llm
     finally:

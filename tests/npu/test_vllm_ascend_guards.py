@@ -7,6 +7,7 @@ import pytest
 
 from ascend_compile.errors import AscendCompileError
 from tests.npu.engines import engine, generate, in_a_process, model_of
+from tests.vllm.model_inspection import inspecting_models_in_a_fork
 
 DENSE_NAMES = ("alibi_slopes", "use_bnsd_kv_cache", "enable_c8_quant", "use_pcp", "scale", "sliding_window", "sinks")
 MLA_NAMES = (
@@ -19,7 +20,8 @@ def configure(folder, backend="ascend", **options):
     from vllm.engine.arg_utils import EngineArgs
 
     compilation = {"backend": backend, "inductor_compile_config": {"ascend": options}}
-    return EngineArgs(str(folder), compilation_config=compilation, skip_tokenizer_init=True).create_engine_config()
+    with inspecting_models_in_a_fork():
+        return EngineArgs(str(folder), compilation_config=compilation, skip_tokenizer_init=True).create_engine_config()
 
 
 def compiler_for(config):

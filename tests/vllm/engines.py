@@ -10,6 +10,7 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 from tests.support import counting, poison
+from tests.vllm.model_inspection import inspecting_models_in_a_fork
 
 ASCEND = {"backend": "ascend"}
 
@@ -27,7 +28,8 @@ def engine(model, **settings):
         "compilation_config": ASCEND,
         "disable_log_stats": False,
     }
-    llm = LLM(str(model), **{**defaults, **settings})
+    with inspecting_models_in_a_fork():
+        llm = LLM(str(model), **{**defaults, **settings})
     try:
         poison_caches(llm)
         yield llm

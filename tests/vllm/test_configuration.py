@@ -8,6 +8,13 @@ from ascend_compile.errors import AscendCompileError
 from ascend_compile.integrations.vllm import plugins
 from tests.models import FAMILIES, SIZES, tiny
 from tests.vllm.engines import engine, saved
+from tests.vllm.model_inspection import inspecting_models_in_a_fork
+
+
+@pytest.fixture(autouse=True)
+def _quick_inspection():
+    with inspecting_models_in_a_fork():
+        yield
 
 
 @pytest.fixture(scope="module")
