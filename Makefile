@@ -18,7 +18,10 @@ demo-npu: emulator
 emulator: .venv/.installed
 	$(EMULATE) --install
 
-test: lint test-kernels test-npu
+# The linters and each installation keep only one core busy.
+test:
+	$(MAKE) --jobs=3 --output-sync lint emulator $(TOOLCHAIN)/.installed
+	$(MAKE) test-kernels test-npu
 	$(PYTEST)
 
 # Each engine there has a process of its own, so tests need not stay with their file.

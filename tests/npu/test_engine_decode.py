@@ -41,6 +41,7 @@ def test_qwen3_with_vllm_ascend_s_own_cache_through_chunks_prefix_hits_and_a_rel
         assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 6), (130, 6)]])
 
 
+@pytest.mark.sweep
 @in_a_process
 def test_stock_vllm_ascend_updates_each_layer_at_each_step(tmp_path):
     from ascend_compile import emulator
@@ -95,8 +96,15 @@ def capture_again(worker):
     worker.model_runner.capture_model()
 
 
-@pytest.mark.parametrize("mode", ["FULL_AND_PIECEWISE", pytest.param("FULL_DECODE_ONLY", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("gemma2", "FULL_DECODE_ONLY"),
+        ("gemma3_text", "FULL_AND_PIECEWISE"),
+        pytest.param("gemma2", "FULL_AND_PIECEWISE", marks=pytest.mark.sweep),
+        pytest.param("gemma3_text", "FULL_DECODE_ONLY", marks=pytest.mark.sweep),
+    ],
+)
 @in_a_process
 def test_gemma(tmp_path, family, mode):
     model = model_of(family, head_dim=256, query_pre_attn_scalar=64, attention="eager", **LOCAL_THEN_GLOBAL)

@@ -92,8 +92,8 @@ def draft_shortfalls(llm, model, head, prompt_size):
 @pytest.mark.parametrize(
     ("route", "mode"),
     [
-        (FLASH, "FULL_DECODE_ONLY"),
         (TRITON, "FULL_AND_PIECEWISE"),
+        pytest.param(FLASH, "FULL_DECODE_ONLY", marks=pytest.mark.sweep),
         pytest.param(TRITON, "FULL_DECODE_ONLY", marks=pytest.mark.sweep),
     ],
 )

@@ -51,6 +51,7 @@ def test_a_lowering_outranks_ours_and_is_captured_only_if_that_is_safe(reads_on_
     assert [each["op"] for each in report["fallbacks"]] == ["private"] * reads_on_the_host
 
 
+@pytest.mark.sweep
 @in_a_process
 def test_it_fires_in_vllm_ascend_s_worker(tmp_path):
     with example_installed(tmp_path / "site"), engine(model := model_of("arcee"), tmp_path, max_num_seqs=2) as llm:

@@ -88,7 +88,7 @@ def test_every_lowering_gives_the_reference_s_results():
 STEPS = {"prefill": ({0: 9, 1: 4}, 0), "mixed": ({0: 1, 1: 6, 2: 3}, 0), "decode": ({0: 1, 1: 1, 2: 1}, 1)}
 ROUTES = [
     ("A2", "aclgraph", "flash", "scatter_pa_kv_cache+flash_attn_with_kvcache"),
-    ("A3", "aclgraph", "flash", "scatter_pa_kv_cache+flash_attn_with_kvcache"),
+    pytest.param("A3", "aclgraph", "flash", "scatter_pa_kv_cache+flash_attn_with_kvcache", marks=pytest.mark.sweep),
     ("A3", "aclgraph", "auto", "scatter_pa_kv_cache+triton_attention"),
     ("A5", "aclgraph", "flash", "scatter_pa_kv_cache+triton_attention"),
     ("A2", "aclgraph", "constant_length_attention", "scatter_pa_kv_cache+constant_length_attention"),
@@ -159,8 +159,8 @@ def test_the_option_names_every_route_of_attention():
 @pytest.mark.parametrize(
     ("name", "swap"),
     [
-        ("npu_rotary_mul", lambda x, cos, sin, mode: (x, sin, cos, mode)),
-        ("npu_rotary_mul", lambda x, cos, sin, mode: (x, cos, sin, "interleave")),
+        pytest.param("npu_rotary_mul", lambda x, cos, sin, mode: (x, sin, cos, mode), marks=pytest.mark.sweep),
+        pytest.param("npu_rotary_mul", lambda x, cos, sin, mode: (x, cos, sin, "interleave"), marks=pytest.mark.sweep),
         ("npu_scatter_pa_kv_cache", lambda key, value, *rest: (value, key, *rest)),
     ],
 )
