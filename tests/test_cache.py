@@ -44,7 +44,8 @@ def hits(folder, step=None, dtype=torch.float32, blocks=8, dynamic=False, **opti
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_an_unchanged_graph_hits_and_no_pass_runs(tmp_path, monkeypatch, dynamic):
     assert not hits(tmp_path, dynamic=dynamic)
-    monkeypatch.delattr(pipeline, "run_passes")
+    # With a symbolic float, Dynamo abandons a first attempt while AOTAutograd traces it, before any fusion.
+    monkeypatch.delattr(pipeline.Compilation, "_build")
     assert hits(tmp_path, dynamic=dynamic)
     assert (tmp_path / "graphs").stat().st_mode & 0o777 == 0o700
 

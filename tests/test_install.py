@@ -63,7 +63,7 @@ def test_every_package_is_listed_for_the_wheel():
     assert set(settings["packages"]) == found | settings["package-dir"].keys()
 
 
-@pytest.mark.parametrize("requirement", [from_a_wheel, from_git])
+@pytest.mark.parametrize("requirement", [pytest.param(from_a_wheel, marks=pytest.mark.sweep), from_git])
 def test_an_install_carries_the_kernels_and_runs_the_example(tmp_path, requirement):
     python = install(tmp_path, requirement)
     names = {path.name for path in (tmp_path / "site").rglob("*")}

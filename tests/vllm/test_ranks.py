@@ -42,6 +42,7 @@ def test_tensor_and_expert_parallelism_and_then_a_worker_dies(tmp_path):
         assert time.monotonic() - started < 60
 
 
+@pytest.mark.sweep
 def test_a_quantised_deepseek_under_tensor_parallelism(tmp_path):
     model = tiny("deepseek_v3", initializer_range=0.08)
     with engine(quantise(model, tmp_path, ranks=2), tensor_parallel_size=2) as llm:

@@ -90,7 +90,7 @@ def qwen3_next_mtp(folder):
 
 @pytest.mark.parametrize(
     ("prepare", "overlapped"),
-    [(ngram, False), (eagle, True), (deepseek_mtp, False), (qwen3_next_mtp, True)],
+    [(ngram, False), (eagle, True), pytest.param(deepseek_mtp, False, marks=pytest.mark.sweep), (qwen3_next_mtp, True)],
     ids=lambda each: getattr(each, "__name__", "async" if each else "sync"),
 )
 def test_drafts_are_accepted_and_rejected_and_the_tokens_stay_the_greedy_ones(prepare, overlapped, tmp_path):
