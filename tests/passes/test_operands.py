@@ -39,6 +39,30 @@ def test_an_empty_operand_is_refused(rule):
     assert result.refusals(rule) == ["a tensor is empty, and the kernel needs at least one element"]
 
 
+def paired_rope(first, second, table):
+    return torch.stack((first * table - second * table.cos(), second * table + first * table.cos()), -1).flatten()
+
+
+OF_THREE_OPERANDS = {
+    "quick_gelu": lambda x, y, _: x * torch.sigmoid(1.702 * x) * y,
+    "gated_activation": lambda x, y, _: F.silu(x) * y,
+    "add_rms_norm": lambda x, y, weight: llama(x + y, weight),
+    "rope of pairs": paired_rope,
+    "activation_quant": lambda x, y, _: per_token(F.silu(x) * y),
+}
+
+
+@pytest.mark.parametrize("formula", OF_THREE_OPERANDS)
+@pytest.mark.parametrize("shapes", [((), (), ()), ((), (8,), (8,)), ((8,), (8,), ())], ids=str)
+def test_operands_with_no_dimensions_give_eager_s_values(formula, shapes):
+    assert_like_eager(OF_THREE_OPERANDS[formula], *map(torch.randn, shapes))
+
+
+def test_a_scalar_is_not_taken_for_the_channels_of_rope():
+    result = assert_like_eager(paired_rope, *torch.randn(2), torch.randn(8))
+    assert result.fused == {} and len(result.refusals("rope")) == 1
+
+
 def test_a_cast_to_float8_stays_outside_the_fusion():
     result = assert_like_eager(lambda x, y: (F.silu(x) * y).to(torch.float8_e4m3fn).float(), *torch.randn(2, 3, 8))
     assert result.fused == {"gated_activation": 1}

@@ -29,6 +29,7 @@ def _joined(left: Pattern, right: Pattern) -> Pattern:
 
 def _split_source(emit: Emit, first: Node, second: Node, pairs: Node | None) -> Node:
     """The tensor that `first` and `second` are the halves of, or the even and the odd channels of."""
+    require(tensor(first).dim() > 0, "the parts have no channels")
     *leading, half = tensor(first).shape
     require(emit.sizes.equal(tensor(second).shape, (*leading, half)), "the two parts differ in shape")
     if pairs is None:
