@@ -13,7 +13,7 @@ constexpr int64_t kFewestKeysPerPart = 64, kFewestPanelRows = 2 * kLanes;
 static_assert(kKeysPerTile % kColumnGrain == 0 && kColumnGrain % kPanelColumns == 0 &&
               kKeysPerTile % kLanes == 0);
 
-// As in ascend_compile/ops/attention.py.
+// As in ascend_compile/ops/dense_attention.py.
 constexpr float kAbsorbingBias = 256;
 
 using Scores = float[kScoreStride];
@@ -105,8 +105,9 @@ class Worker {
       const int64_t head = head_of(item, row);
       if (a_.sinks) merged.total += std::exp(read_float(a_.sinks.dtype, a_.sinks.at(head)) - merged.largest);
       // A row whose keys are all hidden gives zeros in torch's SDPA, and 0 / 0 in a plain softmax.
-      const bool gives_nan = a_.plain_softmax && item.sequence->key_count > 0;
-      const float total = merged.total == 0 && !gives_nan ? 1 : merged.total;
+      const bool gives_zeros = merged.total == 0 && !(a_.plain_softmax && item.sequence->key_count > 0) &&
+                               !hides_scores_that_are_not_finite(item, row);
+      const float total = gives_zeros ? 1 : merged.total;
       Vec zero_if_finite{};
       for (int64_t i = 0; i < width_; i += kLanes) {
         zero_if_finite += load(merged.sums() + i) * 0.f;
@@ -198,6 +199,22 @@ class Worker {
 
   const char* mask_row(const Item& item, int64_t row) const {
     return a_.mask.at(item.sequence->batch, query_of(item, row), head_of(item, row));
+  }
+
+  // A query that is not finite spoils its score with any key, also one that was not read, and adding -inf to
+  // that score gives NaN.
+  bool hides_scores_that_are_not_finite(const Item& item, int64_t row) const {
+    if (!a_.mask) return false;
+    const auto is_finite = [&](const Tensor& query, int64_t depth) {
+      const T* values = row_of(query, item, row);
+      return std::all_of(values, values + depth, [](T value) { return std::isfinite(float(value)); });
+    };
+    if (is_finite(a_.query, depth_) && (!rotary_depth_ || is_finite(a_.rotary_query, rotary_depth_)))
+      return false;
+    for (int64_t key = 0; key < item.sequence->key_count; ++key) {
+      if (bias_at(mask_row(item, row) + key * a_.mask.strides[3]) == -kInfinity) return true;
+    }
+    return false;
   }
 
   static ASCEND_INLINE void prefetch_row(const T* row, int64_t width) {

@@ -71,6 +71,25 @@ def test_a_key_that_no_query_sees_is_not_read():
     torch.testing.assert_close(compiled(filled)(q, *poisoned, unused), filled(q, k, v, unused), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "mask", [torch.zeros(6, 6, dtype=torch.bool), torch.full((6, 6), -torch.inf)], ids=["bool", "float"]
+)
+def test_a_query_that_is_not_finite_gives_nan_though_it_sees_no_key(mask):
+    q, k, v = heads(head_size=16)
+    q[0, 0, 1, 3], q[1, 1, 2, :] = torch.nan, torch.inf
+    result = assert_like_eager(F.scaled_dot_product_attention, q, k, v, mask)
+    assert "attention" in result.ops and result.output.isnan().any(-1).sum() == 2
+
+
+@pytest.mark.parametrize("scale", [-1.0, 0.0])
+def test_causal_attention_with_a_scale_that_is_not_positive_is_left_to_torch(scale):
+    result = assert_like_eager(
+        lambda *args: F.scaled_dot_product_attention(*args, is_causal=True, scale=scale), *heads()
+    )
+    assert "attention" not in result.ops
+    assert result.refusals("attention") == ["it is causal, and its scale is not positive"]
+
+
 def test_joining_the_cache_write_keeps_the_plain_softmax():
     step = step_with(WRITE["setitem"], written_out)
     # The first query comes before every key.

@@ -58,7 +58,11 @@ def random_storages(call, seed):
             storages[each.storage] = _normal(each.end, each.dtype, generator)
         if each.fill != "normal" and 0 not in each.shape:
             places = element_indices(each.shape, each.strides, each.offset).unique()
-            storages[each.storage][places] = _values(each, len(places), generator)
+            values = _values(each, len(places), generator)
+            # Read as another operand, the dtype's lowest value would make overflow depend on the order of arithmetic.
+            if each.fill == "finite mask" and sum(other.storage == each.storage for other in inputs) > 1:
+                values = values.clamp(min=-30)
+            storages[each.storage][places] = values
     return storages
 
 

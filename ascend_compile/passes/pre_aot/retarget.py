@@ -104,6 +104,8 @@ def _attention(
     require(q.shape[0] == k.shape[0] and k.shape[:2] == v.shape[:2], "the batch or the KV heads broadcast")
     require(q.shape[:2] == result.shape[:2] and q.shape[1] % k.shape[1] == 0, "the query broadcasts")
     scale = 1 / math.sqrt(guard_scalar(q.shape[-1]) or 1) if scale is None else guard_scalar(example(scale))
+    # torch's fused kernel scales its causal mask with the scores, which then gives NaN.
+    require(not causal or scale > 0, "it is causal, and its scale is not positive")
     return ops.attention, (query, key, value, attn_mask, float(scale), bool(causal))
 
 
