@@ -136,12 +136,22 @@ def _distance(first, second):
     return distance.masked_fill(same_values(first, second), 0)
 
 
+def _are_bits_of_opposite_nans(first, second):
+    """The sign of a NaN that arithmetic gives is unspecified, and `view(torch.int32)` shows it."""
+    if first.dtype != torch.int32:
+        return False
+    return (first ^ second == torch.iinfo(torch.int32).min) & first.view(torch.float32).isnan()
+
+
 def inaccurate_elements(actual, eager, evaluate):
     """For each tensor by name, a mask of the elements that err by more than twice what eager does or could.
 
     `evaluate` runs the program under a mode and gives its tensors by the same names.
     """
-    wrong = {name: ~same_values(actual[name], eager[name]) for name in eager}
+    wrong = {
+        name: ~(same_values(actual[name], each) | _are_bits_of_opposite_nans(actual[name], each))
+        for name, each in eager.items()
+    }
     wrong = {name: mask for name, mask in wrong.items() if mask.any()}
 
     def shadowed(mode):
