@@ -204,13 +204,16 @@ class Worker {
   // A query that is not finite spoils its score with any key, also one that was not read, and adding -inf to
   // that score gives NaN.
   bool hides_scores_that_are_not_finite(const Item& item, int64_t row) const {
-    if (!a_.mask) return false;
+    // torch adds a causal mask only where keys and values differ in width. Otherwise it replaces the scores.
+    const bool adds_causal_mask = a_.causal && depth_ + rotary_depth_ != width_;
+    if (!a_.mask && !adds_causal_mask) return false;
     const auto is_finite = [&](const Tensor& query, int64_t depth) {
       const T* values = row_of(query, item, row);
       return std::all_of(values, values + depth, [](T value) { return std::isfinite(float(value)); });
     };
     if (is_finite(a_.query, depth_) && (!rotary_depth_ || is_finite(a_.rotary_query, rotary_depth_)))
       return false;
+    if (!a_.mask) return item.sequence->first_position + query_of(item, row) + 1 < item.sequence->key_count;
     for (int64_t key = 0; key < item.sequence->key_count; ++key) {
       if (bias_at(mask_row(item, row) + key * a_.mask.strides[3]) == -kInfinity) return true;
     }

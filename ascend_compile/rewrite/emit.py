@@ -13,9 +13,9 @@ from ascend_compile._torch.dynamo import is_erased
 from ascend_compile._torch.operators import OpOverload, PrivateAten, as_overload, schema
 from ascend_compile._torch.tensors import FakeTensorMode
 from ascend_compile.registration import is_built_in
-from ascend_compile.rewrite.nodes import aliases, base_of, escapes, fake, is_view, tensor
+from ascend_compile.rewrite.nodes import aliases, base_of, escapes, fake, is_tensor, is_view, tensor
 from ascend_compile.rewrite.pattern import LOGICAL_VIEWS, DeclaredOp
-from ascend_compile.rewrite.sizes import Sizes, inverse, memory_order, plain, provably_equal, same_layout
+from ascend_compile.rewrite.sizes import Sizes, inverse, is_one, memory_order, plain, provably_equal, same_layout
 
 aten = torch.ops.aten
 
@@ -139,6 +139,8 @@ class Emit:
             dense = self(aten.clone.default, self.permute(new, order), memory_format=torch.contiguous_format)
             new = self.permute(dense, inverse(order))
             require(same_layout(tensor(new), wanted, self.sizes.holds), "the result's strides cannot be kept")
+        if not (any_strides or self.context.layout_is_free(old)) and _may_pass_for_channels_last(old):
+            require(provably_equal(tensor(new).stride(), wanted.stride()), "the result's strides cannot be kept")
         require(is_view(old) or base_of(new) in self.created or not escapes(old), "the result must be a new tensor")
         self.replacements[old] = new
 
@@ -168,6 +170,18 @@ class Emit:
     def abandon(self) -> None:
         for node in reversed(self.created):
             self.context.graph.erase_node(node)
+
+
+def _may_pass_for_channels_last(node: Node) -> bool:
+    """Calls such as `cat` guess a memory format from all strides, also those of dimensions of size 1."""
+    read = [tensor(each) for each in aliases(node) if is_tensor(each) and not all(map(is_view, each.users))]
+    return any(
+        each.dim() in (4, 5)
+        and is_one(each.stride(1))
+        and not is_one(each.shape[1])
+        and any(map(is_one, each.shape[2:]))
+        for each in read
+    )
 
 
 def _is_functional(target: Any) -> bool:

@@ -90,6 +90,24 @@ def test_causal_attention_with_a_scale_that_is_not_positive_is_left_to_torch(sca
     assert result.refusals("attention") == ["it is causal, and its scale is not positive"]
 
 
+@pytest.mark.parametrize("value_size", [8, 16])
+def test_an_infinite_query_meets_its_future_keys_as_in_eager(value_size):
+    q, k, v = heads()
+    q[0, 0, 0, 3], k[0, 0, 0, 3], k[0, 0, 1, 3] = torch.inf, -1, 1
+    args = q, k, v[..., :value_size]
+    assert (
+        "attention" in assert_like_eager(lambda *args: F.scaled_dot_product_attention(*args, is_causal=True), *args).ops
+    )
+
+
+def test_a_result_that_would_pass_for_channels_last_keeps_eager_s_strides():
+    def attend(*args):
+        return torch.cat([added(*args).transpose(1, -1)])
+
+    args = heads(tokens=1)[0], *heads()[1:], torch.randn(1, 6)
+    assert assert_like_eager(attend, *args).output.stride() == attend(*args).stride()
+
+
 def test_joining_the_cache_write_keeps_the_plain_softmax():
     step = step_with(WRITE["setitem"], written_out)
     # The first query comes before every key.
