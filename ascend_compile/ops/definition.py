@@ -17,6 +17,7 @@ from ascend_compile.ops.operands import FLOAT, DtypeKind, by_name
 from ascend_compile.registration import is_built_in, note_definition, redefines
 from ascend_compile.rewrite.emit import Refused
 from ascend_compile.rewrite.nodes import arguments, fake
+from ascend_compile.rewrite.pattern import DeclaredOp
 
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -26,7 +27,7 @@ OPS: dict[Any, "Op"] = {}
 """Each op, by its functional overload and by its in-place one."""
 
 
-class Op:
+class Op(DeclaredOp):
     """An operation that rules emit and targets lower. `op` explains the arguments.
 
     Passes work on functional graphs, so an op that writes caches has two overloads. `functional` returns

@@ -134,12 +134,13 @@ class Emit:
         only_rounds = made.is_floating_point and wanted.is_floating_point()
         require(made == wanted.dtype or only_rounds, f"the result is {wanted.dtype}, and the kernel gives {made}")
         new = self.cast(new, wanted.dtype)
-        if not (any_strides or self.context.layout_is_free(old) or same_layout(tensor(new), wanted, self.sizes.holds)):
+        strides_show = not (any_strides or self.context.layout_is_free(old))
+        if strides_show and not same_layout(tensor(new), wanted, self.sizes.holds):
             order = memory_order(wanted)
             dense = self(aten.clone.default, self.permute(new, order), memory_format=torch.contiguous_format)
             new = self.permute(dense, inverse(order))
             require(same_layout(tensor(new), wanted, self.sizes.holds), "the result's strides cannot be kept")
-        if not (any_strides or self.context.layout_is_free(old)) and _may_pass_for_channels_last(old):
+        if strides_show and _may_pass_for_channels_last(old):
             require(provably_equal(tensor(new).stride(), wanted.stride()), "the result's strides cannot be kept")
         require(is_view(old) or base_of(new) in self.created or not escapes(old), "the result must be a new tensor")
         self.replacements[old] = new

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -25,15 +25,16 @@ LOGICAL_VIEWS = (aten.reshape.default, aten.permute.default, aten.slice.Tensor, 
 """The views that pick elements by index. Others, such as `as_strided`, depend on where the elements lie in memory."""
 
 
-@runtime_checkable
-class DeclaredOp(Protocol):
+class DeclaredOp:
     """What patterns and rewrites need of one of our ops. It says which operands it is defined for, on any target."""
 
     functional: Any
 
-    def bind(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]: ...
+    def bind(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        raise NotImplementedError
 
-    def refusal(self, args: Sequence[Any]) -> str | None: ...
+    def refusal(self, args: Sequence[Any]) -> str | None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ def _same(first: Any, second: Any) -> bool:
 class Pattern:
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
         raise NotImplementedError
+
+    def may_end_in(self, target: Any) -> bool:
+        """False only if no call of this operator, which is no cast, can be the root of a match."""
+        return True
 
     def divisor(self) -> "Pattern | None":
         """What a division must divide by to stand for multiplying by this pattern."""
@@ -241,6 +246,9 @@ class Call(Pattern):
     def __repr__(self) -> str:
         return f"Call({self.target}, {self.args}, {getattr(self.where, '__qualname__', None)})"
 
+    def may_end_in(self, target: Any) -> bool:
+        return bool(self.target == (str(target) if self._named else target))
+
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
         subject, match = _behind_casts(subject, match)
         if calls(subject, self.target) or (self._named and str(getattr(subject, "target", "")) == self.target):
@@ -266,6 +274,9 @@ class Named(Pattern):
     name: str
     pattern: Pattern
 
+    def may_end_in(self, target: Any) -> bool:
+        return self.pattern.may_end_in(target)
+
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
         subject, match = _behind_casts(subject, match)
         for matched in self.pattern.match(subject, match):
@@ -278,6 +289,9 @@ class Viewed(Pattern):
 
     pattern: Pattern
 
+    def may_end_in(self, target: Any) -> bool:
+        return target in LOGICAL_VIEWS or self.pattern.may_end_in(target)
+
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
         while calls(subject, *LOGICAL_VIEWS) or is_cast(subject):
             subject, match = operand(subject), match.through(subject)
@@ -287,6 +301,9 @@ class Viewed(Pattern):
 @dataclass(frozen=True)
 class Either(Pattern):
     choices: tuple[Pattern, ...]
+
+    def may_end_in(self, target: Any) -> bool:
+        return any(choice.may_end_in(target) for choice in self.choices)
 
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
         for choice in self.choices:
@@ -326,6 +343,9 @@ class Sum(Pattern):
     first: Pattern
     second: Pattern
 
+    def may_end_in(self, target: Any) -> bool:
+        return target in (aten.add.Tensor, aten.sub.Tensor)
+
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
         subject, match = _behind_casts(subject, match)
         if not calls(subject, aten.add.Tensor, aten.sub.Tensor):
@@ -341,6 +361,9 @@ class Sum(Pattern):
 @dataclass(frozen=True)
 class Product(Pattern):
     factors: tuple[Pattern, ...]
+
+    def may_end_in(self, target: Any) -> bool:
+        return len(self.factors) == 1 or target in (aten.mul.Tensor, aten.div.Tensor)
 
     def match(self, subject: Any, match: Match) -> Iterator[Match]:
         if len(self.factors) == 1:

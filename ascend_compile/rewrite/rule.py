@@ -1,6 +1,7 @@
 """Rules, their registry, and the driver that applies one to a graph."""
 
 import enum
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from ascend_compile._torch.dynamo import is_erased
+from ascend_compile._torch.operators import PrivateAten
 from ascend_compile._torch.symbolic import statically_known_true
 from ascend_compile.options import suggestion
 from ascend_compile.registration import is_built_in, note_definition, redefines
@@ -130,8 +132,10 @@ def apply_rule(rule: Rule, context: Context) -> Outcome:
     """Rewrite every match. Later nodes go first, so that the largest match of a formula wins."""
     outcome = Outcome()
     misses: list[_Miss] = []
-    for root in reversed(list(context.graph.nodes)):
-        if is_erased(root) or root.op != "call_function" or not is_tensor(root) or root.meta.get("rule") is rule:
+    formulas = rule.pattern | rule.resembles if rule.resembles else rule.pattern
+    may_end_in = functools.cache(lambda target: target is PrivateAten.to_copy.default or formulas.may_end_in(target))
+    for root in reversed([node for node in context.graph.nodes if node.op == "call_function"]):
+        if not may_end_in(root.target) or is_erased(root) or not is_tensor(root) or root.meta.get("rule") is rule:
             continue
         tried = []
         for match in sorted(rule.pattern.match(root, Match()), key=lambda each: len(each.flaws)):

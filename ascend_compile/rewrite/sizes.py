@@ -45,8 +45,9 @@ class Sizes:
         """Whether the node's value or shape is known only once the graph runs."""
         symbolic = (Tensor, SymInt, torch.SymFloat, torch.SymBool)
         values = [value for value in tree_leaves(node.meta.get("val")) if isinstance(value, symbolic)]
-        shapes = [list(value.shape) if isinstance(value, Tensor) else value for value in values]
-        return any(symbol not in self._given for shape in shapes for symbol in free_symbols(shape))
+        sizes = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
+        varying = [size for size in sizes if not isinstance(size, int)]
+        return bool(varying) and any(symbol not in self._given for symbol in free_symbols(varying))
 
     def inline(self, graph: Graph) -> None:
         known = {

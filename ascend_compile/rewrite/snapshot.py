@@ -3,17 +3,31 @@
 import functools
 from typing import Any
 
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from ascend_compile.rewrite.sizes import materialise
 
 
 class Snapshot:
-    """Its code is generated only if it is called."""
+    """Most snapshots are never called, so the copy of the graph and its code are made on first use."""
 
     def __init__(self, module: GraphModule) -> None:
-        self._owner, self.graph = module, Graph()
-        self.graph.output(self.graph.graph_copy(module.graph, {}))
+        self._owner = module
+        # FX replaces a node's arguments and never edits them, so it is enough to hold on to them.
+        self._nodes = {
+            node: (node.op, node.target, node.args, node.kwargs, node.name, node.type, dict(node.meta))
+            for node in module.graph.nodes
+        }
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        graph = Graph()
+        copies: dict[Node, Node] = {}
+        for node, (kind, target, args, kwargs, name, annotation, meta) in self._nodes.items():
+            args, kwargs = map_arg((args, kwargs), copies.__getitem__)
+            copies[node] = graph.create_node(kind, target, args, kwargs, name, annotation)
+            copies[node].meta = meta
+        return graph
 
     @functools.cached_property
     def module(self) -> GraphModule:

@@ -7,6 +7,7 @@ such key either, and a result may agree with the reference or with eager.
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 
@@ -18,7 +19,13 @@ def _sdpa(query, key, value, *, attn_mask=None, is_causal=False, **settings):
     unread = ~seen.flatten(0, -2).any(0)[:, None]
     if not (key.isfinite().all() and value.isfinite().all()):
         key, value = key.masked_fill(unread, 0), value.masked_fill(unread, 0)
-    return F.scaled_dot_product_attention(query, key, value, attn_mask=attn_mask, is_causal=is_causal, **settings)
+    settings.update(attn_mask=attn_mask, is_causal=is_causal)
+    result = F.scaled_dot_product_attention(query, key, value, **settings)
+    if not (query.isfinite().all() and key.isfinite().all()):
+        # torch's fused kernel turns NaN to 0 in a row that is shorter than one vector. Its math backend does not.
+        with sdpa_kernel(SDPBackend.MATH):
+            result.masked_fill_(F.scaled_dot_product_attention(query, key, value, **settings).isnan(), torch.nan)
+    return result
 
 
 def _add_mask(first, second):
