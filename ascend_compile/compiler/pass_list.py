@@ -9,6 +9,7 @@ from ascend_compile.compiler import lower
 from ascend_compile.compiler.driver import Pass, Phase, State
 from ascend_compile.compiler.request import Request
 from ascend_compile.diagnostics.report import Refusal
+from ascend_compile.ops import Op
 from ascend_compile.options import Options
 from ascend_compile.passes import addressed
 from ascend_compile.passes.canonical import canonicalise
@@ -23,7 +24,7 @@ from ascend_compile.rewrite.nodes import source_line
 from ascend_compile.rewrite.rule import RULES, Rule, Stage, apply_rule, rules_of
 from ascend_compile.rewrite.sizes import materialise
 from ascend_compile.targets.npu import NpuTarget, attention_routes
-from ascend_compile.targets.npu.passes import query_and_key
+from ascend_compile.targets.npu.passes import query_and_key, scaled_add
 
 PRE_AOT, FUSION, LATE = Phase
 
@@ -47,6 +48,7 @@ def pass_list() -> list[Pass]:
         *_rules(Stage.COMBINE),
         *_rules(Stage.JOIN),
         *_rules(None),
+        Pass("scaled_add", FUSION, lambda state: scaled_add.fold_scales(state.context), applies=_shares_launches),
         Pass("reinplace", LATE, _reinplace),
         required("write_to_copies", LATE, lambda state: reinplace.write_to_copies(state.graph)),
         Pass(
@@ -91,11 +93,16 @@ def _rules(stage: Stage | None, *, is_last_try: bool = True) -> Iterator[Pass]:
     """A stage's rules, and then the tidying up. A rule's near misses are reported from its last run alone."""
     rules = rules_of(stage)
     for rule in rules:
-        yield Pass(rule.name, FUSION, partial(_apply, rule, reports_misses=is_last_try and rule.stage is stage))
+        run = partial(_apply, rule, reports_misses=is_last_try and rule.stage is stage)
+        yield Pass(rule.name, FUSION, run, applies=partial(_has_a_use, rule))
     if rules:
         yield Pass(
             "canonicalise", FUSION, lambda state: canonicalise(state.context, share_arithmetic=True), optional=False
         )
+
+
+def _has_a_use(rule: Rule, request: Request) -> bool:
+    return not isinstance(rule.only_for, Op) or request.target.has_lowering(rule.only_for)
 
 
 def _apply(rule: Rule, state: State, *, reports_misses: bool) -> bool:

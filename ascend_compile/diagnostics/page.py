@@ -9,6 +9,8 @@ _STYLE = """
 :root { color-scheme: light dark; font-family: system-ui, sans-serif }
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 pre { white-space: pre-wrap; overflow-wrap: anywhere }
+table { border-collapse: collapse; margin: 1.5rem 0 }
+th, td { padding: .25rem 1.5rem .25rem 0; border-bottom: 1px solid #8884; text-align: left }
 summary { cursor: pointer; padding: .4rem 0; font-weight: 600 }
 details div { display: flex; flex-wrap: wrap; align-items: flex-start }
 figure { margin: 0 0 1rem; max-width: 100% }
@@ -48,10 +50,13 @@ def render(text: str, steps: Sequence[Step]) -> str:
     legend = (
         "<h2>One layer, pass by pass</h2><p>Each row is a launch. Arcs lead to the launches that read its result.</p>"
     )
+    return page("ascend_compile report", f"<pre>{escape(text)}</pre>{legend * bool(steps)}{''.join(sections)}")
+
+
+def page(title: str, body: str) -> str:
     return (
         "<!doctype html><html lang='en'><meta charset='utf-8'><meta name='viewport' content='width=device-width'>"
-        f"<title>ascend_compile report</title><style>{_STYLE}</style><h1>ascend_compile report</h1>"
-        f"<pre>{escape(text)}</pre>{legend * bool(steps)}{''.join(sections)}</html>"
+        f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>{body}</html>"
     )
 
 

@@ -10,14 +10,23 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TextIO, get_args
 
 RECORD_VARIABLE = "ASCEND_COMPILE_EMULATOR_RECORD"
+SHAPES_ONLY_VARIABLE = "ASCEND_COMPILE_EMULATOR_SHAPES_ONLY"
 
 Kind = Literal["launch", "capture", "replay", "replayed_launch", "host_update"]
+
+
+class Traffic(NamedTuple):
+    bytes_moved: int = 0
+    bytes_per_position: int = 0
+    """What attention also reads for each cached position, of which only the card knows the number."""
 
 
 class Event(NamedTuple):
     kind: Kind
     name: str
     """The operator or Triton kernel, if the event has one."""
+    traffic: Traffic | None = None
+    """Of a launch on a card that keeps shapes only."""
 
 
 _counts: Counter[str] = Counter()
@@ -40,10 +49,10 @@ def recording() -> Iterator[list[Event]]:
         del _recordings[id(events)]
 
 
-def note(kind: Kind, name: str = "") -> None:
+def note(kind: Kind, name: str = "", traffic: Traffic | None = None) -> None:
     _counts[kind] += 1
     for events in _recordings.values():
-        events.append(Event(kind, name))
+        events.append(Event(kind, name, traffic))
     if file := _record_file():
         file.write(json.dumps({"pid": os.getpid(), "kind": kind, "name": name}) + "\n")
 

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ascend_compile._torch.tensors import borrow_cpu_storage
-from ascend_compile.emulator import graphs, runtime
+from ascend_compile.emulator import graphs, runtime, shapes_only
+from ascend_compile.emulator.activity import Traffic
 from ascend_compile.emulator.host_memory import on_host
 
 # By HcclDataType and HcclReduceOp.
@@ -49,10 +50,12 @@ def _name_rendezvous(root_info: int) -> None:
 
 @runtime.implements("HcclCommInitRootInfo", c_uint32, c_char_p, c_uint32, POINTER(c_size_t))
 def _join(size: int, rendezvous: bytes, rank: int, communicator: Any) -> None:
+    communicator[0] = handle = next(_handles)
+    if shapes_only.IS_ON:
+        return
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _TIMEOUT
-    communicator[0] = handle = next(_handles)
     _groups[handle] = gloo(dist.FileStore(rendezvous.decode(), size), rank, size, options)
 
 
@@ -63,7 +66,7 @@ def _join_with_settings(size: int, rendezvous: bytes, rank: int, _settings: int,
 
 @runtime.implements("HcclCommDestroy", c_size_t)
 def _leave(communicator: int) -> None:
-    del _groups[communicator]
+    _groups.pop(communicator, None)
 
 
 @runtime.implements("HcclGetCommName", c_size_t, c_size_t)
@@ -79,13 +82,20 @@ def gather(communicator: int | str, part: Tensor) -> Tensor:
     return torch.stack(parts).view(part.dtype).view(-1, *part.shape)
 
 
+def rank_in(communicator: int | str) -> int:
+    return int(_groups[int(communicator)].rank())
+
+
 def _at(address: int, count: int, dtype_code: int) -> Tensor:
     dtype = _DTYPES[dtype_code]
     return torch.empty(0, dtype=dtype).set_(borrow_cpu_storage(address, count * dtype.itemsize))
 
 
-def _launch(name: str, run: Callable[[], Any]) -> None:
-    graphs.launch(f"hccl::{name}", on_host()(run))
+def _launch(name: str, count: int, dtype: int, run: Callable[[], Any]) -> None:
+    if shapes_only.IS_ON:
+        graphs.launch(f"hccl::{name}", lambda: None, traffic=Traffic(2 * count * _DTYPES[dtype].itemsize))
+    else:
+        graphs.launch(f"hccl::{name}", on_host()(run))
 
 
 @runtime.implements("HcclAllReduce", c_size_t, c_size_t, c_uint64, c_int, c_int, c_size_t)
@@ -94,7 +104,7 @@ def _all_reduce(source: int, result: int, count: int, dtype: int, reduction: int
         parts = gather(communicator, _at(source, count, dtype))
         _at(result, count, dtype).copy_(_REDUCTIONS[reduction](parts, 0))
 
-    _launch("all_reduce", run)
+    _launch("all_reduce", count, dtype, run)
 
 
 @runtime.implements("HcclReduceScatter", c_size_t, c_size_t, c_uint64, c_int, c_int, c_size_t)
@@ -104,7 +114,7 @@ def _reduce_scatter(source: int, result: int, count: int, dtype: int, reduction:
         parts = gather(communicator, _at(source, count * group.size(), dtype).view(group.size(), count))
         _at(result, count, dtype).copy_(_REDUCTIONS[reduction](parts[:, group.rank()], 0))
 
-    _launch("reduce_scatter", run)
+    _launch("reduce_scatter", count, dtype, run)
 
 
 @runtime.implements("HcclAllGather", c_size_t, c_size_t, c_uint64, c_int, c_size_t)
@@ -113,12 +123,17 @@ def _all_gather(source: int, result: int, count: int, dtype: int, communicator: 
         parts = gather(communicator, _at(source, count, dtype))
         _at(result, parts.numel(), dtype).copy_(parts.flatten())
 
-    _launch("all_gather", run)
+    _launch("all_gather", count, dtype, run)
 
 
 @runtime.implements("HcclBroadcast", c_size_t, c_uint64, c_int, c_uint32, c_size_t)
 def _broadcast(buffer: int, count: int, dtype: int, root: int, communicator: int) -> None:
-    _launch("broadcast", lambda: _at(buffer, count, dtype).copy_(gather(communicator, _at(buffer, count, dtype))[root]))
+    _launch(
+        "broadcast",
+        count,
+        dtype,
+        lambda: _at(buffer, count, dtype).copy_(gather(communicator, _at(buffer, count, dtype))[root]),
+    )
 
 
 _sends: list[Any] = []
@@ -131,9 +146,9 @@ def _send(source: int, count: int, dtype: int, peer: int, communicator: int) -> 
         _sends[:] = [each for each in _sends if not each.is_completed()]
         _sends.append(_groups[communicator].send([_at(source, count, dtype).clone()], peer, 0))
 
-    _launch("send", run)
+    _launch("send", count, dtype, run)
 
 
 @runtime.implements("HcclRecv", c_size_t, c_uint64, c_int, c_uint32, c_size_t)
 def _receive(result: int, count: int, dtype: int, peer: int, communicator: int) -> None:
-    _launch("recv", lambda: _groups[communicator].recv([_at(result, count, dtype)], peer, 0).wait())
+    _launch("recv", count, dtype, lambda: _groups[communicator].recv([_at(result, count, dtype)], peer, 0).wait())

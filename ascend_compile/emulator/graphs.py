@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ascend_compile.emulator import activity, runtime
+from ascend_compile.emulator.activity import Traffic
 from ascend_compile.emulator.errors import CardError
 
 _npu: Any = torch.npu  # type: ignore[attr-defined]
@@ -25,6 +26,7 @@ class _Kernel:
     run: Callable[[], Any]
     operands: list[tuple[int, StorageWeakRef]]
     """The address of each operand that is not known to lie in a graph's pool, and the storage that it came from."""
+    traffic: Traffic | None
 
 
 @dataclass
@@ -56,19 +58,19 @@ def is_recording() -> bool:
     return bool(_open_groups) or (bool(runtime.CAPTURE.value) and _npu.is_current_stream_capturing())
 
 
-def launch(name: str, run: Callable[[], Any], operands: Sequence[Tensor] = ()) -> Any:
+def launch(name: str, run: Callable[[], Any], operands: Sequence[Tensor] = (), traffic: Traffic | None = None) -> Any:
     """Gives what `run` does, or None if the kernel was recorded."""
     if is_recording():
         places = [(each.data_ptr(), StorageWeakRef(each.untyped_storage())) for each in operands if each.numel()]
         steps: list[Any] = _open_groups[-1].kernels if _open_groups else _captured_steps()
-        steps.append(_Kernel(name, run, places))
+        steps.append(_Kernel(name, run, places, traffic))
         return None
     if runtime.REPLAY_IS_WAITING.value:
         runtime.REPLAY_IS_WAITING.value = False
         raise CardError(
             f"{name} is behind a replay that waits for a host update that was never made. A card would hang."
         )
-    activity.note("launch", name)
+    activity.note("launch", name, traffic)
     return run()
 
 
@@ -101,7 +103,7 @@ def _continue_replay() -> None:
             _set_events.remove(step.address)
         else:
             for kernel in step.kernels if isinstance(step, _TaskGroup) else [step]:
-                activity.note("replayed_launch", kernel.name)
+                activity.note("replayed_launch", kernel.name, kernel.traffic)
                 kernel.run()
         _unfinished.popleft()
 

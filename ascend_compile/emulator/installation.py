@@ -34,7 +34,7 @@ def install() -> Path:
     return wheels.parent
 
 
-def environment(chip: str, record: Path | None) -> dict[str, str]:
+def environment(chip: str, record: Path | None, *, shapes_only: bool = False) -> dict[str, str]:
     """This process's environment, with a card of the given chip for every Python program that is started in it."""
     if not (wheels := _wheels_folder()).exists():
         raise AscendCompileError("The emulator is not installed. Run: ascend-compile emulate --install")
@@ -47,6 +47,7 @@ def environment(chip: str, record: Path | None) -> dict[str, str]:
         **defaults,
         **os.environ,
         **({activity.RECORD_VARIABLE: str(record.absolute())} if record else {}),
+        **({activity.SHAPES_ONLY_VARIABLE: "1"} if shapes_only else {}),
         EMULATED_CHIP_VARIABLE: chip,
         "ASCEND_COMPILE_EMULATED_SOC": SOC_NAMES[chip],
         "PYTHONPATH": in_front("PYTHONPATH", Path(__file__).with_name("startup"), wheels),

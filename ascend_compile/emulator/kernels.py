@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ascend_compile._torch.operators import operators_with_kernel_for
 from ascend_compile._torch.operators import schema as schema_of
-from ascend_compile.emulator import graphs, warm_up
+from ascend_compile.emulator import graphs, shapes_only, warm_up
+from ascend_compile.emulator.activity import Traffic
 from ascend_compile.emulator.errors import CardError, NotEmulatedError
 from ascend_compile.emulator.host_memory import each_operand, host_view, is_on_card, on_host, tensors_in
 from ascend_compile.emulator.operators import CARD_CHECKS, HOST_FUNCTIONS, STAND_INS
+from ascend_compile.emulator.traffic import traffic_of
 
 _NAMESPACES = ("aten", "npu", "atb", "air", "_C_ascend")
 _LAUNCH_NOTHING = {
@@ -74,27 +76,38 @@ class _Kernel:
         for out in self._outs:
             if isinstance(kwargs[out], Tensor) and not kwargs[out].numel():
                 kwargs[out].resize_(self._on_meta(args, kwargs)[1][out].shape)
-        skipped = warm_up.skips(self._name)
+        recording = graphs.is_recording()
+        is_left_out = shapes_only.skips(self._name, operands, is_captured=recording)
+        skipped = is_left_out or warm_up.skips(self._name)
         run = (lambda: None) if skipped else self._bound(args, kwargs, device)
         on_card = list(filter(is_on_card, operands))
         if self._only_writes:
-            graphs.launch(self._name, run, on_card)
+            graphs.launch(self._name, run, on_card, self._traffic(args, kwargs))
             written = tensors_in([kwargs[out] for out in self._outs] or args[0])[: len(schema_of(self._op).returns)]
             return written[0] if len(written) == 1 else tuple(written) or None
 
-        recording = graphs.is_recording()
-        values = None if recording else graphs.launch(self._name, run)
-        if recording or skipped:
-            values = self._on_meta(args, kwargs)[0]
+        values = self._on_meta(args, kwargs)[0] if recording or skipped else None
+        if not recording:
+            computed = graphs.launch(self._name, run, traffic=self._traffic(args, kwargs, values))
+            values = values if skipped else computed
         # Results are contiguous, as those of the vendor's operators are.
         results = each_operand(functools.partial(_allocate, device), values)
         with on_host():
             places = tensors_in(each_operand(host_view, results))
+        if is_left_out:
+            places = [each for each in places if not shapes_only.holds_model_values(each)]
         if recording:
-            graphs.launch(self._name, lambda: _store(places, run()), [*on_card, *tensors_in(results)])
+            traffic = self._traffic(args, kwargs, values)
+            graphs.launch(self._name, lambda: _store(places, run()), [*on_card, *tensors_in(results)], traffic)
         else:
             _store(places, None if skipped else values)
         return results
+
+    def _traffic(self, args: Any, kwargs: dict[str, Any], results: Any = ()) -> Traffic | None:
+        if not shapes_only.IS_ON:
+            return None
+        names = (each.name for each in schema_of(self._op).arguments)
+        return traffic_of(self._name, dict(zip(names, args, strict=False)) | kwargs, results)
 
     def _device(self, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> torch.device:
         """The one card that the operands must be on."""

@@ -9,7 +9,7 @@
 
 #include "runtime.h"
 
-static const size_t CARD_BYTES = (size_t)64 << 30, POISON_BYTES = 32 << 20, GRANULE_BYTES = 2 << 20;
+static const size_t POISON_BYTES = 32 << 20, GRANULE_BYTES = 2 << 20;
 static const int UNBACKED = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 typedef struct Region {
@@ -22,6 +22,11 @@ static Region* regions;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static size_t used;
 static int poison_file = -1;
+
+// A card that keeps shapes only holds a model of any size, and its unwritten memory reads as zeros.
+static int keeps_shapes_only(void) { return getenv("ASCEND_COMPILE_EMULATOR_SHAPES_ONLY") != NULL; }
+
+static size_t card_bytes(void) { return (size_t)(keeps_shapes_only() ? 4096 : 64) << 30; }
 
 static void remember(char* start, size_t size) {
   Region* region = malloc(sizeof(Region));
@@ -53,6 +58,7 @@ static void make_poison_file(void) {
 
 // Every page is a copy-on-write view of one small file of NaN.
 static int map_poison(char* start, size_t size) {
+  if (keeps_shapes_only()) return size && mprotect(start, size, PROT_READ | PROT_WRITE) ? OUT_OF_MEMORY : OK;
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, make_poison_file);
   for (size_t done = 0; done < size; done += POISON_BYTES) {
@@ -65,14 +71,14 @@ static int map_poison(char* start, size_t size) {
 }
 
 static int charge(size_t size) {
-  if (__atomic_add_fetch(&used, size, __ATOMIC_RELAXED) <= CARD_BYTES) return OK;
+  if (__atomic_add_fetch(&used, size, __ATOMIC_RELAXED) <= card_bytes()) return OK;
   __atomic_sub_fetch(&used, size, __ATOMIC_RELAXED);
   return emulator_fail(OUT_OF_MEMORY, "The emulated card is out of memory.");
 }
 
 int aclrtGetMemInfo(int kind, size_t* available, size_t* total) {
-  *total = CARD_BYTES;
-  *available = CARD_BYTES - used;
+  *total = card_bytes();
+  *available = card_bytes() - used;
   return OK;
 }
 

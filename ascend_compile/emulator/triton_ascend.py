@@ -1,6 +1,7 @@
 """Stock Triton's interpreter in place of triton-ascend, so that vllm-ascend's Triton kernels and ours really run."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
@@ -14,10 +15,13 @@ from triton.runtime import interpreter
 
 from ascend_compile import foreign
 from ascend_compile.emulator import triton_bfloat16
+from ascend_compile.emulator.activity import SHAPES_ONLY_VARIABLE
 from ascend_compile.emulator.errors import CardError
 
-# Far fewer than a card has, since the interpreter runs them one after another.
-_DEVICE_PROPERTIES = {"num_aicore": 2, "num_vectorcore": 4}
+# Far fewer than a card has, since the interpreter runs them one after another. Where only shapes count, as many as a
+# 910B3 has: their number decides whether attention's parts need merging.
+_CORES = 20 if SHAPES_ONLY_VARIABLE in os.environ else 2
+_DEVICE_PROPERTIES = {"num_aicore": _CORES, "num_vectorcore": 2 * _CORES}
 _LARGEST_GRID = 65535
 
 
@@ -42,16 +46,18 @@ def attach(_triton: ModuleType) -> None:
 def _as_a_launch(interpret: Callable[..., Any]) -> Callable[..., None]:
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         # Triton may be imported before torch_npu, which these need.
-        from ascend_compile.emulator import graphs, warm_up
+        from ascend_compile.emulator import graphs, shapes_only, warm_up
         from ascend_compile.emulator.host_memory import each_operand, host_view, is_on_card, on_host, tensors_in
+        from ascend_compile.emulator.traffic import traffic_of
 
         name, operands = f"triton::{kernel.fn.__name__}", tensors_in((args, kwargs))
         if warmup:
             return
         if any(each.is_cpu and each.numel() and not each.is_pinned() for each in operands):
             raise CardError(f"{name} was given a tensor on the CPU, which the card cannot read.")
+        by_name = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         if callable(grid):
-            grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+            grid = grid(by_name)
         if np.prod(grid) > _LARGEST_GRID:
             raise CardError(f"{name} needs a grid of at most {_LARGEST_GRID} programs, and was given {grid}.")
         with on_host():
@@ -61,7 +67,9 @@ def _as_a_launch(interpret: Callable[..., Any]) -> Callable[..., None]:
             with on_host(), np.errstate(all="ignore"):
                 interpret(kernel, *args, grid=grid, warmup=False, **kwargs)
 
-        graphs.launch(name, (lambda: None) if warm_up.skips(name) else run, list(filter(is_on_card, operands)))
+        skipped = warm_up.skips(name) or shapes_only.skips(name, operands, is_captured=graphs.is_recording())
+        traffic = traffic_of(name, by_name) if shapes_only.IS_ON else None
+        graphs.launch(name, (lambda: None) if skipped else run, list(filter(is_on_card, operands)), traffic)
 
     return launch
 

@@ -23,6 +23,10 @@ def dummy_steps(is_in_a_step: Callable[[], bool]) -> Iterator[None]:
         _conditions.pop()
 
 
+def is_under_way() -> bool:
+    return bool(_conditions)
+
+
 def skips(name: str) -> bool:
     if not _conditions or (name.startswith("aten::") and name not in _ATEN_MATMULS) or "dtype_cast" in name:
         return False

@@ -1,4 +1,4 @@
-"""Symmetric int8 quantisation of activations, its fusions, and the matmul with int8 weights."""
+"""int8 quantisation of activations, its fusions, and the matmul with int8 weights."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,26 +20,35 @@ def _schemes() -> list[tuple[Any, ...]]:
     return [PER_TOKEN, (torch.tensor([_STATIC_SAMPLE]), -128, 0.0)]
 
 
+def _by_channel(width: int, dtype: torch.dtype) -> tuple[Any, ...]:
+    """A scheme as vllm-ascend keeps it: scales and zero points for each channel, in the model's dtype."""
+    scales, zero_points = (1 + torch.rand(width)) * _STATIC_SAMPLE, torch.randint(-9, 9, (width,))
+    return scales.to(dtype), -128, 0.0, zero_points.to(dtype)
+
+
 def quantize_result(x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     scales = (*x.shape[:-1], 1) if scale is None else (0,)
     return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(scales, dtype=torch.float32)
 
 
 def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
-    for scheme in (*_schemes(), (None, -127, 0.02), (torch.tensor([0.01]), -127, 0.0)):
+    for scheme in (*_schemes(), (None, -127, 0.02), (torch.tensor([0.01]), -127, 0.0), _by_channel(70, dtype)):
         yield torch.randn(2, 3, 70, dtype=dtype), *scheme
 
 
 @op(fake=quantize_result, samples=_samples, x="... D")
-def quantize(x: Tensor, scale: Tensor | None, quant_min: int, min_scale: float) -> tuple[Tensor, Tensor]:
-    """round(x / scale) between `quant_min` and 127.
+def quantize(
+    x: Tensor, scale: Tensor | None, quant_min: int, min_scale: float, zero_point: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """round(x / scale + zero_point) between `quant_min` and 127. Both have one value, or one for each channel.
 
     Without a scale, each row gets the one that takes its largest magnitude to 127, and those are the second result.
     """
     found = quantize_result(x, scale)[1]
     if scale is None:
         scale = found.copy_((x.float().abs().amax(-1, keepdim=True) / 127).clamp(min=min_scale))
-    return (x.float() / scale).round().clamp(quant_min, 127).nan_to_num().to(torch.int8).contiguous(), found
+    steps = x.float() / scale if zero_point is None else x.float() / scale + zero_point
+    return steps.round().clamp(quant_min, 127).nan_to_num().to(torch.int8).contiguous(), found
 
 
 def _norm_then_quantize(
@@ -49,13 +58,14 @@ def _norm_then_quantize(
     weight: Tensor | None,
     eps: float,
     weight_offset: float,
+    bias: Tensor | None,
     **scheme: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if residual is None:
         normed, total = run(rms_norm, x, weight, eps, weight_offset), x.new_empty(0)
     else:
         normed, total = run(add_rms_norm, x, residual, weight, eps, weight_offset)
-    quantized, scales = run(quantize, normed, **scheme)
+    quantized, scales = run(quantize, normed if bias is None else (normed + bias).to(x.dtype), **scheme)
     return quantized, scales, total
 
 
@@ -72,6 +82,8 @@ def _norm_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     for scheme in _schemes():
         yield x, residual, weight, 1e-6, 0.0, *scheme
         yield x, None, weight, 1e-2, 1.0, *scheme
+    for summand in (residual, None):
+        yield x, summand, weight, 1e-6, 0.0, *_by_channel(128, dtype), torch.randn(128, dtype=dtype)
 
 
 @op(fake=norm_quant_result, samples=_norm_samples, decomposition=_norm_then_quantize, x="... D")
@@ -84,10 +96,11 @@ def norm_quant(
     scale: Tensor | None,
     quant_min: int,
     min_scale: float,
+    zero_point: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`quantize` of `rms_norm`, or of `add_rms_norm`, whose sum is then the third result."""
-    scheme = {"scale": scale, "quant_min": quant_min, "min_scale": min_scale}
-    return _norm_then_quantize(run_reference, x, residual, weight, eps, weight_offset, **scheme)
+    """`quantize` of `rms_norm`, or of `add_rms_norm`, whose sum is then the third result. The norm may have a bias."""
+    return _norm_then_quantize(run_reference, **locals())
 
 
 def _activate_then_quantize(
@@ -100,6 +113,7 @@ def _activation_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     for scheme in _schemes():
         yield torch.randn(5, 256, dtype=dtype), None, "silu", *scheme
         yield torch.randn(2, 3, 40, dtype=dtype), torch.randn(2, 3, 40, dtype=dtype), "gelu_tanh", *scheme
+    yield torch.randn(3, 256, dtype=dtype), None, "silu", *_by_channel(128, dtype)
 
 
 @op(
@@ -109,10 +123,16 @@ def _activation_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     x="... D",
 )
 def activation_quant(
-    x: Tensor, up: Tensor | None, activation: str, scale: Tensor | None, quant_min: int, min_scale: float
+    x: Tensor,
+    up: Tensor | None,
+    activation: str,
+    scale: Tensor | None,
+    quant_min: int,
+    min_scale: float,
+    zero_point: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize` of `gated_activation`."""
-    return quantize.reference(gated_activation.reference(x, up, activation), scale, quant_min, min_scale)
+    return quantize.reference(gated_activation.reference(x, up, activation), scale, quant_min, min_scale, zero_point)
 
 
 def random_int8(*shape: int) -> Tensor:

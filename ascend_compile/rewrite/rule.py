@@ -18,7 +18,7 @@ from ascend_compile.options import suggestion
 from ascend_compile.registration import is_built_in, note_definition, redefines
 from ascend_compile.rewrite.emit import Context, Emit, Hindered, Refused, require
 from ascend_compile.rewrite.nodes import holds_exactly, is_aten, is_cast, is_tensor, is_view, packet, tensor
-from ascend_compile.rewrite.pattern import Match, Pattern, is_scalar
+from ascend_compile.rewrite.pattern import DeclaredOp, Match, Pattern, is_scalar
 
 aten = torch.ops.aten
 
@@ -50,6 +50,7 @@ class Rule:
     priority: int
     counted: bool
     resembles: Pattern | None
+    only_for: DeclaredOp | None
 
     @property
     def is_built_in(self) -> bool:
@@ -67,6 +68,7 @@ def rule(
     name: str = "",
     counted: bool = True,
     resembles: Pattern | None = None,
+    only_for: DeclaredOp | None = None,
 ) -> Callable[[Callable[..., Node]], Rule]:
     """Register a function that takes an `Emit` and the names that `pattern` binds, and returns the new value.
 
@@ -75,6 +77,7 @@ def rule(
     - `name` is what the report and `disable_passes` call it, by default the function's. Rules may share one.
     - A rule that only tidies up is not `counted` in the report.
     - `resembles` is a looser formula. Where only that matches, its flaws are reported as a near miss.
+    - A rule that is `only_for` an op does not run, and reports nothing, on a target that has no lowering of that op.
     """
     if not isinstance(pattern, Pattern):
         raise TypeError(f"A rule needs a pattern, as in @rule(x * sigmoid(x)) with x = Value('x'), not {pattern!r}.")
@@ -83,9 +86,9 @@ def rule(
 
     def register(rewrite: Callable[..., Node]) -> Rule:
         unbound = _parameters(rewrite, pattern)
-        made = Rule(name or rewrite.__name__, pattern, rewrite, unbound, stage, priority, counted, resembles)
+        made = Rule(name or rewrite.__name__, pattern, rewrite, unbound, stage, priority, counted, resembles, only_for)
         RULES[:] = [*(each for each in RULES if not redefines(rewrite, each.rewrite)), made]
-        note_definition("rule", made.name, rewrite, pattern, stage, priority, counted)
+        note_definition("rule", made.name, rewrite, pattern, stage, priority, counted, repr(only_for))
         return made
 
     return register

@@ -81,6 +81,10 @@ class Target(ABC):
         """The candidates, best first."""
         return [each for each in lowerings_of(op, self.device_type) if self.options.graph_mode in each.modes]
 
+    def has_lowering(self, op: Op) -> bool:
+        """Whether one is installed that some call could take."""
+        return bool(self.lowerings(op))
+
     def choose(self, call: Call) -> Lowering | str:
         """The best lowering that serves the call, or why none does."""
         return next(self.serving(call), None) or self.refusals(call) or f"{self.name} has no lowering of {call.op.name}"

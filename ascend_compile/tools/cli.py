@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ascend_compile.errors import AscendCompileError
-from ascend_compile.options import CHIPS, GRAPH_MODES, Options
+from ascend_compile.options import CHIPS, EMULATED_CHIP_VARIABLE, GRAPH_MODES, Options
+
+_EMULATED_CHIPS = ("A2", "A3", "A5")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,17 +37,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
     explain.add_argument("--json", action="store_true", help="print JSON in place of text")
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
     explain.set_defaults(command=_explain)
+    compare = commands.add_parser(
+        "compare",
+        help="show a decode step of vllm-ascend's engine, as it is and with our backend",
+        usage="%(prog)s MODEL [vLLM's engine flags] [--batch N] [--context N] [--chip CHIP] [--json] [--html FILE]",
+        description="MODEL is a hub name, or a folder that needs only a configuration. Other flags go to vLLM.",
+        allow_abbrev=False,
+    )
+    compare.add_argument("--batch", type=_positive, default=1, help="requests in the step (default: 1)")
+    compare.add_argument("--context", type=_positive, help="positions of each (default: 2048, or the model's most)")
+    compare.add_argument("--chip", choices=_EMULATED_CHIPS, help="by default the card's, else A2")
+    compare.add_argument("--json", action="store_true", help="print JSON in place of text")
+    compare.add_argument("--html", type=Path, metavar="FILE", help="also write the comparison as a page")
+    compare.set_defaults(command=_compare)
     emulate = commands.add_parser(
         "emulate",
         help="run a program with an Ascend card emulated on the CPU",
         usage="%(prog)s [--install] [--chip CHIP] [--record FILE] [-- COMMAND ...]",
     )
     emulate.add_argument("--install", action="store_true", help="install the vendor's wheels in the user's cache")
-    emulate.add_argument("--chip", choices=("A2", "A3", "A5"), default="A2", help="default: A2")
+    emulate.add_argument("--chip", choices=_EMULATED_CHIPS, default="A2", help="default: A2")
     emulate.add_argument("--record", type=Path, metavar="FILE", help="write what the card does there, as JSON lines")
     emulate.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="any command, with its arguments")
     emulate.set_defaults(command=_emulate)
-    given = parser.parse_args(arguments)
+    given, given.engine_flags = parser.parse_known_args(arguments)
+    if given.engine_flags and given.command is not _compare:
+        parser.error(f"unrecognized arguments: {' '.join(given.engine_flags)}")
     try:
         return int(given.command(given))
     except (AscendCompileError, OSError) as error:
@@ -77,6 +94,38 @@ def _emulate(given: argparse.Namespace) -> int:
             given.record.write_text("")
         os.execvpe(program[0], program, environment)
     return 0
+
+
+def _compare(given: argparse.Namespace) -> int:
+    from ascend_compile.tools.compare import Workload, compare, table
+
+    if not given.engine_flags:
+        raise AscendCompileError("compare needs a model, as in: ascend-compile compare Qwen/Qwen3-8B")
+    if given.html and not given.html.parent.is_dir():
+        raise AscendCompileError(f"There is no folder {given.html.parent} for the page.")
+    card_chip = _chip_of_a_real_card()
+    chip = given.chip or card_chip or os.environ.get(EMULATED_CHIP_VARIABLE, "A2")
+    if chip not in _EMULATED_CHIPS:
+        raise AscendCompileError(
+            f"compare counts on an emulated {', '.join(_EMULATED_CHIPS)}, and the card is a {chip}."
+        )
+    if sys.stderr.isatty():
+        print("Starting both engines, which takes a few minutes...", file=sys.stderr)
+    sides = compare(Workload(given.engine_flags, given.batch, given.context), chip, on_card=chip == card_chip)
+    title = f"{' '.join(given.engine_flags)} on {chip}: batch {given.batch}, context {sides['ours']['context']}"
+    print(json.dumps(sides, indent=2) if given.json else table.as_text(title, sides))
+    if given.html:
+        given.html.write_text(table.as_html(title, sides), encoding="utf-8")
+    return 0
+
+
+def _chip_of_a_real_card() -> str | None:
+    if EMULATED_CHIP_VARIABLE in os.environ or not importlib.util.find_spec("torch_npu"):
+        return None
+    from ascend_compile.targets.npu import card_name, chip_of, vendor
+
+    vendor.load_torch_npu()
+    return (card := card_name()) and (chip_of(card) or card)
 
 
 def _explain(given: argparse.Namespace) -> int:

@@ -51,6 +51,14 @@ def npu_mm_all_reduce_base(x: Tensor, weight: Tensor, communicator: str, *, bias
     return collectives.gather(communicator, result if bias is None else result + bias).sum(0).to(x.dtype)
 
 
+@stand_in()
+def npu_mm_reduce_scatter_base(x: Tensor, weight: Tensor, communicator: str, ranks: int, **options: Any) -> Tensor:
+    covers_only(options.keys() <= {"reduce_op", "comm_mode"} and x.dtype in FLOAT16S, "a plain sum of 16-bit floats")
+    require(len(x) % ranks == 0 and 256 <= x.shape[1] < 65535, "rows that the ranks share, of 256 to 65534 channels")
+    total = collectives.gather(communicator, x.float() @ weight.float()).sum(0)
+    return total.chunk(ranks)[collectives.rank_in(communicator)].to(x.dtype)
+
+
 @stand_in("atb::_npu_matmul_add_fp32")
 def matmul_add(x: Tensor, weight: Tensor, total: Tensor) -> None:
     """vllm-ascend calls it once, to load the library that holds it."""

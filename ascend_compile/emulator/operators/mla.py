@@ -79,22 +79,43 @@ def npu_mla_prolog_v3(
     cache_index: Tensor,
     rmsnorm_epsilon_cq: float = 1e-5,
     rmsnorm_epsilon_ckv: float = 1e-5,
+    dequant_scale_x: Tensor | None = None,
+    dequant_scale_w_dq: Tensor | None = None,
+    dequant_scale_w_uq_qr: Tensor | None = None,
+    dequant_scale_w_dkv_kr: Tensor | None = None,
+    weight_quant_mode: int = 0,
 ) -> tuple[Tensor, ...]:
-    covers_only(x.dtype == query_down.dtype == torch.bfloat16 and x.dim() == 2, "bfloat16 and [tokens, channels]")
+    covers_only(weight_quant_mode in (0, 2) and x.dim() == 2, "[tokens, channels], with all weights quantised or none")
+    dtype = torch.int8 if weight_quant_mode else torch.bfloat16
+    require(x.dtype == query_down.dtype == query_up.dtype == kv_down.dtype == dtype, f"{dtype} tokens and weights")
+
+    def project(rows: Tensor, row_scales: Tensor | None, weight: Tensor, scales: Tensor | None) -> Tensor:
+        if not weight_quant_mode:
+            return rows.float() @ weight.float()
+        assert row_scales is not None and scales is not None
+        require((row_scales.shape, scales.shape) == ((len(rows), 1), (1, weight.shape[1])), "scales of 2 dimensions")
+        require(row_scales.dtype == scales.dtype == torch.float32, "float32 scales")
+        return (rows.double() @ weight.double()).float() * row_scales * scales
+
     require_contiguous(token_x=x, weight_uk=key_up, rope_sin=sin, rope_cos=cos)
     require(x.shape[1] in (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192), "one of its listed hidden sizes")
     require(query_down.shape[1] in (1536, 2048), "a query rank of 1536 or 2048")
     require(len(key_up) in (1, 2, 4, 8, 16, 32, 64, 128), "a power of two of heads, up to 128")
     require(latent_cache.shape[1] % 16 == 0, "blocks of a multiple of 16 slots")
-    low_rank_query = normalised(x.float() @ query_down.float(), query_gamma, rmsnorm_epsilon_cq)[0]
-    heads = (low_rank_query @ query_up.float()).unflatten(1, (len(key_up), -1))
+    low_rank = normalised(project(x, dequant_scale_x, query_down, dequant_scale_w_dq), query_gamma, rmsnorm_epsilon_cq)[
+        0
+    ]
+    low_rank_scales = low_rank.abs().amax(-1, keepdim=True) / 127
+    low_rank = (low_rank / low_rank_scales).nan_to_num().round() if weight_quant_mode else low_rank
+    heads = project(low_rank, low_rank_scales, query_up, dequant_scale_w_uq_qr).unflatten(1, (len(key_up), -1))
     query = torch.einsum("tnd,ndc->tnc", heads[..., :-_ROTARY_DIM], key_up.float())
     rotary_query = interleaved_rope_in_neox_order(heads[..., -_ROTARY_DIM:], cos[:, None], sin[:, None])
-    kv, cos, sin = (each[:, None, None] for each in ((x.float() @ kv_down.float()).to(x.dtype), cos, sin))
+    kv = project(x, dequant_scale_x, kv_down, dequant_scale_w_dkv_kr).to(cos.dtype)
+    kv, cos, sin = (each[:, None, None] for each in (kv, cos, sin))
     write_latents(
         kv, kv_gamma, cos, sin, cache_index, rotary_cache, latent_cache, epsilon=rmsnorm_epsilon_ckv, cache_mode="PA"
     )
-    return query.to(x.dtype), rotary_query.to(x.dtype), *[torch.empty(0)] * 3
+    return query.to(cos.dtype), rotary_query.to(cos.dtype), *[torch.empty(0)] * 3
 
 
 def _require_nz_weights(

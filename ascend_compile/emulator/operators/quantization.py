@@ -18,8 +18,15 @@ def _per_token(x: Tensor) -> tuple[Tensor, Tensor]:
     return _saturated((x / scales[..., None]).nan_to_num()), scales
 
 
+def _norm_of_sum(x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Tensor:
+    require(beta is None or (beta.shape, beta.dtype) == (gamma.shape, gamma.dtype), "a beta that is like gamma")
+    normed = normalised(x.float() + residual, gamma, epsilon)[0]
+    return normed if beta is None else normed + beta
+
+
 @stand_in()
-def npu_dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
+def npu_dynamic_quant(x: Tensor, *, dst_type: int | None = None) -> tuple[Tensor, Tensor]:
+    covers_only(dst_type is None or DTYPE_OF_CODE.get(dst_type) == torch.int8, "int8")
     require(x.dim() > 1 and x.dtype in FLOAT16S, "float16 or bfloat16 of at least 2 dimensions")
     return _per_token(x.float())
 
@@ -30,27 +37,46 @@ def npu_quantize(
 ) -> Tensor:
     covers_only(DTYPE_OF_CODE.get(dtype) in (torch.qint8, torch.int8), "int8")
     require(scales.shape in ((1,), (x.shape[axis],)), "a scale for each channel")
+    if div_mode and zero_points is not None:
+        require(zero_points.dtype in (torch.int8, torch.int32, torch.bfloat16), "integer or bfloat16 zero points")
     steps = x.float() / scales if div_mode else x.float() * scales
     return _saturated(steps if zero_points is None else steps + zero_points)
 
 
 @stand_in()
 def npu_add_rms_norm_dynamic_quant(
-    x: Tensor, residual: Tensor, gamma: Tensor, *, output_mask: Sequence[bool], epsilon: float = 1e-6
+    x: Tensor,
+    residual: Tensor,
+    gamma: Tensor,
+    *,
+    output_mask: Sequence[bool],
+    beta: Tensor | None = None,
+    epsilon: float = 1e-6,
 ) -> tuple[Tensor, ...]:
     covers_only(list(output_mask) == [True, False], "one quantised result")
     require(x.dtype == gamma.dtype, "a gamma of the input's dtype")
-    steps, scales = _per_token(normalised(x.float() + residual, gamma, epsilon)[0])
+    steps, scales = _per_token(_norm_of_sum(x, residual, gamma, beta, epsilon))
     return steps, steps.new_empty(0), x + residual, scales, scales.new_empty(0)
 
 
 @stand_in()
 def npu_add_rms_norm_quant(
-    x: Tensor, residual: Tensor, gamma: Tensor, scales: Tensor, zero_points: Tensor | None, *, epsilon: float = 1e-6
+    x: Tensor,
+    residual: Tensor,
+    gamma: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    beta: Tensor | None = None,
+    *,
+    epsilon: float = 1e-6,
 ) -> tuple[Tensor, ...]:
     require(scales.shape == gamma.shape, "scales in the shape of gamma")
     require(scales.dtype == (torch.float32 if x.dtype == torch.float16 else x.dtype), "scales that suit the input")
-    steps = normalised(x.float() + residual, gamma, epsilon)[0] / scales
+    suited = torch.int32 if x.dtype == torch.float16 else x.dtype
+    require(
+        zero_points is None or (zero_points.dtype, zero_points.shape) == (suited, gamma.shape), "zero points that suit"
+    )
+    steps = _norm_of_sum(x, residual, gamma, beta, epsilon) / scales
     steps = _saturated(steps if zero_points is None else steps + zero_points)
     return steps, torch.zeros_like(steps), x + residual
 

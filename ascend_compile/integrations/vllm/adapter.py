@@ -45,6 +45,10 @@ class PlatformAdapter(ABC):
     def variant_of_this_step(self) -> Variant:
         return self.every_step
 
+    def variant_without_metadata(self) -> Variant | None:
+        """For the step by which vLLM sizes the KV cache, if any can be compiled before there is a cache."""
+        return None
+
     def report_of_kept(self, layers: Sequence[AttentionLayer], target: Target) -> Report:
         """What follows from these layers keeping the platform's own attention in the first variant."""
         return Report()

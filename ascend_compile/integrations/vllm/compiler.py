@@ -30,6 +30,7 @@ class Compiler(CompilerInterface):
 
     name = BACKEND
     adapter_class: type[PlatformAdapter]
+    lifter_class = Lifter
 
     def __init__(self) -> None:
         self.graphs: dict[GraphModule, DeferredGraph] = {}
@@ -46,7 +47,7 @@ class Compiler(CompilerInterface):
 
     def compile(self, graph: GraphModule, example_inputs: list[Any], *_: Any, **__: Any) -> tuple[Any, None]:
         # One symbolic graph serves every range of sizes.
-        return self.graphs.setdefault(graph, DeferredGraph(graph, self.adapter)), None
+        return self.graphs.setdefault(graph, DeferredGraph(graph, self)), None
 
 
 class NoPasses(InductorPass):
@@ -65,20 +66,24 @@ class NoPasses(InductorPass):
 class DeferredGraph:
     """Compiles at the first call that has attention metadata: the KV caches do not exist before."""
 
-    def __init__(self, module: GraphModule, adapter: PlatformAdapter) -> None:
-        self._module, self._adapter = module, adapter
+    def __init__(self, module: GraphModule, compiler: Compiler, variants: Sequence[Variant] = ()) -> None:
+        self._module, self._adapter, self._lifter_class = module, compiler.adapter, compiler.lifter_class
         self._has_attention = has_attention(module)
+        self._variants = variants or self._adapter.variants()[0 if self._has_attention else -1 :]
         self.is_reported = True
         self._compiled: dict[Variant, Callable[[Sequence[Any]], Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
+        variants = self._variants
         if self._has_attention and not (is_forward_context_available() and get_forward_context().attn_metadata):
-            return self._module(*args)
-        variants = self._adapter.variants() if self._has_attention else self._adapter.variants()[-1:]
-        if not self._compiled:
-            self._compiled = {
-                each: self._compile(each, args, reported=self.is_reported and each is variants[0]) for each in variants
-            }
+            if (variant := self._adapter.variant_without_metadata()) is None:
+                return self._module(*args)
+            variants = [variant]
+        for each in variants:
+            if each not in self._compiled:
+                self._compiled[each] = self._compile(
+                    each, args, reported=self.is_reported and each is self._variants[0]
+                )
         return self._compiled[self._adapter.variant_of_this_step() if len(variants) > 1 else variants[0]](args)
 
     @torch.compiler.disable
@@ -89,7 +94,7 @@ class DeferredGraph:
         output.args = ((output.args[0],) if single else tuple(output.args[0]),)  # type: ignore[arg-type]
         target = self._adapter.target(variant)
         require_device(target, args)
-        lifted = Lifter(module, args, target, self._adapter, variant).lift()
+        lifted = self._lifter_class(module, args, target, self._adapter, variant).lift()
         forbid_if_strict(variant.options, lifted.report.fallbacks)
         request = Request(
             lifted.target,

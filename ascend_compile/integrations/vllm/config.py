@@ -35,21 +35,24 @@ def check_backend_name(config: VllmConfig) -> None:
         require_choice("compilation backend", name, (BACKEND, "inductor", "eager"))
 
 
-def apply_defaults(config: VllmConfig) -> None:
+def apply_defaults(config: VllmConfig, graphs: CUDAGraphMode = CUDAGraphMode.FULL_DECODE_ONLY) -> None:
     """For backend "ascend": whole decode steps as one graph, with attention inside it."""
     compilation, options = config.compilation_config, options_of(config)
     warn_if_untested("vllm")
     if compilation.mode == CompilationMode.NONE or (compilation.mode is None and not config.optimization_level):
         logger.warning('Backend "ascend" will compile nothing, because %s.', _why_uncompiled(config))
         return
-    if options.graph_mode != "aclgraph":
+    if options.graph_mode == "ge":
+        # vLLM then pads decode steps to a set of sizes, and each gets a GE graph in place of a captured one.
+        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    elif options.graph_mode == "eager":
         compilation.cudagraph_mode = CUDAGraphMode.NONE
     elif (connector := layerwise_connector(config)) and compilation.cudagraph_mode != CUDAGraphMode.NONE:
         logger.warning("%s is called at each layer, which a full graph would skip. Graphs are piecewise.", connector)
         compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
     elif compilation.cudagraph_mode is None:
         pooling = config.model_config is not None and config.model_config.pooler_config is not None
-        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE if pooling else CUDAGraphMode.FULL_DECODE_ONLY
+        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE if pooling else graphs
     # vLLM would otherwise cut attention out before we see the graph.
     if compilation.splitting_ops is None and not compilation.cudagraph_mode.has_piecewise_cudagraphs():
         compilation.splitting_ops = []
@@ -57,6 +60,15 @@ def apply_defaults(config: VllmConfig) -> None:
     compilation.ir_enable_torch_wrap = False
     # That artifact can hold Inductor's output only; with it, a second start finds nothing to run.
     os.environ["VLLM_USE_MEGA_AOT_ARTIFACT"] = "0"
+
+
+def apply_ascend_defaults(config: VllmConfig) -> None:
+    """Keep what vllm-ascend has: its graphs of small mixed steps, and its static and super kernels."""
+    apply_defaults(config, CUDAGraphMode.FULL_AND_PIECEWISE)
+    # Its compiler would build those kernels. With this off, its worker builds them as it warms up.
+    given = dict(config.additional_config or {})
+    given["ascend_compilation_config"] = {**given.get("ascend_compilation_config", {}), "enable_npugraph_ex": False}
+    config.additional_config = given
 
 
 def layerwise_connector(config: VllmConfig) -> str | None:

@@ -35,7 +35,8 @@ class GraphEditor:
 
     def call_layer(self, name: str, layer: torch.nn.Module, x: Node) -> Node:
         """The first result of one of vLLM's layers that its graph does not show. Its weights become inputs."""
-        weights = dict((*layer.named_parameters(), *layer.named_buffers()))
+        attributes = {name: each for name, each in vars(layer).items() if isinstance(each, Tensor)}
+        weights = dict((*layer.named_parameters(), *layer.named_buffers()), **attributes)
 
         def through_layer(x: Tensor, *values: Tensor) -> Any:
             results = torch.func.functional_call(layer, dict(zip(weights, values, strict=True)), (x,))

@@ -36,7 +36,7 @@ from ascend_compile.targets.target import Target
 logger = init_logger(f"vllm.{__name__}")
 
 _ATTEND, _MLA = "unified_attention_with_output", "unified_mla_attention_with_output"
-_WHOLE_MLA = "mla_forward"
+WHOLE_MLA = "mla_forward"
 _WRITES = ("unified_kv_cache_update", "unified_mla_kv_cache_update")
 COLLECTIVES = frozenset({"vllm::all_reduce", "vllm::all_gather", "vllm::reduce_scatter"})
 # vLLM's layers call these of our ops themselves. Each has a rule of its name.
@@ -49,7 +49,7 @@ def _vllm_op(node: Node) -> str | None:
 
 
 def has_attention(module: GraphModule) -> bool:
-    return any(_vllm_op(node) in (_ATTEND, _MLA, _WHOLE_MLA, *_WRITES) for node in module.graph.nodes)
+    return any(_vllm_op(node) in (_ATTEND, _MLA, WHOLE_MLA, *_WRITES) for node in module.graph.nodes)
 
 
 @dataclass(frozen=True)
@@ -77,13 +77,16 @@ class Lifter(GraphEditor):
         self._kept_layers: list[AttentionLayer] = []
         self._numbers: dict[int, int] = {}
 
+    def lifts(self) -> dict[str, Callable[..., None]]:
+        """For each of vLLM's ops that is replaced, a function of its node and its arguments."""
+        return {_ATTEND: self._lift_attention, _MLA: self._lift_mla, "all_reduce": self._lift_all_reduce}
+
     def lift(self) -> Lifted:
-        lifts: dict[Any, Any] = {_ATTEND: self._lift_attention, "all_reduce": self._lift_all_reduce}
-        lifts |= {_MLA: self._lift_mla, _WHOLE_MLA: self._open_whole_mla}
+        lifts = self.lifts()
         for node in list(self.graph.nodes):
             if (op := ops.OPS.get(node.target)) in _FUSED_BY_LAYERS:
                 self._count_or_disable(node, op)
-            if lift := lifts.get(_vllm_op(node)):
+            if lift := lifts.get(_vllm_op(node) or ""):
                 with self.graph.inserting_before(node):
                     lift(node, *node.args, **node.kwargs)
         return Lifted(self.finish(), self._target, frozenset(self._expected_ops), self._kept_layers, self._report)
@@ -163,45 +166,10 @@ class Lifter(GraphEditor):
         ups = [self.input(f"{layer.name}.{name}", partial(getattr, layer.module, name)) for name in ("W_UK_T", "W_UV")]
         nope_dim = layer.module.qk_nope_head_dim
         queries = self.call(mla.channels, query, None, nope_dim), self.call(mla.channels, query, nope_dim, None)
-        attended = self._attend_to_latents(layer, *queries, *ups, latent, rotary_key)
+        self._write(layer, self.call(torch.unsqueeze, latent, 1), rotary_key)
+        self._report.fused["mla_absorb"] += 1
+        attended = self.call(mla.absorbed_attention, *queries, *ups, *self._latent_pages(layer))
         return self._replace(node, output, attended, kv_cache_dummy_dep)
-
-    def _open_whole_mla(self, node: Node, x: Node, output: Node, block_name: str) -> None:
-        """vllm-ascend runs all of MLA as one custom op. Its parts take its place, so that passes can fuse them."""
-        layer = self._layer(f"{block_name}.attn")
-        impl = layer.module.impl
-        if self._variant.keeps_platform_mla:
-            return self._keep(node, layer, None)
-        if reason := self._mla_refusal(layer):
-            return self._keep(node, layer, reason)
-
-        def through(name: str, x: Node) -> Node:
-            return self.call_layer(f"{block_name}.{name}", getattr(impl, name), x)
-
-        rank, nope_dim, heads = impl.kv_lora_rank, impl.qk_nope_head_dim, impl.num_heads
-        if impl.q_lora_rank is None:
-            both, query = through("kv_a_proj_with_mqa", x), through("q_proj", x)
-        else:
-            lowered = through("fused_qkv_a_proj", x)
-            both = self.call(mla.channels, lowered, impl.q_lora_rank, None)
-            query = through(
-                "q_proj", through("q_a_layernorm", self.call(mla.channels, lowered, None, impl.q_lora_rank))
-            )
-        angles = self.input(f"cos_sin_cache_{self._number(impl.rotary_emb)}", lambda: impl.rotary_emb.cos_sin_cache)
-        positions = self.input("latent_positions", layer.positions, example(x).shape[:1])
-        query = self.call(torch.unflatten, query, 1, (heads, -1))
-        rotary_query = self.call(mla.with_rope, self.call(mla.channels, query, nope_dim, None), angles, positions)
-        rotary_key = self.call(
-            mla.with_rope, self.call(mla.channels, self.call(torch.unsqueeze, both, 1), rank, None), angles, positions
-        )
-        latent = through("kv_a_layernorm", self.call(mla.channels, both, None, rank))
-        up = self.call(
-            mla.up_projections, self.input(f"{block_name}.kv_b_proj", lambda: impl.kv_b_proj.weight), heads, nope_dim
-        )
-        ups = [self.call(operator.getitem, up, index) for index in (0, 1)]
-        query = self.call(mla.channels, query, None, nope_dim)
-        attended = self._attend_to_latents(layer, query, rotary_query, *ups, latent, rotary_key)
-        return self._replace(node, output, through("o_proj", attended), None)
 
     def _mla_refusal(self, layer: AttentionLayer) -> str | None:
         if "mla_absorb" in self._options.disable_passes:
@@ -226,12 +194,6 @@ class Lifter(GraphEditor):
 
     def _latent_pages(self, layer: AttentionLayer) -> tuple[Any, ...]:
         return *self._caches(layer), self._block_table(layer), *self._lengths_and_starts(layer), *layer.scalars()[:3]
-
-    def _attend_to_latents(self, layer: AttentionLayer, *operands: Node) -> Node:
-        *queries_and_ups, latent, rotary_key = operands
-        self._write(layer, self.call(torch.unsqueeze, latent, 1), rotary_key)
-        self._report.fused["mla_absorb"] += 1
-        return self.call(mla.absorbed_attention, *queries_and_ups, *self._latent_pages(layer))
 
     def _layer(self, layer_name: Any) -> AttentionLayer:
         name = self.given.get(layer_name, layer_name)
@@ -272,10 +234,12 @@ class Lifter(GraphEditor):
             for index, kind in enumerate(("key", "value"))
         ]
 
+    def _slots(self, layer: AttentionLayer, tokens: Node) -> Node:
+        return self.input(f"slot_mapping_{self._group(layer)}", layer.slots, example(tokens).shape[:1])
+
     def _write(self, layer: AttentionLayer, key: Node, value: Node | None) -> None:
         caches = self._caches(layer)
-        slots = self.input(f"slot_mapping_{self._group(layer)}", layer.slots, example(key).shape[:1])
-        written = self.call(ops.kv_write.functional, key, value, *caches, slots)
+        written = self.call(ops.kv_write.functional, key, value, *caches, self._slots(layer, key))
         for index, cache in enumerate(caches):
             self._write_back(cache, self.call(operator.getitem, written, index))
 

@@ -44,7 +44,7 @@ def watch_backend_name(platform: Any, *, served: bool) -> None:
         apply_platform_defaults(vllm_config)
         if config.wants_ascend(vllm_config):
             config.warn_if_untested("vllm-ascend")
-            config.apply_defaults(vllm_config)
+            config.apply_ascend_defaults(vllm_config)
 
     foreign.wrap_classmethod(platform, "apply_config_platform_defaults", apply_defaults, inherited=True)
 

@@ -13,7 +13,7 @@ from ascend_compile._torch.operators import PrivateAten, outside_dispatch_modes
 from ascend_compile.passes.fusion.matching import result_of
 from ascend_compile.rewrite.emit import Emit, require
 from ascend_compile.rewrite.formulas import reshape
-from ascend_compile.rewrite.nodes import aliases, calls, is_tensor, operand, operands, tensor
+from ascend_compile.rewrite.nodes import aliases, arguments, calls, is_tensor, operand, operands, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Scalar, Value
 from ascend_compile.rewrite.rule import Stage, rule
 from ascend_compile.rewrite.sizes import is_one
@@ -176,13 +176,35 @@ def _fuse(emit: Emit, op: ops.Op, call: Node, source: Node, fused: dict[str, Any
     return [emit.reshape(quantized, tensor(given).shape), *rest]
 
 
+def _normed_result(norm: Pattern) -> Pattern:
+    return Call(operator.getitem, norm.named("norm"), 0)
+
+
+_normed = Call(ops.rms_norm).named("norm") | _normed_result(Call(ops.add_rms_norm))
+
+
+# ModelSlim moves the outliers of activations into a bias of the norm.
+@rule(_quantized(_normed | _normed + Value("bias")), stage=Stage.COMBINE)
+def norm_quant(emit: Emit, call: Node, source: Node, norm: Node, bias: Node | None) -> Node:
+    fused = {"residual": None, **operands(norm), "bias": bias}
+    if bias:
+        require(emit.sizes.equal(tensor(bias).shape, tensor(source).shape[-1:]), "the bias is not by channel")
+        require(tensor(bias).dtype == tensor(source).dtype == tensor(fused["x"]).dtype, "the bias has another dtype")
+        require(emit.sizes.equal(tensor(source).shape, tensor(fused["x"]).shape), "the norm's result broadcasts")
+    quantized, total = _fuse(emit, ops.norm_quant, call, source, fused)
+    if fused["residual"] and (old := result_of(norm, 1)):
+        emit.replace(old, total)
+    return quantized
+
+
 @rule(
-    _quantized(Call(ops.rms_norm) | Call(operator.getitem, Call(ops.add_rms_norm).named("added"), 0)),
-    stage=Stage.COMBINE,
+    _quantized(_normed_result(Call("_C_ascend.npu_add_rms_norm_bias.default"))), name="norm_quant", stage=Stage.COMBINE
 )
-def norm_quant(emit: Emit, call: Node, source: Node, added: Node | None) -> Node:
-    quantized, total = _fuse(emit, ops.norm_quant, call, source, {"residual": None, **operands(added or source)})
-    if added and (old := result_of(added, 1)):
+def vendor_norm_quant(emit: Emit, call: Node, source: Node, norm: Node) -> Node:
+    """With a bias, vllm-ascend's operator is one launch where our ops are two, so it is imported only here."""
+    fused = dict(zip(("x", "residual", "weight", "bias", "eps"), arguments(norm), strict=True), weight_offset=0.0)
+    quantized, total = _fuse(emit, ops.norm_quant, call, source, fused)
+    if old := result_of(norm, 2):
         emit.replace(old, total)
     return quantized
 

@@ -117,6 +117,18 @@ def dynamic_quant(emit: Emit, call: Node, x: Node) -> Node:
     return quantized
 
 
+@rule(
+    Call("vllm.quantize.default", x, Argument("scale"), ..., Argument("zero_point")),
+    name="quantize",
+    stage=Stage.RECOGNISE,
+)
+def static_quant(emit: Emit, x: Node, scale: Node, zero_point: Node) -> Node:
+    """vllm-ascend also passes the scale's reciprocal, which has been rounded to the model's dtype."""
+    shapes = [tensor(each).shape for each in (scale, zero_point)]
+    require(all(emit.sizes.equal(each, tensor(x).shape[-1:]) for each in shapes), "the scales are not by channel")
+    return emit.unpack(emit(ops.quantize, x, scale, -128, 0.0, zero_point))[0]
+
+
 @rule(Call("vllm.torch_sdpa_wrapper.default").named("call"), name="attention", counted=False, stage=Stage.RECOGNISE)
 def tower_attention(emit: Emit, call: Node) -> Node:
     """vLLM's vision towers attend within each image, whose bounds its own op reads on the host."""

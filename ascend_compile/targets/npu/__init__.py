@@ -78,6 +78,9 @@ class NpuTarget(Target):
             return candidates
         return [each.for_longest_query(each, longest) if each.for_longest_query else each for each in candidates]
 
+    def has_lowering(self, op: Op) -> bool:
+        return any(each.package not in self.missing_packages for each in self.lowerings(op))
+
     def _forced_route(self, op: Op) -> str | None:
         """The one that the attention_route option names, if it is this op's."""
         name = "torch_npu_attention" if self.options.attention_route == "platform" else self.options.attention_route

@@ -239,9 +239,14 @@ def npu_mla_prolog_v3(
     cache_index: Tensor,
     rmsnorm_epsilon_cq: float,
     rmsnorm_epsilon_ckv: float,
+    dequant_scale_x: Tensor | None = None,
+    dequant_scale_w_dq: Tensor | None = None,
+    dequant_scale_w_uq_qr: Tensor | None = None,
+    dequant_scale_w_dkv_kr: Tensor | None = None,
+    weight_quant_mode: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    query, rotary = (x.new_empty(x.shape[0], weight_uk.shape[0], each.shape[-1]) for each in (weight_uk, cos))
-    return query, rotary, x.new_empty(0), x.new_empty(0), x.new_empty(0)
+    query, rotary = (cos.new_empty(x.shape[0], weight_uk.shape[0], each.shape[-1]) for each in (weight_uk, cos))
+    return query, rotary, cos.new_empty(0), cos.new_empty(0), cos.new_empty(0)
 
 
 @_declare("k_cache", "ckv_cache")
@@ -297,7 +302,7 @@ def npu_quantize(
 
 @_declare()
 def npu_add_rms_norm_dynamic_quant(
-    x1: Tensor, x2: Tensor, gamma: Tensor, *, epsilon: float, output_mask: Sequence[bool]
+    x1: Tensor, x2: Tensor, gamma: Tensor, *, beta: Tensor | None, epsilon: float, output_mask: Sequence[bool]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     quantized, scales = _int8_and_scales(x1, x1.shape[-1])
     return quantized, quantized.new_empty(0), _like(x1), scales, scales.new_empty(0)
@@ -305,7 +310,14 @@ def npu_add_rms_norm_dynamic_quant(
 
 @_declare()
 def npu_add_rms_norm_quant(
-    x1: Tensor, x2: Tensor, gamma: Tensor, scales1: Tensor, zero_points1: Tensor | None, *, epsilon: float
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    scales1: Tensor,
+    zero_points1: Tensor | None,
+    beta: Tensor | None,
+    *,
+    epsilon: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _like(x1, dtype=torch.int8), _like(x1, dtype=torch.int8), _like(x1)
 
@@ -330,3 +342,8 @@ for _attention in (npu_fused_infer_attention_score_v2, air_fused_infer_attention
 @_declare()
 def npu_mm_all_reduce_base(x1: Tensor, x2: Tensor, hcom: str, *, bias: Tensor | None) -> Tensor:
     return _like(x1, x2.shape[-1])
+
+
+@_declare()
+def npu_mm_reduce_scatter_base(x1: Tensor, x2: Tensor, hcom: str, world_size: int, *, comm_mode: str) -> Tensor:
+    return x1.new_empty(x1.shape[0] // world_size, x2.shape[-1])

@@ -14,13 +14,14 @@ from ascend_compile.diagnostics.report import Report
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.ascend import metadata
-from ascend_compile.integrations.vllm.ascend.layers import layer_named
+from ascend_compile.integrations.vllm.ascend.layers import attention_layers, layer_named
+from ascend_compile.integrations.vllm.ascend.lift import AscendLifter
 from ascend_compile.integrations.vllm.ascend.state import AscendState
 from ascend_compile.integrations.vllm.compiler import Compiler
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.runtime.prologue import call_now
 from ascend_compile.targets.npu import NpuTarget
-from ascend_compile.targets.npu.lowerings import flash
+from ascend_compile.targets.npu.lowerings import collectives, flash
 from ascend_compile.targets.npu.lowerings import paged_attention as paged
 from ascend_compile.targets.target import Target
 
@@ -34,7 +35,8 @@ class AscendAdapter(PlatformAdapter):
         compilation, route = config.compilation_config, self.options.attention_route
         most_tokens = compilation.max_cudagraph_capture_size if compilation.cudagraph_mode.has_full_cudagraphs() else 0
         if self.options.graph_mode == "ge":
-            most_tokens = config.scheduler_config.max_num_seqs * config.uniform_decode_query_len
+            # Limits are proved for the largest step, and vLLM's sizes go beyond the largest that decodes.
+            most_tokens = min(most_tokens, config.scheduler_config.max_num_seqs * config.uniform_decode_query_len)
         captures_prefills = compilation.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
         self._longest_query = most_tokens if captures_prefills else config.uniform_decode_query_len
         self.replayed = Variant("replayed steps", self.options, most_tokens, route == "platform", route == "platform")
@@ -52,11 +54,18 @@ class AscendAdapter(PlatformAdapter):
 
     def variant_of_this_step(self) -> Variant:
         """A warm-up takes the variant of the capture that follows it."""
+        if self.options.graph_mode == "ge":
+            return self.replayed if self._state.is_in_a_ge_step else self._others
         if torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
             return self.variants()[0]
         step = metadata.of_this_step()
         fits = step and step.padded_tokens <= self.replayed.most_tokens and step.longest_query <= self._longest_query
         return self.replayed if fits else self._others
+
+    def variant_without_metadata(self) -> Variant | None:
+        """Its derived weights are then in memory when that is measured, and the other variant shares them."""
+        has_faults = any(each.platform_fault() for each in attention_layers(self.config))
+        return self._others if self._others.keeps_platform_attention and not has_faults else None
 
     def target(self, variant: Variant) -> Target:
         if variant.options.target == "cpu":
@@ -65,6 +74,10 @@ class AscendAdapter(PlatformAdapter):
         if not self.is_main_model:
             reason = "makes its schedule outside the graph, and a draft model takes several steps in one graph"
             withheld.setdefault(paged.flash_attn_with_kvcache.__name__, reason)
+        if variant is self.replayed:
+            withheld[collectives.mm_all_reduce.__name__] = "is for prefills"
+        elif self.config.parallel_config.enable_expert_parallel:
+            withheld[collectives.mm_all_reduce.__name__] = "must share its group with the experts' fused collectives"
         longest_query = self._longest_query if variant is self.replayed else None
         return NpuTarget(variant.options, guarded=False, withheld=withheld, longest_query=longest_query)
 
@@ -82,3 +95,4 @@ class AscendAdapter(PlatformAdapter):
 
 class AscendCompiler(Compiler):
     adapter_class = AscendAdapter
+    lifter_class = AscendLifter

@@ -15,6 +15,7 @@ from ascend_compile.foreign import ForeignNameError, read
 from ascend_compile.integrations.vllm.ascend import metadata
 from ascend_compile.integrations.vllm.config import options_of
 from ascend_compile.integrations.vllm.layers import AttentionLayer
+from ascend_compile.targets.limits import FLOATS
 from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.npu import attention_routes
 from ascend_compile.targets.npu.lowerings import paged_attention as paged
@@ -138,7 +139,7 @@ class AscendMlaLayer(AscendLayer):
             return any([read(self.module.impl, name) for name in names])  # noqa: C419 - each name must exist
 
         self.scalars_when(causal=True)
-        projections = [read(self.module.impl, name) for name in ("q_proj", "kv_b_proj", "o_proj")]
+        self.prepared_prolog_weights()
         return {
             "its cache is quantised, in the NZ format or one tensor": has("fa_quant_layer", "enable_kv_nz")
             or isinstance(self.module.kv_cache, Tensor),
@@ -146,10 +147,18 @@ class AscendMlaLayer(AscendLayer):
             "it is context-parallel": has("use_pcp", "use_dcp"),
             "it has an output gate, or no rotary channels": has("use_output_gate") or not has("use_mla_rope"),
             "it has LoRA": self.config.lora_config is not None,
-            "its projections are quantised, which vllm-ascend's prolog serves in fewer launches": any(
-                read(each, "weight").dtype.itemsize == 1 for each in projections if self.config.lora_config is None
-            ),
         }
+
+    def has_quantised_projections(self) -> bool:
+        """Of those before attention."""
+        projections = [read(self.module.impl, name) for name in ("fused_qkv_a_proj", "kv_a_proj_with_mqa", "q_proj")]
+        return any(read(each, "weight").dtype not in FLOATS for each in projections if each is not None)
+
+    def prepared_prolog_weights(self) -> dict[str, Any] | None:
+        """Those that vllm-ascend made for npu_mla_prolog_v3 as it loaded the model, and refills at each reload."""
+        read(self.module.impl, "_prepare_prolog_v3_weights")
+        prepared: dict[str, Any] | None = vars(self.module.impl).get("_prolog_v3_weights")
+        return prepared if prepared and prepared["num_heads"] == self.module.num_heads else None
 
     def _step_features(self) -> dict[str, Any]:
         self.scalars(), self._step

@@ -52,6 +52,7 @@ def prepare_worker(config: Any) -> None:
     _patch_worker()
     if options_of(config).graph_mode == "ge":
         _allocate_contiguous_caches_for_ge()
+        _run_ge_graphs_for_captured_ones()
 
 
 @functools.cache
@@ -63,6 +64,7 @@ def _patch_worker() -> None:
 
     _keep_softcaps()
     _correct_causal_windows()
+    _spell_out_multimodal_rope()
     _keep_device_metadata()
     _compile_whole_graphs_too()
     _check_routes_at_start_up()
@@ -107,6 +109,20 @@ def _correct_causal_windows() -> None:
     foreign.wrap(AscendAttentionBackendImpl, "forward_impl", attend)
 
 
+def _spell_out_multimodal_rope() -> None:
+    """vllm-ascend's kernels for it copy the query and the key. Of vLLM's own formula, our passes make one launch."""
+    from vllm_ascend.ops.rotary_embedding import AscendMRotaryEmbedding
+
+    foreign.read(AscendMRotaryEmbedding, "forward_native")
+
+    def rotate(with_its_kernels: Original, layer: Any, positions: Any, query: Any, key: Any = None) -> Any:
+        if key is None or not torch.compiler.is_compiling():
+            return with_its_kernels(layer, positions, query, key)
+        return layer.forward_native(positions, query, key)
+
+    foreign.wrap(AscendMRotaryEmbedding, "forward_oot", rotate)
+
+
 def _keep_device_metadata() -> None:
     """A replay runs none of our Python, so the builder is also the one place in a step to prepare what it reads."""
     from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
@@ -147,12 +163,17 @@ def _compile_whole_graphs_too() -> None:
 
 
 def _check_routes_at_start_up() -> None:
-    """Every rank comes here once, when its KV caches exist and before any step has had attention."""
+    """Every rank measures its memory before its first step, and warms up before its first step with attention."""
     from vllm_ascend.worker.worker import NPUWorker
 
     from ascend_compile.integrations.vllm.ascend import startup_check
     from ascend_compile.integrations.vllm.config import wants_ascend
     from ascend_compile.integrations.vllm.engine_state import report_of
+
+    def check_and_measure(measure: Original, worker: Any) -> Any:
+        if wants_ascend(config := foreign.read(worker, "vllm_config")):
+            startup_check.drop_bad_kernels(config)
+        return measure(worker)
 
     def check_and_warm_up(warm_up: Original, worker: Any) -> Any:
         if not wants_ascend(config := foreign.read(worker, "vllm_config")):
@@ -168,6 +189,7 @@ def _check_routes_at_start_up() -> None:
         report_of(config).host_updates = max(updates, default=0)
         return times
 
+    foreign.wrap(NPUWorker, "determine_available_memory", check_and_measure)
     foreign.wrap(NPUWorker, "compile_or_warm_up_model", check_and_warm_up)
 
 
@@ -201,17 +223,33 @@ def _allocate_contiguous_caches_for_ge() -> None:
     from vllm_ascend.attention import mla_v1
     from vllm_ascend.worker.v2 import attn_utils
 
-    from ascend_compile.integrations.vllm.config import options_of, wants_ascend
-
-    def uses_ge(config: Any) -> bool:
-        return wants_ascend(config) and options_of(config).graph_mode == "ge"
-
     def requires_contiguous(original: Original, layer: Any, config: Any, *rest: Any) -> bool:
-        return uses_ge(config) or bool(original(layer, config, *rest))
+        return _uses_ge(config) or bool(original(layer, config, *rest))
 
     def supports_strided(original: Original, config: Any, *rest: Any) -> bool:
-        return not uses_ge(config) and bool(original(config, *rest))
+        return not _uses_ge(config) and bool(original(config, *rest))
 
     foreign.wrap(attn_utils, "requires_contiguous_pa_kv_cache", requires_contiguous)
     for module in (attn_utils, mla_v1):
         foreign.wrap(module, "supports_strided_mla_cache", supports_strided)
+
+
+@functools.cache
+def _run_ge_graphs_for_captured_ones() -> None:
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    from ascend_compile.integrations.vllm.ascend import ge_steps
+
+    def capture(as_acl_graphs: Original, manager: Any, create_forward_fn: Original, *args: Any, **kwargs: Any) -> None:
+        if _uses_ge(foreign.read(manager, "vllm_config")):
+            ge_steps.compile_each_size(manager, create_forward_fn)
+        else:
+            as_acl_graphs(manager, create_forward_fn, *args, **kwargs)
+
+    foreign.wrap(CudaGraphManager, "capture", capture)
+
+
+def _uses_ge(config: Any) -> bool:
+    from ascend_compile.integrations.vllm.config import options_of, wants_ascend
+
+    return wants_ascend(config) and options_of(config).graph_mode == "ge"

@@ -29,18 +29,11 @@ Request = tuple[int, int]
 
 def judge(route: Lowering, layers: Sequence[AscendLayer], config: VllmConfig) -> str | None:
     """Why the route must not be used for these layers, if it must not."""
-    try:
-        with torch.inference_mode():
-            reason = _wrong_numbers(route, layers, config)
-            # An emulated card's times mean nothing, and a wrong result is no rival.
-            if reason or is_emulated() or any(layer.platform_fault() for layer in layers):
-                return reason
-            return _lost_race(route, layers, config)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        # Triton's compiler and the card raise errors of many classes. The caller reports this one.
-        return f"failed to compile or run ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
+    reason = _wrong_numbers(route, layers, config)
+    # An emulated card's times mean nothing, and a wrong result is no rival.
+    if reason or is_emulated() or any(layer.platform_fault() for layer in layers):
+        return reason
+    return _lost_race(route, layers, config)
 
 
 def describe(layer: AscendLayer) -> str:

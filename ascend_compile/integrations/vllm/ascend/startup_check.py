@@ -1,4 +1,4 @@
-"""Never be worse than vllm-ascend: try each attention route of ours on this card before a graph takes it.
+"""Never be worse than vllm-ascend: try each attention route and Triton kernel on this card before a graph takes it.
 
 A route that fails to run, gives wrong numbers or is slower is dropped, and the next one is tried. Verdicts are kept in
 the compile cache's folder. A route that one rank drops is dropped by all.
@@ -8,7 +8,10 @@ import hashlib
 import json
 import tempfile
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from vllm.config import CompilationMode, VllmConfig
@@ -16,7 +19,7 @@ from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
 from ascend_compile.compiler.cache import own_sources
-from ascend_compile.integrations.vllm.ascend import route_trials
+from ascend_compile.integrations.vllm.ascend import kernel_trials, route_trials
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
 from ascend_compile.integrations.vllm.ascend.state import AscendState
@@ -30,6 +33,21 @@ from ascend_compile.targets.npu.runtime.device import card_name, is_emulated
 logger = init_logger(f"vllm.{__name__}")
 
 
+def drop_bad_kernels(config: VllmConfig) -> None:
+    """Those that are not attention. They need no KV cache, and graphs without attention are compiled first."""
+    adapter = AscendAdapter(config)
+    if config.compilation_config.mode != CompilationMode.VLLM_COMPILE or packages.TRITON.why_unusable():
+        return
+    sizes = config.model_config.dtype, kernel_trials.head_shapes(config)
+    verdicts = {
+        kernel.name: _cached_verdict(adapter, kernel, sizes, partial(kernel_trials.wrong_numbers, kernel, config))
+        for kernel in kernel_trials.kernels_for(config)
+        if config.model_config.dtype in (kernel.dtypes or ())
+    }
+    for name, reason in _of_all_ranks(verdicts).items():
+        _drop(config, name, reason, f"The kernel {name} is not used: it {reason}.")
+
+
 def drop_bad_routes(config: VllmConfig) -> None:
     adapter = AscendAdapter(config)
     if config.compilation_config.mode != CompilationMode.VLLM_COMPILE or adapter.options.attention_route != "auto":
@@ -40,15 +58,22 @@ def drop_bad_routes(config: VllmConfig) -> None:
     while True:
         for route, served in _chosen_routes(config, layers).values():
             if route.name not in verdicts:
-                verdicts[route.name] = _cached_verdict(adapter, route, served)
+                sizes = sorted(Counter(map(route_trials.describe, served)).items()), route_trials.timed_sizes(config)
+                verdicts[route.name] = _cached_verdict(
+                    adapter, route, sizes, partial(route_trials.judge, route, served, config)
+                )
         newly_dropped = {name: why for name, why in _of_all_ranks(verdicts).items() if name not in dropped}
         if not newly_dropped:
             return
         for name, reason in newly_dropped.items():
-            dropped[name] = f"was dropped at start-up: it {reason}"
             message = f"The attention route {name} is not used: it {reason}. The option attention_route can force it."
-            logger.warning("ascend_compile: %s", message)
-            report_of(config).note(message)
+            _drop(config, name, reason, message)
+
+
+def _drop(config: VllmConfig, name: str, reason: str, message: str) -> None:
+    AscendState.of(config).dropped_routes[name] = f"was dropped at start-up: it {reason}"
+    logger.warning("ascend_compile: %s", message)
+    report_of(config).note(message)
 
 
 def _chosen_routes(config: VllmConfig, layers: list[AscendLayer]) -> dict[str, tuple[Lowering, list[AscendLayer]]]:
@@ -77,23 +102,10 @@ def _of_all_ranks(verdicts: dict[str, str | None]) -> dict[str, str]:
     return {name: reason for rank in reversed(gathered) for name, reason in rank.items() if reason}
 
 
-def _cached_verdict(adapter: AscendAdapter, route: Lowering, layers: list[AscendLayer]) -> str | None:
-    """Why the route must be dropped, if it must."""
-    shapes = Counter(map(route_trials.describe, layers))
+def _cached_verdict(adapter: AscendAdapter, route: Lowering, sizes: Any, trial: Callable[[], str | None]) -> str | None:
+    """Why the route must be dropped, if it must. `sizes` is all of the model that the trial depends on."""
     versions = [each.installed_version() for each in (packages.TORCH_NPU, packages.TRITON, flash.PACKAGE)]
-    sizes = route_trials.timed_sizes(adapter.config)
-    key = repr(
-        (
-            own_sources(),
-            extensions_key(),
-            card_name(),
-            is_emulated(),
-            versions,
-            route.name,
-            sorted(shapes.items()),
-            sizes,
-        )
-    )
+    key = repr((own_sources(), extensions_key(), card_name(), is_emulated(), versions, route.name, sizes))
     folder = None if extensions_key() is None else adapter.options.cache_dir
     path = folder and folder / "attention_routes" / hashlib.sha256(key.encode()).hexdigest()
     try:
@@ -103,10 +115,14 @@ def _cached_verdict(adapter: AscendAdapter, route: Lowering, layers: list[Ascend
     except (OSError, ValueError) as error:
         logger.warning("ascend_compile checks %s again, since its verdict cannot be read: %s", route.name, error)
     try:
-        verdict = route_trials.judge(route, layers, adapter.config)
+        with torch.inference_mode():
+            verdict = trial()
     except torch.OutOfMemoryError:
         # That says nothing lasting about the route.
         return "could not be checked, because the card's memory is full"
+    except Exception as error:
+        # Triton's compiler and the card raise errors of many classes. The caller reports this one.
+        verdict = f"failed to compile or run ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
     if path:
         _store(path, verdict)
     return verdict
@@ -119,4 +135,4 @@ def _store(path: Path, verdict: str | None) -> None:
             json.dump(verdict, file)
         Path(file.name).replace(path)
     except OSError as error:
-        logger.warning("ascend_compile will check its attention again at the next start: %s", error)
+        logger.warning("ascend_compile will check its kernels again at the next start: %s", error)

@@ -10,4 +10,5 @@ from ascend_compile.integrations.vllm.engine_state import EngineState
 class AscendState(EngineState):
     schedules: Schedules = field(default_factory=Schedules)
     dropped_routes: dict[str, str] = field(default_factory=dict)
-    """Why the start-up check has dropped each of these attention routes."""
+    """Why the start-up check has dropped each of these routes."""
+    is_in_a_ge_step: bool = False

@@ -29,7 +29,7 @@ def with_whole_graph(run_pieces: Callable[..., Any], graph: GraphModule, compile
         report_of(adapter.config).note(f"No step is replayed piecewise, because {fault}.")
     elif not adapter.replayed.most_tokens:
         return run_pieces
-    whole = DeferredGraph(graph, adapter)
+    whole = DeferredGraph(graph, compiler, adapter.variants() if fault else [adapter.replayed])
     for piece in compiler.graphs.values():
         piece.is_reported = False
 

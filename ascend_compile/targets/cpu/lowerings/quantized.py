@@ -7,12 +7,19 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.ops.quantized import norm_quant_result, quantize_result
+from ascend_compile.rewrite.sizes import is_one
 from ascend_compile.targets.cpu.graph import launch
 from ascend_compile.targets.cpu.lowerings.activation import gate_operands
 from ascend_compile.targets.cpu.operands import dense_rows, native_lowering, never_copied
+from ascend_compile.targets.limits import need
+
+_SYMMETRIC = need(
+    "one scale for all channels, and no zero point",
+    lambda call: call["zero_point"] is None and (call["scale"] is None or is_one(call["scale"].numel())),
+)
 
 
-@native_lowering(ops.quantize)
+@native_lowering(ops.quantize, _SYMMETRIC)
 def quantize(x: Tensor, scale: Tensor | None, quant_min: int, min_scale: float) -> tuple[Tensor, Tensor]:
     out, row_scales = quantize_result(x, scale)
     launch("quantize", out=out, x=dense_rows(x), **_scheme(row_scales, scale, quant_min, min_scale))
@@ -24,7 +31,7 @@ def _scheme(row_scales: Tensor, scale: Tensor | None, quant_min: int, min_scale:
     return {"row_scales": row_scales, "scale": scale, "quant_min": quant_min, "min_scale": min_scale}
 
 
-@native_lowering(ops.norm_quant)
+@native_lowering(ops.norm_quant, _SYMMETRIC, need("a norm without a bias", lambda call: call["bias"] is None))
 def norm_quant(
     x: Tensor,
     residual: Tensor | None,
@@ -42,7 +49,7 @@ def norm_quant(
     return out, row_scales, total
 
 
-@native_lowering(ops.activation_quant)
+@native_lowering(ops.activation_quant, _SYMMETRIC)
 def activation_quant(
     x: Tensor, up: Tensor | None, activation: str, scale: Tensor | None, quant_min: int, min_scale: float
 ) -> tuple[Tensor, Tensor]:

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile._torch.distributed import hccl_name
-from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, one_of, size_symbols
+from ascend_compile.targets.limits import multiple_of, need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.runtime.derived import from_weights
 
-rows, N, K, M, ranks = size_symbols("rows N K M ranks")
+rows, N, K, M = size_symbols("rows N K M")
 
 FROZEN = need("`freeze_weights`", lambda call: call["frozen"])
 
@@ -75,28 +74,3 @@ def transpose_batchmatmul(x: Tensor, weights: Tensor) -> Tensor:
 def batch_matmul(x: Tensor, weights: Tensor) -> Tensor:
     by_head = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]).transpose(0, 1)
     return torch.bmm(by_head, weights).transpose(0, 1).reshape(*x.shape[:-1], weights.shape[-1])
-
-
-def _sum_result(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0])
-
-
-def matmul_all_reduce_body(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
-    return vendor.real(vendor.npu_mm_all_reduce_base)(x, weight.t(), hccl_name(group), bias=bias)
-
-
-# Opaque, because HCCL's name for a group is known only on a card, and may differ in the next process.
-matmul_all_reduce = vendor.define("mm_all_reduce", _sum_result, matmul_all_reduce_body)
-torch.fx.node.has_side_effect(matmul_all_reduce)
-
-
-@lowering(
-    ops.linear_all_reduce,
-    chips=["A2"],
-    dtypes=FLOAT16S,
-    limits=[one_of(ranks, 1, 2, 4, 8), rows > 0],
-    note="npu_mm_all_reduce_base needs the cards in a full HCCS mesh. Elsewhere, disable matmul_all_reduce.",
-    source="op-plugin docs, npu_mm_all_reduce_base",
-)
-def mm_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
-    return matmul_all_reduce(as_matrix(x).contiguous(), weight, bias, group).view(*x.shape[:-1], weight.shape[0])

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.rewrite.inline import once_per_step
-from ascend_compile.targets import packages
 from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, one_of, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
@@ -80,14 +79,10 @@ def tensor_length_latent_attention(
 
 @lowering(
     ops.paged_latent_attention,
-    chips=LARGE_CHIPS,
-    modes=("aclgraph", "eager"),
-    package=packages.TRITON,
-    dtypes=FLOAT16S,
     needs=[dense_pages("latent_cache", "rotary_cache")],
     limits=[Eq(H, 1), C <= 512, multiple_of(C, 16), one_of(R, 16, 32, 64), multiple_of(block, 16)],
     note="MLA is our Triton kernel, which reads lengths and block tables on the device.",
-    source="docs/kernels.md",
+    **triton_ops.DECLARATION,
 )
 def triton_mla(**operands: Any) -> Tensor:
     return triton_ops.paged_latent_attention(**triton_ops.with_dense_rows(operands))

@@ -10,7 +10,7 @@ from ascend_compile import ops
 from ascend_compile._torch.tensors import FakeTensor
 from ascend_compile.ops.mla import absorbed_queries
 from ascend_compile.rewrite.inline import once_per_step
-from ascend_compile.targets.limits import FLOAT16S, need, one_of, size_symbols
+from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, one_of, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.limits import LARGE_CHIPS, dense_pages
@@ -20,15 +20,17 @@ from ascend_compile.targets.npu.lowerings.mla import CONTIGUOUS, DEEPSEEK_SIZES,
 from ascend_compile.targets.npu.runtime import formats
 from ascend_compile.targets.npu.runtime.derived import from_weights
 
-D, K, Q, rows, rope_style = size_symbols("D K Q rows rope_style")
+D, K, Q, block, rows, rope_style = size_symbols("D K Q block rows rope_style")
+
+
+def _in_nz(weight: Tensor) -> Tensor:
+    """The format changes neither shape nor values, and only a card has it."""
+    return formats.to_nz(weight) if weight.device.type == "npu" and not isinstance(weight, FakeTensor) else weight
 
 
 @from_weights
 def _transposed_to_nz(weight: Tensor) -> Tensor:
-    columns = weight.t().contiguous()
-    # The format changes neither shape nor values, and only a card has it.
-    on_card = columns.device.type == "npu" and not isinstance(columns, FakeTensor)
-    return formats.to_nz(columns) if on_card else columns
+    return _in_nz(weight.t().contiguous())
 
 
 @once_per_step
@@ -52,17 +54,14 @@ _PAGED_OR_CONTIGUOUS = need(
     "contiguous caches, or paged ones with contiguous blocks",
     lambda call: not (_DENSE_PAGES if call["x"].dim() == 2 else CONTIGUOUS)(call),
 )
-_PROLOG_V3: dict[str, Any] = {
-    "chips": LARGE_CHIPS,
-    "limits": [
-        *_PROLOG["limits"],
-        one_of(K, 1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192),
-        one_of(Q, 1536, 2048),
-        one_of(D, 128, 192),
-        HEADS,
-    ],
-    "source": "op-plugin docs, npu_mla_prolog_v3. They forbid slot -1, which vllm-ascend passes for padding",
-}
+_V3_SIZES = [
+    one_of(K, 1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192),
+    one_of(Q, 1536, 2048),
+    one_of(D, 128, 192),
+    HEADS,
+]
+_V3_SOURCE = "op-plugin docs, npu_mla_prolog_v3. They forbid slot -1, which vllm-ascend passes for padding"
+_PROLOG_V3: dict[str, Any] = {"chips": LARGE_CHIPS, "limits": [*_PROLOG["limits"], *_V3_SIZES], "source": _V3_SOURCE}
 _V3_NEEDS = [
     matmul.FROZEN,
     need("bfloat16", lambda call: call.dtype == torch.bfloat16),
@@ -114,6 +113,33 @@ def mla_prolog_v3(
         rmsnorm_epsilon_ckv=kv_eps,
     )
     return query.view(*x.shape[:-1], *query.shape[1:]), rotated.view(*x.shape[:-1], *rotated.shape[1:])
+
+
+@lowering(
+    ops.prepared_mla_prolog,
+    chips=LARGE_CHIPS,
+    modes=("aclgraph", "eager"),
+    dtypes=(torch.bfloat16, torch.int8),
+    needs=[need("a bfloat16 cache", lambda call: call["latent_cache"].dtype == torch.bfloat16), _DENSE_PAGES],
+    limits=[*DEEPSEEK_SIZES, *_V3_SIZES, multiple_of(block, 16), block <= 1024, rows > 0],
+    source=_V3_SOURCE,
+)
+def prepared_mla_prolog_v3(x: Tensor, x_scales: Tensor | None, **operands: Any) -> tuple[Tensor, Tensor]:
+    """A graph must be given weights that are in the NZ format."""
+    query_down, query_up, kv_down = (_in_nz(operands[name]) for name in ("query_down", "query_up", "kv_down"))
+    query, rotated, *_ = vendor.npu_mla_prolog_v3(
+        *(x.contiguous(), query_down, query_up, operands["key_up"], kv_down),
+        *(operands[name] for name in ("query_norm", "kv_norm", "sin", "cos", "latent_cache", "rotary_cache")),
+        cache_index=_in_shape(operands["slot_mapping"], [x.shape[0]], torch.int64),
+        rmsnorm_epsilon_cq=operands["query_eps"],
+        rmsnorm_epsilon_ckv=operands["kv_eps"],
+        dequant_scale_x=x_scales,
+        dequant_scale_w_dq=operands["query_down_scales"],
+        dequant_scale_w_uq_qr=operands["query_up_scales"],
+        dequant_scale_w_dkv_kr=operands["kv_down_scales"],
+        weight_quant_mode=0 if x_scales is None else 2,
+    )
+    return query, rotated
 
 
 _QUERY_ROUTES: dict[ops.Op, Any] = {

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.rewrite.inline import once_per_step
-from ascend_compile.targets import packages
 from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, size_symbols
 from ascend_compile.targets.lowering import Lowering, lowering
 from ascend_compile.targets.npu import vendor
@@ -218,14 +217,10 @@ lowering(ops.paged_attention, modes=["eager"], **_HOST_LENGTHS)(host_length_atte
 
 @lowering(
     ops.paged_attention,
-    chips=LARGE_CHIPS,
-    modes=("aclgraph", "eager"),
-    package=packages.TRITON,
-    dtypes=FLOAT16S,
     needs=[_PAGED, DENSE_PAGES],
     limits=[*(each for size in (D, Dv) for each in (size <= 256, multiple_of(size, 16))), multiple_of(block, 16)],
     note="Attention is our Triton kernel, which reads lengths and block tables on the device.",
-    source="docs/kernels.md",
+    **triton_ops.DECLARATION,
 )
 def triton_attention(**operands: Any) -> Tensor:
     return triton_ops.paged_attention(**triton_ops.with_dense_rows(operands))

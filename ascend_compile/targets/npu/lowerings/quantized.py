@@ -11,6 +11,7 @@ from ascend_compile.rewrite.sizes import is_one
 from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.lowerings import triton_ops
 from ascend_compile.targets.npu.lowerings.activation import SILU_GATE, gate_then_up
 from ascend_compile.targets.npu.lowerings.matmul import as_matrix, matmul
 from ascend_compile.targets.npu.lowerings.norm import gamma
@@ -20,8 +21,13 @@ rows, D, K, quant_min, min_scale = size_symbols("rows D K quant_min min_scale")
 
 _CHIPS = ("A2", "A3")
 _STATIC = need("a given scale", lambda call: call["scale"] is not None)
-_DYNAMIC = need("a scale for each token", lambda call: call["scale"] is None)
+_DYNAMIC = need("a scale for each token", lambda call: call["scale"] is None and call["zero_point"] is None)
 _RESIDUAL = need("a residual", lambda call: call["residual"] is not None)
+# The vendor's operators would need them cast at each step.
+_FLOAT16_ZERO_POINTS = need(
+    "float16 zero points", lambda call: call["zero_point"] is not None and call["zero_point"].dtype == torch.float16
+)
+_NO_NORM = {"weight": None, "bias": None, "eps": 0.0, "weight_offset": 0.0}
 # The operators have no floor. One this low only keeps a row of zeros from dividing by 0.
 _NO_FLOOR = min_scale <= 1e-7
 
@@ -44,8 +50,20 @@ def dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @from_weights
-def _for_each_channel(scale: Tensor, width: float) -> Tensor:
-    return scale.float().expand(int(width)).contiguous()
+def _spread(values: Tensor, width: float, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype).expand(int(width)).contiguous()
+
+
+def _for_each_channel(values: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+    if values is None or (values.dtype == dtype and values.shape == x.shape[-1:] and values.is_contiguous()):
+        return values
+    return _spread(values, float(x.shape[-1]), dtype)
+
+
+def _static_scheme(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """The operators take both in bfloat16, or float32 scales with int32 zero points."""
+    dtypes = (torch.bfloat16,) * 2 if scale.dtype == x.dtype == torch.bfloat16 else (torch.float32, torch.int32)
+    return _for_each_channel(scale, x, dtypes[0]), _for_each_channel(zero_point, x, dtypes[1])
 
 
 @lowering(
@@ -56,16 +74,19 @@ def _for_each_channel(scale: Tensor, width: float) -> Tensor:
     limits=[Eq(quant_min, -128)],
     source="op-plugin docs, npu_quantize. torchair converts only the form that multiplies by a 16-bit scale",
 )
-def static_quant(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    scales = _for_each_channel(scale, float(x.shape[-1]))
-    return _shaped_like(x, vendor.npu_quantize(as_matrix(x), scales, None, vendor.DTYPE_CODES[torch.qint8], 1, True))
+def static_quant(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> tuple[Tensor, Tensor]:
+    scheme = _static_scheme(x, scale, zero_point)
+    return _shaped_like(x, vendor.npu_quantize(as_matrix(x), *scheme, vendor.DTYPE_CODES[torch.qint8], 1, True))
 
 
 @lowering(ops.quantize, source="ATen")
-def divide_and_round(x: Tensor, scale: Tensor | None, quant_min: int, min_scale: float) -> tuple[Tensor, Tensor]:
+def divide_and_round(
+    x: Tensor, scale: Tensor | None, quant_min: int, min_scale: float, zero_point: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     found = (x.abs().max(-1, keepdim=True).values.float() / 127).clamp(min=min_scale) if scale is None else None
     divisor: Any = found.clamp(min=torch.finfo(torch.float32).tiny) if found is not None else scale
-    return _shaped_like(x, (x.float() / divisor).round().clamp(quant_min, 127).to(torch.int8).contiguous(), found)
+    steps = x.float() / divisor if zero_point is None else x.float() / divisor + zero_point
+    return _shaped_like(x, steps.round().clamp(quant_min, 127).to(torch.int8).contiguous(), found)
 
 
 @lowering(
@@ -77,11 +98,11 @@ def divide_and_round(x: Tensor, scale: Tensor | None, quant_min: int, min_scale:
     source="op-plugin docs, npu_add_rms_norm_dynamic_quant",
 )
 def add_rms_norm_dynamic_quant(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float, bias: Tensor | None
 ) -> tuple[Tensor, ...]:
     operands = as_matrix(x), as_matrix(residual), gamma(x, weight, weight_offset, x.dtype)
     quantized, _, total, scales, _ = vendor.npu_add_rms_norm_dynamic_quant(
-        *operands, epsilon=eps, output_mask=[True, False]
+        *operands, beta=_for_each_channel(bias, x, x.dtype), epsilon=eps, output_mask=[True, False]
     )
     return *_shaped_like(x, quantized, scales), total.view(x.shape)
 
@@ -93,17 +114,27 @@ def add_rms_norm_dynamic_quant(
     needs=[
         _RESIDUAL,
         _STATIC,
-        need("float16, since with bfloat16 it rounds the scale", lambda call: call.dtype == torch.float16),
+        need(
+            "float16, or a scale that is bfloat16 already",
+            lambda call: call.dtype == torch.float16 or call["scale"].dtype == call.dtype,
+        ),
     ],
     limits=[Eq(quant_min, -128), D >= 32, rows > 0],
     source="op-plugin docs, npu_add_rms_norm_quant, which has no GE converter",
 )
 def add_rms_norm_quant(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float, scale: Tensor
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    bias: Tensor | None,
 ) -> tuple[Tensor, ...]:
     operands = as_matrix(x), as_matrix(residual), gamma(x, weight, weight_offset, x.dtype)
     quantized, _, total = vendor.npu_add_rms_norm_quant(
-        *operands, _for_each_channel(scale, float(x.shape[-1])), None, epsilon=eps
+        *operands, *_static_scheme(x, scale, zero_point), _for_each_channel(bias, x, x.dtype), epsilon=eps
     )
     return *_shaped_like(x, quantized), total.view(x.shape)
 
@@ -118,6 +149,30 @@ def add_rms_norm_quant(
 )
 def swiglu_quant(x: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return _shaped_like(x, *vendor.npu_dequant_swiglu_quant(gate_then_up(x, up), activate_left=True, quant_mode=1))
+
+
+@lowering(ops.quantize, priority=1, needs=[_FLOAT16_ZERO_POINTS], limits=[rows > 0], **triton_ops.DECLARATION)
+def triton_quantize(x: Tensor, **scheme: Any) -> tuple[Tensor, ...]:
+    return _in_triton(x, None, kind="identity", **_NO_NORM, **scheme)[:2]
+
+
+@lowering(ops.norm_quant, priority=1, needs=[_FLOAT16_ZERO_POINTS], limits=[rows > 0], **triton_ops.DECLARATION)
+@lowering(ops.norm_quant, limits=[rows > 0], **triton_ops.DECLARATION)
+def triton_norm_quant(x: Tensor, residual: Tensor | None, **operands: Any) -> tuple[Tensor, ...]:
+    quantized, scales, total = _in_triton(x, residual, kind="rms_norm", **operands)
+    return quantized, scales, total if residual is None else total.view(x.shape)
+
+
+@lowering(ops.activation_quant, limits=[rows > 0], **triton_ops.DECLARATION)
+def triton_activation_quant(x: Tensor, up: Tensor | None, activation: str, **scheme: Any) -> tuple[Tensor, ...]:
+    gate, up = x.chunk(2, dim=-1) if up is None else (x, up)
+    return _in_triton(gate, up, kind=activation, **_NO_NORM, **scheme)[:2]
+
+
+def _in_triton(x: Tensor, other: Tensor | None, **operands: Any) -> tuple[Tensor, ...]:
+    matrices = {"x": as_matrix(x), "other": None if other is None else as_matrix(other)}
+    quantized, scales, total = triton_ops.produce_and_quantize(**triton_ops.with_dense_rows(matrices | operands))
+    return *_shaped_like(x, quantized, scales if operands["scale"] is None else None), total
 
 
 @from_weights

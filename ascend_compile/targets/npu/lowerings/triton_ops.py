@@ -6,12 +6,25 @@ from typing import Any
 from torch import Tensor
 
 from ascend_compile.ops.cost import Cost, Operands, paged_reads
+from ascend_compile.ops.quantized import norm_quant_result
 from ascend_compile.targets import packages
+from ascend_compile.targets.limits import FLOAT16S
 from ascend_compile.targets.npu.kernels import tiling
+from ascend_compile.targets.npu.limits import LARGE_CHIPS
 from ascend_compile.targets.npu.runtime.device import card_name
 from ascend_compile.targets.npu.vendor import define
 
 _CORES_WITHOUT_A_CARD = 20
+
+DECLARATION: dict[str, Any] = {
+    "chips": LARGE_CHIPS,
+    # A GE graph can hold only operators that torchair converts.
+    "modes": ("aclgraph", "eager"),
+    "dtypes": FLOAT16S,
+    "package": packages.TRITON,
+    "source": "docs/kernels.md",
+}
+"""What every lowering to one of these operators declares."""
 
 
 @functools.cache
@@ -63,6 +76,56 @@ def _mla(
     return _attend(query, *pages, None, scale, causal, window, 0.0, rotary=(rotary_query, rotary_cache))
 
 
+def _rope_kv_write(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    rope_style: int,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+) -> Tensor:
+    return _launch_prolog(**locals())
+
+
+def _kv_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor) -> None:
+    _launch_prolog(query=None, **locals())
+
+
+def _launch_prolog(**operands: Any) -> Any:
+    from ascend_compile.targets.npu.kernels import attention_prolog
+
+    vector_cores = _core_counts(operands["key"].device.index)["vector_cores"]
+    return attention_prolog.rope_kv_write(**operands, vector_cores=vector_cores)
+
+
+def _produce_and_quantize(
+    x: Tensor,
+    other: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    kind: str,
+    eps: float,
+    weight_offset: float,
+    quant_min: int,
+    min_scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    operands = dict(locals())
+    from ascend_compile.targets.npu.kernels import quantization
+
+    return quantization.produce_and_quantize(**operands, vector_cores=_core_counts(x.device.index)["vector_cores"])
+
+
 def _launches(value_cache: str, operands: Operands) -> int:
     """Where requests are split over cores, a second kernel merges the parts."""
     query = operands["query"]
@@ -91,4 +154,18 @@ paged_latent_attention = define(
     lambda query, *_: query.new_empty(query.shape),
     _mla,
     cost=Cost(paged_reads("latent_cache", "rotary_cache"), functools.partial(_launches, "latent_cache")),
+)
+rope_kv_write = define(
+    "triton_rope_kv_write",
+    lambda query, *_: query.new_empty(query.shape),
+    _rope_kv_write,
+    writes=("key_cache", "value_cache"),
+)
+kv_write = define("triton_kv_write", lambda *_: None, _kv_write, writes=("key_cache", "value_cache"))
+produce_and_quantize = define(
+    "triton_quantize_rows",
+    lambda x, other, weight, bias, scale, zero_point, kind, *_: norm_quant_result(
+        x, other if kind == "rms_norm" else None, scale
+    ),
+    _produce_and_quantize,
 )

@@ -31,7 +31,7 @@ def split_projections(context: Context) -> None:
         wanted = [[tensor(whole).dim() - 1, end - width, end, 1] for end, width in zip(ends, widths, strict=True)]
         readers = [user for part in parts for alias in aliases(part) for user in alias.users if not is_view(user)]
         tiles = [bounds[part] for part in parts] == wanted and provably_equal(ends[-1:], tensor(whole).shape[-1:])
-        if tiles and base_of(whole).op != "placeholder" and all(map(_is_built_in_op, readers)):
+        if tiles and base_of(whole).op != "placeholder" and _need_copies(readers):
             for part in parts:
                 emit = Emit(context, part)
                 view = emit(aten.slice.Tensor, whole, *bounds[part])
@@ -41,8 +41,10 @@ def split_projections(context: Context) -> None:
                 emit.commit()
 
 
-def _is_built_in_op(node: Node) -> bool:
-    return node.target in ops.OPS and ops.OPS[node.target].is_built_in
+def _need_copies(readers: list[Node]) -> bool:
+    """The ops of paged attention read the parts where they lie, or copy for themselves."""
+    found = {ops.OPS.get(each.target) for each in readers}
+    return all(op and op.is_built_in for op in found) and not found <= {ops.rope_kv_write, ops.paged_attention_kv_write}
 
 
 def rotate_together(context: Context) -> None:

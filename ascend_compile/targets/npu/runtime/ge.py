@@ -12,12 +12,13 @@ from torch.fx import GraphModule
 
 from ascend_compile.ops.library import BODIES
 from ascend_compile.targets.npu import vendor
-from ascend_compile.targets.npu.lowerings import attention, matmul
+from ascend_compile.targets.npu.lowerings import attention, collectives
 
 aten = torch.ops.aten
 
 _BODIES_ON_CARD: dict[Any, Any] = {
-    matmul.matmul_all_reduce: matmul.matmul_all_reduce_body,
+    collectives.matmul_all_reduce: collectives.matmul_all_reduce_body,
+    collectives.matmul_reduce_scatter: collectives.matmul_reduce_scatter_body,
     attention.sdpa: attention.sdpa_body,
 }
 

@@ -1,0 +1,58 @@
+"""A card that keeps shapes and no weights, so that a model of any size fits a small host.
+
+Every kernel is still launched, captured and counted. Those that work on integers alone run, since the engine's
+bookkeeping depends on them. A model's arithmetic is left out, so its tokens mean nothing.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile import foreign
+from ascend_compile.emulator import warm_up
+from ascend_compile.emulator.activity import SHAPES_ONLY_VARIABLE
+
+IS_ON = SHAPES_ONLY_VARIABLE in os.environ
+_MOST_BYTES = 1 << 18
+
+
+def holds_model_values(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or (tensor.itemsize == 1 and tensor.dtype != torch.bool)
+
+
+def skips(name: str, operands: Sequence[Tensor], *, is_captured: bool) -> bool:
+    values = list(filter(holds_model_values, operands)) if IS_ON else []
+    if not values:
+        return False
+    if is_captured or warm_up.is_under_way() or _is_in_a_model():
+        return True
+    # The sampler's Triton kernels also say how many tokens each request has gained.
+    return not name.startswith("triton::") and any(each.nbytes > _MOST_BYTES for each in values)
+
+
+def _is_in_a_model() -> bool:
+    from vllm.forward_context import is_forward_context_available
+
+    return bool(is_forward_context_available())
+
+
+def be_the_only_rank() -> None:
+    """Rank 0 of any number then runs alone. Its collectives are launched and move nothing."""
+    import torch.distributed as dist
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    from ascend_compile._torch.distributed import register_fake_backend
+
+    def without_waiting(initialise: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        initialise(*args, **kwargs | {"init_method": None, "store": dist.HashStore()})
+
+    def with_no_peer(new_group: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return new_group(*args, **kwargs | {"backend": "fake"} if kwargs.get("backend") == "gloo" else kwargs)
+
+    register_fake_backend()
+    foreign.wrap(dist, "init_process_group", without_waiting)
+    foreign.wrap(dist, "new_group", with_no_peer)
+    foreign.replace(MessageQueue, "create_from_process_group", staticmethod(lambda *_, **__: None))

@@ -1,0 +1,132 @@
+"""What only vllm-ascend's graphs need when they are lifted: its one op for MLA, and its choice of collectives."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+from vllm.distributed import get_tp_group
+from vllm_ascend.ascend_config import get_ascend_config, is_mega_moe_supported
+from vllm_ascend.utils import enable_sp
+
+from ascend_compile import ops
+from ascend_compile._torch.distributed import reduce_scatter
+from ascend_compile.foreign import read
+from ascend_compile.integrations.vllm import mla
+from ascend_compile.integrations.vllm.ascend.layers import AscendMlaLayer
+from ascend_compile.integrations.vllm.lift import WHOLE_MLA, Lifter
+from ascend_compile.rewrite.nodes import example
+
+_PREPARED_WEIGHTS = {
+    "query_down": "weight_dq",
+    "query_up": "weight_uq_qr",
+    "key_up": "weight_uk",
+    "kv_down": "weight_dkv_kr",
+    "query_down_scales": "dequant_scale_w_dq",
+    "query_up_scales": "dequant_scale_w_uq_qr",
+    "kv_down_scales": "dequant_scale_w_dkv_kr",
+}
+"""vllm-ascend's name for each of these operands of `prepared_mla_prolog`."""
+
+
+class AscendLifter(Lifter):
+    def lifts(self) -> dict[str, Callable[..., None]]:
+        return super().lifts() | {WHOLE_MLA: self._open_whole_mla, "reduce_scatter": self._lift_reduce_scatter}
+
+    def _lift_all_reduce(self, node: Node, x: Node, group_name: str) -> None:
+        """It stays vllm-ascend's, which may quantise it, unless a prefill can fuse it or torchair must convert it."""
+        may_fuse = "mm_all_reduce" not in self._target.withheld
+        if self._options.graph_mode == "ge" or (
+            may_fuse and not get_ascend_config().quantized_all_reduce_config.enable
+        ):
+            super()._lift_all_reduce(node, x, group_name)
+
+    def _lift_reduce_scatter(self, node: Node, x: Node, dim: int, world_size: int, group_name: str) -> None:
+        """Where vllm-ascend would fuse it with a matmul. A second fused collective beside MegaMoe fails on a card."""
+        group, has_mega_moe = get_tp_group(), get_ascend_config().enable_fused_mc2 and is_mega_moe_supported()
+        if dim == 0 and group_name == group.unique_name and enable_sp(self._adapter.config) and not has_mega_moe:
+            node.replace_all_uses_with(self.call(reduce_scatter, x, group.device_group.group_name, world_size))
+            self.graph.erase_node(node)
+
+    def _open_whole_mla(self, node: Node, x: Node, output: Node, block_name: str) -> None:
+        """vllm-ascend runs all of MLA as one custom op. Its parts take its place, so that passes can fuse them."""
+        layer = self._layer(f"{block_name}.attn")
+        assert isinstance(layer, AscendMlaLayer)
+        impl = layer.module.impl
+        if self._variant.keeps_platform_mla:
+            return self._keep(node, layer, None)
+        if reason := self._mla_refusal(layer):
+            return self._keep(node, layer, reason)
+
+        angles = self.input(f"cos_sin_cache_{self._number(impl.rotary_emb)}", lambda: impl.rotary_emb.cos_sin_cache)
+        positions = self.input("latent_positions", layer.positions, example(x).shape[:1])
+        cos, sin = self._results(self.call(mla.cos_and_sin, angles, positions))
+        queries = self._prepared_prolog(layer, x, cos, sin)
+        if isinstance(queries, str) and layer.has_quantised_projections():
+            return self._keep(node, layer, f"its projections are quantised, and {queries}")
+        if isinstance(queries, str):
+            queries = self._written_out_prolog(layer, x, cos, sin)
+        self._report.fused["mla_absorb"] += 1
+        attended = self.call(ops.paged_latent_attention.functional, *queries, *self._latent_pages(layer))
+        values = self.call(mla.expanded_values, attended, self._weight(layer, "W_UV"))
+        return self._replace(node, output, self.call_layer(f"{layer.name}.o_proj", impl.o_proj, values), None)
+
+    def _prepared_prolog(self, layer: AscendMlaLayer, x: Node, cos: Node, sin: Node) -> list[Node] | str:
+        """The two parts of the query, from the weights that vllm-ascend has prepared; or why those cannot serve."""
+        impl, prepared = layer.module.impl, layer.prepared_prolog_weights()
+        if prepared is None:
+            return "vllm-ascend has prepared no weights for npu_mla_prolog_v3"
+        if "mla_prolog" in self._options.disable_passes:
+            return "mla_prolog is disabled"
+
+        def weight(name: str) -> Node | None:
+            return self.input(f"{layer.name}.{name}", partial(prepared.get, name)) if name in prepared else None
+
+        operands: dict[str, Any] = {operand: weight(name) for operand, name in _PREPARED_WEIGHTS.items()}
+        operands |= {"x": x, "x_scales": None, "cos": cos, "sin": sin, "slot_mapping": self._slots(layer, x)}
+        for part, norm in (("query", impl.q_a_layernorm), ("kv", impl.kv_a_layernorm)):
+            if read(norm, "bias_loaded"):
+                return "npu_mla_prolog_v3 takes no bias of a norm"
+            operands[f"{part}_norm"] = self.input(f"{layer.name}.{part}_norm", partial(getattr, norm, "weight"))
+            operands[f"{part}_eps"] = norm.variance_epsilon
+        operands["latent_cache"], operands["rotary_cache"] = caches = self._caches(layer)
+        if layer.has_quantised_projections():
+            operands["x"], operands["x_scales"] = self._results(self.call(ops.quantize.functional, x, *ops.PER_TOKEN))
+        arguments = ops.prepared_mla_prolog.bind(**operands)
+        if isinstance(route := self._target.choose(ops.Call(ops.prepared_mla_prolog, example(arguments))), str):
+            return route
+        *queries, latents, rotary_keys = self._results(self.call(ops.prepared_mla_prolog.functional, *arguments))
+        self._write_back(caches[0], latents), self._write_back(caches[1], rotary_keys)
+        self._report.fused["mla_prolog"] += 1
+        return queries
+
+    def _written_out_prolog(self, layer: AscendMlaLayer, x: Node, cos: Node, sin: Node) -> list[Node]:
+        impl = layer.module.impl
+
+        def through(name: str, x: Node) -> Node:
+            return self.call_layer(f"{layer.name}.{name}", getattr(impl, name), x)
+
+        def channels(x: Node, start: int | None, end: int | None) -> Node:
+            return self.call(mla.channels, x, start, end)
+
+        if impl.q_lora_rank is None:
+            both, query = through("kv_a_proj_with_mqa", x), through("q_proj", x)
+        else:
+            lowered = through("fused_qkv_a_proj", x)
+            both = channels(lowered, impl.q_lora_rank, None)
+            query = through("q_proj", through("q_a_layernorm", channels(lowered, None, impl.q_lora_rank)))
+        query = self.call(torch.unflatten, query, 1, (impl.num_heads, -1))
+        rotary_query = self.call(mla.with_rope, channels(query, impl.qk_nope_head_dim, None), cos, sin)
+        rotary_key = self.call(torch.unsqueeze, channels(both, impl.kv_lora_rank, None), 1)
+        latent = self.call(torch.unsqueeze, through("kv_a_layernorm", channels(both, None, impl.kv_lora_rank)), 1)
+        self._write(layer, latent, self.call(mla.with_rope, rotary_key, cos, sin))
+        query = channels(query, None, impl.qk_nope_head_dim)
+        return [self.call(ops.head_linear.functional, query, self._weight(layer, "mlapo_W_UK_T")), rotary_query]
+
+    def _weight(self, layer: AscendMlaLayer, name: str) -> Node:
+        return self.input(f"{layer.name}.{name}", partial(read, layer.module.impl, name))
+
+    def _results(self, call: Node) -> list[Node]:
+        return [self.call(operator.getitem, call, index) for index in range(len(example(call)))]

@@ -1,0 +1,67 @@
+"""Fuse the split of a QKV projection, QK-norm, RoPE and the write to a paged cache."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ascend_compile import ops
+from ascend_compile.passes.fusion.matching import result_of
+from ascend_compile.rewrite.emit import Emit, require
+from ascend_compile.rewrite.formulas import reshape
+from ascend_compile.rewrite.nodes import operands, tensor
+from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value
+from ascend_compile.rewrite.rule import Stage, rule
+from ascend_compile.rewrite.sizes import is_one
+
+aten = torch.ops.aten
+
+
+def _rotated(part: str) -> Pattern:
+    biased = Call(ops.rms_norm).named(f"{part}_norm") + Value(f"{part}_bias")
+    angles = Argument("cos"), Argument("sin"), Argument("rope_style")
+    rotation = Call(ops.rope, biased | reshape(biased) | Argument(f"{part}_heads"), *angles)
+    rotation = (Call(ops.norm_rope, ..., *angles).named(f"{part}_norm") | rotation).named(f"{part}_rope")
+    return rotation | reshape(rotation)
+
+
+_attention = Call(ops.paged_attention_kv_write, _rotated("query"), _rotated("key")).named("call")
+
+
+@rule(Call(operator.getitem, _attention, 0), stage=Stage.JOIN, only_for=ops.rope_kv_write)
+def rope_kv_write(emit: Emit, call: Node, cos: Node, sin: Node, rope_style: int, **found: Any) -> Node:
+    attending = operands(call)
+    prolog = {name: attending.pop(name) for name in ("value", "key_cache", "value_cache", "slot_mapping")}
+    norm_settings = set()
+    for part in ("query", "key"):
+        rotation, norm, bias = (found[f"{part}_{each}"] for each in ("rope", "norm", "bias"))
+        heads, wanted = operands(norm or rotation)["x"], tensor(attending.pop(part))
+        by_head = emit.sizes.equal(tensor(rotation).shape[-2:], wanted.shape[1:])
+        require(by_head, f"the {part} is not rotated head by head, with its tokens first")
+        require(tensor(heads).dtype == tensor(rotation).dtype == wanted.dtype, f"the {part} is cast on its way")
+        weight = norm and operands(norm)["weight"]
+        if norm:
+            require(weight, f"the {part}'s norm has no weight")
+            require(emit.sizes.equal(tensor(weight).shape, wanted.shape[2:]), "a norm is not over one head's channels")
+            require(emit.sizes.holds(tensor(heads).numel() == wanted.numel()), "a norm's result broadcasts")
+            norm_settings.add((operands(norm)["eps"], operands(norm)["weight_offset"]))
+        require(bias is None or emit.sizes.equal(tensor(bias).shape, wanted.shape[2:]), "a bias is not by channel")
+        prolog |= {part: emit.reshape(heads, wanted.shape), f"{part}_norm": weight, f"{part}_bias": bias}
+    require(len(norm_settings) < 2, "the query's norm and the key's differ in eps or in their offset")
+    token_shapes = [tensor(found[f"{part}_rope"]).shape[:-2] for part in ("query", "key")]
+    require(emit.sizes.equal(*token_shapes), "the query's tokens and the key's are grouped differently")
+
+    def by_token(table: Node) -> Node:
+        require(tensor(table).dim() < 2 or is_one(tensor(table).shape[-2]), "each head has angles of its own")
+        rotary_dim = tensor(table).shape[-1]
+        spread = emit(aten.expand.default, table, [*token_shapes[0], 1, rotary_dim])
+        return emit.reshape(spread, (tensor(prolog["query"]).shape[0], rotary_dim))
+
+    eps, weight_offset = next(iter(norm_settings), (0.0, 0.0))
+    angles = {"cos": by_token(cos), "sin": by_token(sin), "rope_style": rope_style}
+    query, *caches = emit.unpack(emit(ops.rope_kv_write, **prolog, **angles, eps=eps, weight_offset=weight_offset))
+    for index, cache in enumerate(caches, 1):
+        if old := result_of(call, index):
+            emit.replace(old, cache)
+    return emit(ops.paged_attention, query, *caches, **attending)

@@ -1,0 +1,61 @@
+"""Lowerings of what precedes paged attention, by our Triton kernel."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile.targets.limits import multiple_of, need, size_symbols
+from ascend_compile.targets.lowering import lowering
+from ascend_compile.targets.npu.limits import DENSE_PAGES
+from ascend_compile.targets.npu.lowerings import triton_ops
+
+D, Dv, R, blocks, block = size_symbols("D Dv R blocks block")
+
+_LIMITS = [D <= 1024, Dv <= 1024, blocks * block < 2**31]
+_ONE_DTYPE = need(
+    "keys, values and caches of one dtype",
+    lambda call: all(call[name].dtype == call.dtype for name in ("key", "value", "key_cache", "value_cache")),
+)
+
+
+@lowering(
+    ops.rope_kv_write,
+    needs=[
+        DENSE_PAGES,
+        _ONE_DTYPE,
+        need(
+            "a bias only after a norm",
+            lambda call: all(_is_normed_or_unbiased(call, each) for each in ("query", "key")),
+        ),
+    ],
+    limits=[*_LIMITS, multiple_of(R, 2), R > 0],
+    **triton_ops.DECLARATION,
+)
+def triton_rope_kv_write(**operands: Any) -> Tensor:
+    query: Tensor = triton_ops.rope_kv_write(**triton_ops.with_dense_rows(operands))
+    return query
+
+
+def _is_normed_or_unbiased(call: ops.Call, part: str) -> bool:
+    return call[f"{part}_norm"] is not None or call[f"{part}_bias"] is None
+
+
+@lowering(
+    ops.kv_write,
+    priority=1,
+    needs=[
+        DENSE_PAGES,
+        _ONE_DTYPE,
+        need("a key or value that is part of a projection", lambda call: any(map(_is_strided, call.args[:2]))),
+    ],
+    limits=_LIMITS,
+    **triton_ops.DECLARATION,
+)
+def triton_kv_write(**operands: Any) -> None:
+    """The vendor's operator would need a copy of each first."""
+    triton_ops.kv_write(**triton_ops.with_dense_rows(operands))
+
+
+def _is_strided(heads: Tensor) -> bool:
+    return not heads.is_contiguous()
