@@ -7,6 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from ascend_compile._torch.tensors import borrow_cpu_storage
 from ascend_compile.emulator import graphs, runtime, shapes_only
 from ascend_compile.emulator.activity import Traffic
+from ascend_compile.emulator.errors import NotEmulatedError
 from ascend_compile.emulator.host_memory import on_host
 
 # By HcclDataType and HcclReduceOp.
@@ -38,6 +40,19 @@ _groups: dict[int, Any] = {}
 _handles = itertools.count(1)
 
 
+@dataclass(frozen=True)
+class _RanksLikeThisOne:
+    """The group of a rank that runs alone. Each other rank is taken to hold what this one does."""
+
+    ranks: int
+
+    def size(self) -> int:
+        return self.ranks
+
+    def rank(self) -> int:
+        return 0
+
+
 def _write_text(address: int, text: str) -> None:
     ctypes.memmove(address, data := text.encode() + b"\0", len(data))
 
@@ -52,6 +67,7 @@ def _name_rendezvous(root_info: int) -> None:
 def _join(size: int, rendezvous: bytes, rank: int, communicator: Any) -> None:
     communicator[0] = handle = next(_handles)
     if shapes_only.IS_ON:
+        _groups[handle] = _RanksLikeThisOne(size)
         return
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
@@ -66,7 +82,7 @@ def _join_with_settings(size: int, rendezvous: bytes, rank: int, _settings: int,
 
 @runtime.implements("HcclCommDestroy", c_size_t)
 def _leave(communicator: int) -> None:
-    _groups.pop(communicator, None)
+    del _groups[communicator]
 
 
 @runtime.implements("HcclGetCommName", c_size_t, c_size_t)
@@ -77,6 +93,8 @@ def _name(communicator: int, name: int) -> None:
 def gather(communicator: int | str, part: Tensor) -> Tensor:
     """Every rank's part, stacked. A communicator is given by its handle or its name."""
     group, own = _groups[int(communicator)], part.contiguous().view(-1).view(torch.uint8)
+    if isinstance(group, _RanksLikeThisOne):
+        return part.expand(group.size(), *part.shape)
     parts = [torch.empty_like(own) for _ in range(group.size())]
     group.allgather([parts], [own]).wait()
     return torch.stack(parts).view(part.dtype).view(-1, *part.shape)
@@ -92,10 +110,9 @@ def _at(address: int, count: int, dtype_code: int) -> Tensor:
 
 
 def _launch(name: str, count: int, dtype: int, run: Callable[[], Any]) -> None:
-    if shapes_only.IS_ON:
-        graphs.launch(f"hccl::{name}", lambda: None, traffic=Traffic(2 * count * _DTYPES[dtype].itemsize))
-    else:
-        graphs.launch(f"hccl::{name}", on_host()(run))
+    traffic = Traffic(2 * count * _DTYPES[dtype].itemsize) if shapes_only.IS_ON else None
+    is_left_out = shapes_only.IS_ON and shapes_only.is_of_model_values(_DTYPES[dtype])
+    graphs.launch(f"hccl::{name}", (lambda: None) if is_left_out else on_host()(run), traffic=traffic)
 
 
 @runtime.implements("HcclAllReduce", c_size_t, c_size_t, c_uint64, c_int, c_int, c_size_t)
@@ -134,6 +151,14 @@ def _broadcast(buffer: int, count: int, dtype: int, root: int, communicator: int
         dtype,
         lambda: _at(buffer, count, dtype).copy_(gather(communicator, _at(buffer, count, dtype))[root]),
     )
+
+
+@runtime.implements("HcclAlltoAllV", c_size_t, POINTER(c_uint64), c_size_t, c_int, *[c_size_t] * 3, c_int, c_size_t)
+def _all_to_all(_source: int, counts: Any, _starts: int, dtype: int, *rest: int) -> None:
+    def run() -> None:
+        raise NotEmulatedError("The emulator launches HcclAlltoAllV only where it keeps shapes and no values.")
+
+    _launch("all_to_all", sum(counts[: _groups[rest[-1]].size()]), dtype, run)
 
 
 _sends: list[Any] = []

@@ -95,7 +95,7 @@ class _Kernel:
         with on_host():
             places = tensors_in(each_operand(host_view, results))
         if is_left_out:
-            places = [each for each in places if not shapes_only.holds_model_values(each)]
+            places = [each for each in places if not shapes_only.is_of_model_values(each.dtype)]
         if recording:
             traffic = self._traffic(args, kwargs, values)
             graphs.launch(self._name, lambda: _store(places, run()), [*on_card, *tensors_in(results)], traffic)

@@ -19,12 +19,13 @@ IS_ON = SHAPES_ONLY_VARIABLE in os.environ
 _MOST_BYTES = 1 << 18
 
 
-def holds_model_values(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or (tensor.itemsize == 1 and tensor.dtype != torch.bool)
+def is_of_model_values(dtype: torch.dtype) -> bool:
+    """Weights and activations are floats, or quantised to a byte or less."""
+    return dtype.is_floating_point or (dtype.itemsize == 1 and dtype != torch.bool)
 
 
 def skips(name: str, operands: Sequence[Tensor], *, is_captured: bool) -> bool:
-    values = list(filter(holds_model_values, operands)) if IS_ON else []
+    values = [each for each in operands if is_of_model_values(each.dtype)] if IS_ON else []
     if not values:
         return False
     if is_captured or warm_up.is_under_way() or _is_in_a_model():
@@ -40,7 +41,7 @@ def _is_in_a_model() -> bool:
 
 
 def be_the_only_rank() -> None:
-    """Rank 0 of any number then runs alone. Its collectives are launched and move nothing."""
+    """Rank 0 of any number then runs alone. Its collectives are launched, and wait for no peer."""
     import torch.distributed as dist
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 

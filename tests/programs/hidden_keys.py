@@ -1,7 +1,8 @@
 """The one way in which docs/options.md lets attention differ from eager.
 
-A key that a mask hides from every query is not read, so a NaN in it does not spread. The float64 reference reads no
-such key either, and a result may agree with the reference or with eager.
+A key that a mask hides from every query is not read, so a NaN in it does not spread. Nor does one reach a query that
+precedes it in causal attention. The float64 reference reads no such key either, and a result may agree with the
+reference or with eager.
 """
 
 import torch
@@ -12,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 
 def _sdpa(query, key, value, *, attn_mask=None, is_causal=False, **settings):
+    if is_causal and attn_mask is None and not key.isfinite().all():
+        return _query_by_query(query, key, value, **settings)
     seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool)
     seen = seen.tril() if is_causal else seen
     if attn_mask is not None:
@@ -25,6 +28,15 @@ def _sdpa(query, key, value, *, attn_mask=None, is_causal=False, **settings):
         # torch's fused kernel turns NaN to 0 in a row that is shorter than one vector. Its math backend does not.
         with sdpa_kernel(SDPBackend.MATH):
             result.masked_fill_(F.scaled_dot_product_attention(query, key, value, **settings).isnan(), torch.nan)
+    return result
+
+
+def _query_by_query(query, key, value, **settings):
+    """torch's fused kernel keeps a NaN of a future key from a query too. Its math backend adds -inf to it."""
+    result = F.scaled_dot_product_attention(query, key, value, is_causal=True, **settings)
+    for end in range(1, query.shape[-2] + 1):
+        past = key[..., :end, :], value[..., :end, :]
+        result[..., end - 1 : end, :] = _sdpa(query[..., end - 1 : end, :], *past, **settings)
     return result
 
 

@@ -51,7 +51,8 @@ def compare(workload: Workload, chip: str, *, on_card: bool) -> dict[str, Figure
     if on_card:
         baseline |= _run("time", "baseline", workload, os.environ)
         ours |= _run("time", "ours", workload, os.environ)
-        ours["same_tokens"] = sum(map(len, map(os.path.commonprefix, zip(baseline["tokens"], ours["tokens"]))))
+        answers = zip(baseline["tokens"], ours["tokens"], strict=True)
+        ours["same_tokens"] = sum(len(os.path.commonprefix(pair)) for pair in answers)
     return {"baseline": baseline, "ours": ours}
 
 

@@ -57,7 +57,7 @@ def _normed(
 def _rotate_heads(
     source: tl.tensor, result: tl.tensor, count: tl.tensor, cos: tl.tensor, sin: tl.tensor, weight: tl.tensor,
     bias: tl.tensor, eps: tl.tensor, weight_offset: tl.tensor, SOURCE_STRIDE: tl.constexpr,
-    RESULT_STRIDE: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, READ_STEP: tl.constexpr,
+    SIZE: tl.constexpr, PAIRS: tl.constexpr, READ_STEP: tl.constexpr,
     WRITE_STEP: tl.constexpr, ROWS: tl.constexpr, PAIR_COLUMNS: tl.constexpr, PASSED_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A head is held as the first channels of its pairs, their partners, and the channels that RoPE passes."""
@@ -80,12 +80,12 @@ def _rotate_heads(
 
     rotated = first * _load_vector(cos, PAIRS, WRITE_STEP, PAIR_COLUMNS)
     rotated -= second * _load_vector(sin, PAIRS, WRITE_STEP, PAIR_COLUMNS)
-    _store_channels(result, rotated, count, RESULT_STRIDE, PAIRS, WRITE_STEP)
+    _store_channels(result, rotated, count, SIZE, PAIRS, WRITE_STEP)
     rotated = second * _load_vector(cos + WRITE_PARTNER, PAIRS, WRITE_STEP, PAIR_COLUMNS)
     rotated += first * _load_vector(sin + WRITE_PARTNER, PAIRS, WRITE_STEP, PAIR_COLUMNS)
-    _store_channels(result + WRITE_PARTNER, rotated, count, RESULT_STRIDE, PAIRS, WRITE_STEP)
+    _store_channels(result + WRITE_PARTNER, rotated, count, SIZE, PAIRS, WRITE_STEP)
     if PASSED > 0:
-        _store_channels(result + 2 * PAIRS, passed, count, RESULT_STRIDE, PASSED, 1)
+        _store_channels(result + 2 * PAIRS, passed, count, SIZE, PASSED, 1)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -106,15 +106,15 @@ def rope_and_cache(
     QUERY_TILES: tl.constexpr = (HEADS + ROWS - 1) // ROWS
     TILES: tl.constexpr = QUERY_TILES + (KV_HEADS + ROWS - 1) // ROWS
     for task in range(tl.program_id(0), tokens * TILES, tl.num_programs(0)):
-        token, tile = (task // TILES).to(tl.int64), task % TILES
+        token, tile = tl.cast(task // TILES, tl.int64), task % TILES
         if query is not None:  # noqa: SIM102 - Triton decides only the outer test as it compiles
             if tile < QUERY_TILES:
                 head = tile * ROWS
+                queries = query + (token * QUERY_TOKEN_STRIDE + head * QUERY_HEAD_STRIDE)
                 _rotate_heads(
-                    query + (token * QUERY_TOKEN_STRIDE + head * QUERY_HEAD_STRIDE), out + (token * HEADS + head) * SIZE,
-                    HEADS - head, cos + token * COS_STRIDE, sin + token * SIN_STRIDE, query_norm, query_bias, eps,
-                    weight_offset, QUERY_HEAD_STRIDE, SIZE, SIZE, PAIRS, READ_STEP, WRITE_STEP, ROWS, PAIR_COLUMNS,
-                    PASSED_COLUMNS,
+                    queries, out + (token * HEADS + head) * SIZE, HEADS - head, cos + token * COS_STRIDE,
+                    sin + token * SIN_STRIDE, query_norm, query_bias, eps, weight_offset, QUERY_HEAD_STRIDE, SIZE,
+                    PAIRS, READ_STEP, WRITE_STEP, ROWS, PAIR_COLUMNS, PASSED_COLUMNS,
                 )  # fmt: skip
         slot = tl.load(slot_mapping + token).to(tl.int32)
         if (tile >= QUERY_TILES) & (slot >= 0):
@@ -126,7 +126,7 @@ def rope_and_cache(
             if query is not None:
                 _rotate_heads(
                     keys, cached, count, cos + token * COS_STRIDE, sin + token * SIN_STRIDE, key_norm, key_bias, eps,
-                    weight_offset, KEY_HEAD_STRIDE, SIZE, SIZE, PAIRS, READ_STEP, WRITE_STEP, ROWS, PAIR_COLUMNS,
+                    weight_offset, KEY_HEAD_STRIDE, SIZE, PAIRS, READ_STEP, WRITE_STEP, ROWS, PAIR_COLUMNS,
                     PASSED_COLUMNS,
                 )  # fmt: skip
             else:

@@ -73,7 +73,7 @@ def quantize_rows(
     """`other` is a norm's residual, or the factor of a gate. A row is one task, or one for each of its tiles."""
     column = tl.arange(0, TILE)
     for task in range(tl.program_id(0), rows * PARTS, tl.num_programs(0)):
-        row = (task // PARTS).to(tl.int64)
+        row = tl.cast(task // PARTS, tl.int64)
         x_row, other_row = x + row * X_STRIDE, other
         if other is not None:
             other_row = other + row * OTHER_STRIDE
