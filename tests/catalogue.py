@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed._functional_collectives import all_reduce
+from torch.distributed._functional_collectives import all_reduce, reduce_scatter_tensor
 from torch.fx import Node
 
 import ascend_compile
@@ -17,6 +17,8 @@ from ascend_compile.compiler import pipeline
 from ascend_compile.rewrite.nodes import fake
 from ascend_compile.rewrite.rule import RULES
 from benchmarks.subgraphs import SUBGRAPHS
+from tests.passes import test_attention_prolog, test_moe_router
+from tests.support import with_triton_ascend
 
 ROOT = Path(__file__).parent.parent
 
@@ -38,12 +40,22 @@ def _example(rule, group):
     """A rule's benchmark subgraph for one token, where it has one."""
     if rule in SUBGRAPHS:
         return SUBGRAPHS[rule](1)
+    if rule == "moe_router":
+        return test_moe_router.with_router(test_moe_router.renormalized)
+    if rule == "rope_kv_write":
+        with torch.device("cpu"):
+            return test_attention_prolog.layer(test_attention_prolog.normed), test_attention_prolog.inputs()
     function, *shapes = {
         "attention": (_written_out_attention, (1, 8, 1, 64), (1, 8, 512, 64), (1, 8, 512, 64), (1, 1, 1, 512)),
         "grouped_heads": (_attention_with_repeated_heads, (1, 32, 1, 128), (1, 8, 512, 128), (1, 8, 512, 128)),
         "joint_linear": (_gated_mlp, (1, 4096), (14336, 4096), (14336, 4096)),
         "linear": (lambda x, weight: x @ weight.T, (1, 4096), (1024, 4096)),
         "matmul_all_reduce": (lambda x, weight: all_reduce(F.linear(x, weight), "sum", group), (1, 512), (4096, 512)),
+        "matmul_reduce_scatter": (
+            lambda x, weight: reduce_scatter_tensor(F.linear(x, weight), "sum", 0, group),
+            (8, 512),
+            (4096, 512),
+        ),
     }[rule]
     return function, [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
 
@@ -86,8 +98,9 @@ def _graphs_around(rule):
     with fake_process_group(2) as group, mock.patch.object(pipeline, "Progress", lambda: watch):
         with torch.device("meta"):
             function, args = _example(rule, group)
-        with torch.no_grad():
-            ascend_compile.explain(function)(*args)
+        target = "npu" if any(each.only_for for each in RULES if each.name == rule) else "cpu"
+        with torch.no_grad(), with_triton_ascend():
+            ascend_compile.explain(function, {"target": target})(*args)
     assert around, f"{rule} does not fire on its example"
     return around
 

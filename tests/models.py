@@ -80,13 +80,15 @@ def tiny(model_type, dtype=torch.float32, *, attention="sdpa", seed=0, **overrid
     return randomise_norms(model).to(dtype).eval()
 
 
-def tiny_qwen2_vl():
+def tiny_qwen2_vl(**text_sizes):
     """The model, and its inputs for one image of four tokens."""
     torch.manual_seed(0)
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
     tower = {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 14, "initializer_range": 0.1}
     marks = {"image_token_id": 3, "video_token_id": 4, "vision_start_token_id": 5, "vision_end_token_id": 6}
-    config = transformers.Qwen2VLConfig(text_config={**SIZES, "rope_parameters": rope}, vision_config=tower, **marks)
+    config = transformers.Qwen2VLConfig(
+        text_config={**SIZES, "rope_parameters": rope, **text_sizes}, vision_config=tower, **marks
+    )
     tokens = torch.tensor([[9, 5, 3, 3, 3, 3, 6, 10]])
     image = {"pixel_values": torch.randn(16, 3 * 2 * 14 * 14), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     model = randomise_norms(transformers.Qwen2VLForConditionalGeneration(config)).eval()

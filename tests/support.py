@@ -5,6 +5,7 @@ import copy
 import gc
 from collections import Counter
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -12,14 +13,19 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import ascend_compile
 from ascend_compile import ops
 from ascend_compile.backend import select_target
+from ascend_compile.compiler import pipeline
 from ascend_compile.compiler.pass_list import parse_options
 from ascend_compile.compiler.pipeline import Compilation
 from ascend_compile.compiler.request import Request
+from ascend_compile.rewrite.snapshot import Snapshot
+from ascend_compile.targets import packages
 from ascend_compile.targets.cpu.graph import CpuGraph
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-ALL_OPS = [op for op in ops.all_ops() if op is not ops.linear_all_reduce]
+ALL_OPS = [op for op in ops.all_ops() if op not in (ops.linear_all_reduce, ops.linear_reduce_scatter)]
 """Those that one process can run."""
+NPU_ONLY_OPS = (ops.rope_kv_write, ops.prepared_mla_prolog, ops.topk_softmax, ops.grouped_topk)
+CPU_OPS = [op for op in ALL_OPS if op not in NPU_ONLY_OPS]
 
 
 def compiled(model, *, dynamic=None, fullgraph=True, **options):
@@ -71,6 +77,34 @@ def run(model, *args, dynamic=False, **options):
     function = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic, isolate_recompiles=True)
     outputs = [function(*copy.deepcopy(args)) for _ in range(3)]
     return Result(reports[-1].to_dict(), outputs[-1])
+
+
+def with_triton_ascend():
+    """Plans are then made as if it were installed."""
+    why_unusable = packages.Package.why_unusable
+    return mock.patch.object(
+        packages.Package, "why_unusable", lambda package: None if package is packages.TRITON else why_unusable(package)
+    )
+
+
+def planned_for_npu(model, *args, **options):
+    """The report of a plan for the NPU, and what its fused graph gives on the CPU, with each op as its reference."""
+    reports, fused = [], []
+
+    def keep(finished):
+        if finished.name in ("canonicalise", "scaled_add"):
+            fused[:] = [Snapshot(finished.module)]
+
+    def backend(module, inputs):
+        compilation = compilation_for(inputs, target="npu", **options)
+        reports.append(compilation.report)
+        with mock.patch.object(pipeline, "Progress", lambda: keep):
+            compilation.plan(module, inputs)
+        return fused[0]
+
+    function = torch.compile(model, backend=backend, fullgraph=True, dynamic=False, isolate_recompiles=True)
+    output = function(*copy.deepcopy(args))
+    return Result(reports[-1].to_dict(), output)
 
 
 class _InFloat64(torch.overrides.TorchFunctionMode):

@@ -36,10 +36,11 @@ def test_an_unreadable_model_is_one_clear_line(tmp_path, capsys, config):
     assert f"{tmp_path} is not a causal language model" in line
 
 
-@pytest.mark.parametrize(("chip", "fused"), [("A2", 2), ("A3", 0)])
-def test_one_rank_of_a_tensor_parallel_model_is_planned(tmp_path, capsys, chip, fused):
+@pytest.mark.parametrize(("chip", "batch", "fused"), [("A2", "300", 2), ("A2", "1", 0), ("A3", "300", 0)])
+def test_one_rank_of_a_tensor_parallel_model_is_planned(tmp_path, capsys, chip, batch, fused):
     tiny("llama", num_hidden_layers=1).config.save_pretrained(tmp_path)
-    command = ["explain", str(tmp_path), "--target", "npu", "--chip", chip, "--json", "--tensor-parallel-size"]
+    command = ["explain", str(tmp_path), "--target", "npu", "--chip", chip, "--json", "--batch", batch]
+    command.append("--tensor-parallel-size")
     assert cli.main([*command, "4"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["fused"].get("matmul_all_reduce", 0) == report["routes"].get("mm_all_reduce", 0) == fused

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as collectives
 
 from ascend_compile import ops
-from tests.support import compiled, counting, run
+from tests.support import compiled, counting, planned_for_npu, run
 
 
 def model(x, weight):
@@ -19,12 +19,26 @@ def model(x, weight):
     return total + 1, collectives.all_gather_tensor(x + 1, 0, dist.group.WORLD) * 3, summed + 1
 
 
+def sequence_parallel(x, weight):
+    padded = torch.nn.functional.pad(torch.nn.functional.linear(x, weight), (0, 0, 0, len(x) % 2))
+    return collectives.reduce_scatter_tensor(padded, "sum", 0, dist.group.WORLD) + 1
+
+
+def check_reduce_scatter(rank):
+    for tokens in (4, 5):
+        args = torch.randn(tokens, 256).half() + rank, torch.randn(8, 256).half() / 16
+        result = planned_for_npu(sequence_parallel, *args)
+        assert result.fused == {"matmul_reduce_scatter": 1} and result.ops["mm_reduce_scatter"] == 1
+        torch.testing.assert_close(result.output, sequence_parallel(*args), rtol=0.01, atol=0.01)
+
+
 def rank_main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(seconds=60))
     weight = torch.randn(8, 64)
     assert run(model, torch.randn(2, 64), weight).fused == {"matmul_all_reduce": 1}
     sample = torch.randn(2, 64), weight, None, dist.group.WORLD.group_name, 2
     assert set(torch.library.opcheck(ops.linear_all_reduce.functional, sample).values()) == {"SUCCESS"}
+    check_reduce_scatter(rank)
     # The second time, only rank 0 has a warm cache.
     for cache in (str(rank), "0" if rank == 0 else "cold"):
         torch.compiler.reset()

@@ -14,7 +14,7 @@ from ascend_compile.tools import cli
 from ascend_compile.tools.planning import explain_decode
 from tests.models import tiny
 from tests.paged_llama import PagedLlama
-from tests.support import ALL_OPS, compiled
+from tests.support import CPU_OPS, compiled
 from tests.test_models import LLAMA_FUSIONS, decode_report
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch_npu") is not None, reason="torch_npu is installed")
@@ -89,7 +89,7 @@ def test_the_doctor_checks_the_cpu_target(capsys):
     assert cli.main(["doctor"]) == 0
     output = capsys.readouterr().out
     assert "- torch-npu: not installed" in output and "flash_attn_with_kvcache (needs flash_attn_npu_3)" in output
-    assert all(f"| cpu | {op.name} | {op.name} | ok |" in output for op in ALL_OPS)
+    assert all(f"| cpu | {op.name} | {op.name} | ok |" in output for op in CPU_OPS)
     assert "| capture and replay | aclgraph | ok | 4 replays, 0 host updates" in output
 
 

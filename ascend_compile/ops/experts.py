@@ -28,7 +28,8 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     biases = torch.randn(6, 96, dtype=dtype), torch.randn(6, 64, dtype=dtype)
     yield *routed(3, 5 * gate_up, down), CLAMPED_SWIGLU, *biases, None, None
     scales = torch.rand(6, 96) / 300, torch.rand(6, 64) / 300
-    yield *routed(3, random_int8(6, 96, 64), random_int8(6, 64, 48)), "silu", None, None, *scales
+    for activation in ("silu", "gelu_tanh"):
+        yield *routed(3, random_int8(6, 96, 64), random_int8(6, 64, 48)), activation, None, None, *scales
 
 
 def _tolerance(call: Call) -> float | None:

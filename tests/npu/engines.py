@@ -136,6 +136,22 @@ def counted():
     assert moved["compiles"] == moved["captures"] == seen["capture"] == 0
 
 
+def launches_of_a_layer(llm):
+    """What a replayed decode step launches from the first layer's attention to the second's."""
+    with emulator.recording() as events:
+        generate(llm, [[(3, 3)]])
+    last_replay = max(index for index, event in enumerate(events) if event.kind == "replay")
+    names = [event.name for event in events[last_replay:] if event.kind == "replayed_launch"]
+    first, second = (index for index, name in enumerate(names) if name == "triton::attend_tiles")
+    return names[first:second]
+
+
+def mla_block(layer):
+    """Of `launches_of_a_layer`, those from one norm to the next that hold attention."""
+    first_norm, second_norm = (index for index, name in enumerate(layer) if "add_rms_norm" in name)
+    return layer[second_norm + 1 :] + layer[:first_norm]
+
+
 def assert_decodes_with_no_host_update(llm, model, route="triton_attention", **workload):
     """Gives the report and the card's events."""
     with counted() as seen:
@@ -144,5 +160,5 @@ def assert_decodes_with_no_host_update(llm, model, route="triton_attention", **w
     assert worst_error(served, model) < TOLERANCE
     assert seen["host_update"] == report["host_updates"] == 0 and seen["replay"] >= 5
     assert any(name.endswith(route) for name in report["routes"]), report["routes"]
-    assert not [each for each in report["fallbacks"] if "moe_forward" not in each["op"]]
+    assert report["fallbacks"] == []
     return report, seen

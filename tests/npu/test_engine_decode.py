@@ -4,12 +4,15 @@ import dataclasses
 
 import pytest
 
+from tests.models import tiny_qwen2_vl
 from tests.npu.engines import (
     TOLERANCE,
     assert_decodes_with_no_host_update,
     engine,
     generate,
     in_a_process,
+    launches_of_a_layer,
+    mla_block,
     model_of,
     worst_error,
 )
@@ -36,6 +39,7 @@ def test_qwen3_with_vllm_ascend_s_own_cache_through_chunks_prefix_hits_and_a_rel
         assert seen["triton::attend_tiles"] == 2 * seen["replay"]
         assert report["fused"]["attention_kv_write"] == 2 and report["fused"]["qk_norm_rope"] == 4
         assert report["refused"] == [] and metric(llm, "prefix_cache_hits") >= 256
+        assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 9
 
         reload_other_weights(llm, model)
         assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 6), (130, 6)]])
@@ -63,7 +67,21 @@ def test_deepseek_v3_with_vllm_ascend_s_own_latent_cache(tmp_path):
     with engine(model := model_of("deepseek_v3"), tmp_path) as llm:
         rounds = [[(9, 7), (1, 5), (124, 7)]]
         report, seen = assert_decodes_with_no_host_update(llm, model, "triton_mla", rounds=rounds)
-        assert report["fused"]["mla_prolog"] == 2 and seen["npu::npu_mla_prolog_v3"] == 2 * seen["replay"]
+        assert report["fused"]["mla_prolog"] == 2 and seen["npu::npu_mla_prolog_v3"] == seen["triton::attend_tiles"]
+        assert len(mla_block(launches_of_a_layer(llm))) <= 5
+
+
+@pytest.mark.sweep
+@in_a_process
+def test_multimodal_rope_joins_the_kv_write(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [16, 24, 24]}
+    model = tiny_qwen2_vl(
+        hidden_size=256, num_attention_heads=2, head_dim=128, initializer_range=0.04, rope_parameters=rope
+    )[0]
+    with engine(model.bfloat16(), tmp_path, language_model_only=True, max_model_len=512) as llm:
+        report, _ = assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 7), (30, 7)]])
+        assert report["fused"]["rope_kv_write"] == 2
+        assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 9
 
 
 @in_a_process

@@ -66,7 +66,50 @@ if __name__ == "__main__":
 
 @pytest.mark.sweep
 def test_a_kernel_that_is_wrong_on_one_rank_is_dropped_by_both(tmp_path):
-    (script := tmp_path / "ranks.py").write_text(_ONE_RANK_DISAGREES)
+    on_two_ranks(_ONE_RANK_DISAGREES, tmp_path)
+
+
+def on_two_ranks(program, folder, *arguments):
+    """Gives each rank's events. Spawned workers import the program again, so it is a file."""
+    (script := folder / "ranks.py").write_text(program)
     environment = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    environment["ASCEND_COMPILE_EMULATOR_RECORD"] = str(record := folder / "record.jsonl")
     environment["PYTHONPATH"] += os.pathsep + str(ROOT)
-    subprocess.run([sys.executable, script, tmp_path], env=environment, check=True)
+    subprocess.run([sys.executable, script, folder, *arguments], env=environment, check=True)
+    return [each for each in events_of_each_process(record) if each["replay"]]
+
+
+_WITH_SETTINGS = """
+import json, sys
+from pathlib import Path
+from tests.npu import engines
+
+if __name__ == "__main__":
+    family, sizes, settings = json.loads(sys.argv[2])
+    model = engines.model_of(family, **sizes)
+    with engines.engine(model, Path(sys.argv[1]), tensor_parallel_size=2, max_num_seqs=2, **settings) as llm:
+        assert engines.worst_error(engines.generate(llm, [[(9, 5), (290, 5)]]), model) < engines.TOLERANCE
+        assert [report["fallbacks"] for report in llm.collective_rpc("ascend_report")] == [[], []]
+"""
+_QUANTISED_ALL_REDUCE = {"quantized_all_reduce_config": {"enable": True, "min_numel": 4096}}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("family", "settings", "launched"),
+    [
+        ("qwen3", {"max_num_batched_tokens": 320}, "npu::npu_mm_all_reduce_base"),
+        ("qwen3", {"max_num_batched_tokens": 320, "additional_config": _QUANTISED_ALL_REDUCE}, None),
+        ("qwen3_moe", {"enable_expert_parallel": True}, None),
+        (
+            "qwen3_moe",
+            {"enable_expert_parallel": True, "additional_config": {"enable_flashcomm1": True}},
+            "npu::npu_mm_reduce_scatter_base",
+        ),
+    ],
+    ids=["prefill", "quantised all-reduce", "expert parallelism", "sequence parallelism"],
+)
+def test_which_collectives_are_fused_with_a_matmul(tmp_path, family, settings, launched):
+    for seen in (ranks := on_two_ranks(_WITH_SETTINGS, tmp_path, json.dumps([family, {}, settings]))):
+        assert {name for name in seen if "npu_mm_" in name} == {launched} - {None} and seen["host_update"] == 0
+    assert len(ranks) == 2

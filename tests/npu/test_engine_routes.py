@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from ascend_compile import emulator
 from tests.npu.engines import (
     FLASH_PACKAGE,
     TOLERANCE,
@@ -65,11 +66,47 @@ def test_a_forced_route_that_does_not_fit_is_an_error_that_says_why(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3", pytest.param("deepseek_v3", marks=pytest.mark.sweep)])
 @in_a_process
 def test_ge_mode_starts_converts_and_answers(tmp_path, family):
+    from ascend_compile.targets.npu.runtime import ge
+
+    sizes, convert = [], ge.GeGraphs._compile
+
+    def convert_and_note(*args):
+        sizes.append(args)
+        return convert(*args)
+
+    ge.GeGraphs._compile = convert_and_note
     # GE takes a cache of fewer than 2^31 elements a layer.
-    with engine(model := model_of(family), tmp_path, options={"graph_mode": "ge"}, num_gpu_blocks_override=300) as llm:
-        assert worst_error(generate(llm, [[(9, 4), (130, 4)]]), model) < TOLERANCE
+    settings = {"options": {"graph_mode": "ge"}, "num_gpu_blocks_override": 300, "max_num_seqs": 4}
+    with engine(model := model_of(family), tmp_path, **settings) as llm:
+        assert len(sizes) == 3, "batches of 1, 2 and 4 are compiled at start-up"
+        with emulator.recording() as events:
+            assert worst_error(generate(llm, [[(9, 4), (130, 5), (3, 6)]]), model) < TOLERANCE
         (report,) = llm.collective_rpc("ascend_report")
+    assert len(sizes) == 3 and "triton::attend_tiles" not in {event.name for event in events}
     assert any("tensor_length" in route for route in report["routes"]) and report["fallbacks"] == []
+    assert not any("triton" in route for route in report["routes"])
+
+
+@pytest.mark.sweep
+@in_a_process
+def test_vllm_ascend_s_worker_builds_static_and_super_kernels_of_our_graph(tmp_path):
+    from npugraph_ex._acl_concrete_graph import static_kernel
+
+    builds = []
+
+    def build(step, config):
+        """The real one needs CANN's compiler."""
+        with emulator.recording() as events:
+            step()
+        builds.append((config["super_kernel_optimize"], {event.name for event in events}))
+
+    static_kernel.compile_static_kernel, static_kernel._use_process_isolation = build, True
+    static_kernel.uninstall_static_kernel = mock.Mock()
+    torch.npu.NPUGraph.super_kernel_optimize = optimise = mock.Mock()
+    wanted = {"ascend_compilation_config": {"enable_static_kernel": True}}
+    with engine(model := model_of("qwen3"), tmp_path, additional_config=wanted, max_num_seqs=2) as llm:
+        assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 7)]])
+    assert optimise.called and any(is_super and "triton::attend_tiles" in names for is_super, names in builds)
 
 
 def wrong(attend):
@@ -95,7 +132,7 @@ def delayed(function, seconds):
 def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_slow(tmp_path):
     from ascend_compile.integrations.vllm.ascend import route_trials, startup_check
     from ascend_compile.integrations.vllm.ascend.state import AscendState
-    from ascend_compile.targets.npu.kernels import paged_attention
+    from ascend_compile.targets.npu.kernels import attention_prolog, paged_attention
 
     attend, logger = paged_attention.attend, mock.Mock()
     paged_attention.attend, startup_check.logger = wrong(attend), logger
@@ -122,6 +159,10 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
         assert "failed to compile or run (RuntimeError: MLIRCompilationError: ub overflow)" in verdict(
             uncompilable(attend)
         )
+
+        attention_prolog.rope_kv_write = wrong(attention_prolog.rope_kv_write)
+        startup_check.drop_bad_kernels(config)
+        assert "wrong numbers" in AscendState.of(config).dropped_routes["triton_rope_kv_write"]
 
         # As on a card, where the times count. Each delay is far longer than the emulated work beside it.
         route_trials.is_emulated, route_trials._LONG_CONTEXT, route_trials._TIMED_REPLAYS = lambda: False, 384, 1

@@ -82,7 +82,8 @@ def test_every_lowering_gives_the_reference_s_results():
                 assert error <= ops.Call(op, args).tolerance / 2, (npu.name, lowering.name, args[0].dtype)
             seen |= {(op, each.name) for each, _ in routes}
     assert seen >= {(each.op, each.name) for each in LOWERINGS if each.op in ALL_OPS and each.target == "npu"}
-    assert CHECKED_BY_META == set(vendor.REAL_NAMES) - {vendor.npu_apply_rotary_pos_emb, vendor.npu_mm_all_reduce_base}  # noqa: SIM300
+    needs_ranks = {vendor.npu_mm_all_reduce_base, vendor.npu_mm_reduce_scatter_base}
+    assert set(vendor.REAL_NAMES) - CHECKED_BY_META == {vendor.npu_apply_rotary_pos_emb, *needs_ranks}
 
 
 STEPS = {"prefill": ({0: 9, 1: 4}, 0), "mixed": ({0: 1, 1: 6, 2: 3}, 0), "decode": ({0: 1, 1: 1, 2: 1}, 1)}

@@ -104,7 +104,7 @@ def test_a_deepseek_v3_step_converts_at_real_layer_sizes(to_ge):
     model(token, cache=cache)
     compiled = Compiled(model, "A3", "ge")
     kinds = Counter(op.type for op in to_ge(compiled, token, cache=cache, chip="A3").graph.op)
-    assert (kinds["MoeInitRoutingV3"], kinds["GroupedMatmul"]) == (1, 2)
+    assert (kinds["MoeGatingTopK"], kinds["MoeInitRoutingV3"], kinds["GroupedMatmul"]) == (1, 1, 2)
     assert compiled.report["fused"]["mla_absorb"] == 2 and compiled.report["fallbacks"] == []
 
 
@@ -121,12 +121,15 @@ def test_a_transformers_step_with_a_static_cache_converts(to_ge, chip, dtype):
     assert "TensorMove" not in kinds
 
 
-@pytest.mark.parametrize(("chip", "collective"), [("A2", "MatmulAllReduce"), ("A3", "HcomAllReduce")])
-def test_a_tensor_parallel_decode_step_converts_with_its_collectives(to_ge, monkeypatch, tmp_path, chip, collective):
+@pytest.mark.parametrize(
+    ("chip", "tokens", "collective"),
+    [("A2", 130, "MatmulAllReduce"), ("A2", 1, "HcomAllReduce"), ("A3", 1, "HcomAllReduce")],
+)
+def test_a_tensor_parallel_step_converts_with_its_collectives(to_ge, monkeypatch, tmp_path, chip, tokens, collective):
     # The one call that needs a card.
-    monkeypatch.setattr("ascend_compile.targets.npu.lowerings.matmul.hccl_name", lambda group: f"hccl_{group}")
+    monkeypatch.setattr("ascend_compile.targets.npu.lowerings.collectives.hccl_name", lambda group: f"hccl_{group}")
     model = PagedLlama(torch.bfloat16, num_hidden_layers=1)
-    inputs, model.caches = on_meta((model.inputs({0: 1, 1: 1}), model.caches))
+    inputs, model.caches = on_meta((model.inputs({0: tokens, 1: tokens}), model.caches))
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         group = torch.distributed.group.WORLD.group_name

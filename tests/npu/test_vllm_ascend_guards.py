@@ -40,13 +40,13 @@ def test_what_each_configuration_selects(tmp_path):
     model_of("qwen3").save_pretrained(tmp_path)
     ours = configure(tmp_path)
     assert compiler_for(ours) == "ascend_compile.integrations.vllm.ascend.adapter"
-    assert ours.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
+    assert ours.compilation_config.cudagraph_mode.name == "FULL_AND_PIECEWISE"
     assert ours.parallel_config.worker_cls.startswith("vllm_ascend.")
     assert compiler_for(configure(tmp_path, backend="")) == "vllm_ascend.compilation.compiler_interface"
     assert not compiler_for(configure(tmp_path, backend="eager")).startswith("ascend_compile")
 
     compilation = configure(tmp_path, graph_mode="ge").compilation_config
-    assert (compilation.mode.name, compilation.cudagraph_mode.name) == ("VLLM_COMPILE", "NONE")
+    assert (compilation.mode.name, compilation.cudagraph_mode.name) == ("VLLM_COMPILE", "FULL_DECODE_ONLY")
 
     versions.version = lambda package: "0.36.0" if package == "vllm-ascend" else "0.35.0"
     config.logger = mock.Mock()

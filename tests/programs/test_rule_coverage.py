@@ -11,12 +11,14 @@ from tests.programs.draws import for_each_program
 from tests.programs.formulas import FORMULAS
 from tests.programs.oracle import check
 
-NEEDS_SEVERAL_RANKS = {"matmul_all_reduce"}
-"""tests/test_collectives.py covers it."""
+NEEDS_SEVERAL_RANKS = {"matmul_all_reduce", "matmul_reduce_scatter"}
+"""tests/test_collectives.py covers them."""
+ONLY_FOR_THE_NPU = {"moe_router", "rope_kv_write"}
+"""tests/passes covers them."""
 
 
 def test_every_rule_has_a_formula():
-    assert set(FORMULAS) == set(pass_list.rule_names()) - NEEDS_SEVERAL_RANKS
+    assert set(FORMULAS) == set(pass_list.rule_names()) - NEEDS_SEVERAL_RANKS - ONLY_FOR_THE_NPU
 
 
 @pytest.fixture

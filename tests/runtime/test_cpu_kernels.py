@@ -10,7 +10,7 @@ from ascend_compile.ops.quantized import random_int8
 from ascend_compile.options import Options
 from ascend_compile.targets.cpu import CpuTarget, native_kernel
 from tests.runtime.support import Draw
-from tests.support import ALL_OPS, DTYPES
+from tests.support import ALL_OPS, CPU_OPS, DTYPES
 
 
 def check(op, args):
@@ -22,7 +22,7 @@ def check(op, args):
 
 
 @pytest.mark.usefixtures("_instruction_set")
-@pytest.mark.parametrize("op", ALL_OPS, ids=repr)
+@pytest.mark.parametrize("op", CPU_OPS, ids=repr)
 def test_the_samples_of_each_op(op):
     for dtype in DTYPES:
         for args in op.samples(dtype):

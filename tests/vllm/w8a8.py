@@ -11,7 +11,7 @@ from tests.vllm.engines import errors
 STATIC_SCALE = 0.06
 
 
-def _by_row(x):
+def by_row(x):
     scales = x.abs().amax(-1, keepdim=True) / 127
     return (x / scales).round(), scales
 
@@ -20,7 +20,7 @@ def _rounded(x, static=False, ranks=1):
     """Each rank finds the scales of its own channels."""
     if ranks > 1:
         return torch.cat([_rounded(part, static) for part in x.chunk(ranks, -1)], -1)
-    return (x / STATIC_SCALE).round().clamp(-128, 127) * STATIC_SCALE if static else torch.mul(*_by_row(x))
+    return (x / STATIC_SCALE).round().clamp(-128, 127) * STATIC_SCALE if static else torch.mul(*by_row(x))
 
 
 def _quantised_experts(experts, ranks):
@@ -36,9 +36,10 @@ def _quantised_experts(experts, ranks):
 @torch.no_grad()
 def quantise(model, folder, *, static=False, ranks=1):
     model.save_pretrained(folder)
+    model.float()
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     for name in [name.removesuffix(".weight") for name in tensors if "_proj" in name and name.endswith(".weight")]:
-        steps, scales = _by_row(tensors[f"{name}.weight"])
+        steps, scales = by_row(tensors[f"{name}.weight"].float())
         tensors |= {f"{name}.weight": steps.to(torch.int8), f"{name}.weight_scale": scales}
         tensors |= {f"{name}.input_scale": torch.tensor([STATIC_SCALE])} if static else {}
     safetensors.torch.save_file(tensors, folder / "model.safetensors")

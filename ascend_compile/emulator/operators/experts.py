@@ -1,17 +1,24 @@
 """Mixture of experts: the router, the permutation of tokens and the grouped matmul."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ascend_compile.emulator.errors import CardError
+from ascend_compile.emulator.operators.formats import FRACTAL_NZ, format_of
+from ascend_compile.emulator.operators.quantization import per_token
 from ascend_compile.emulator.operators.registry import (
+    CARD_CHECKS,
     DTYPE_OF_CODE,
     covers_only,
     require,
     require_contiguous,
     stand_in,
 )
+
+_FLOAT32 = 6
 
 
 @stand_in()
@@ -42,6 +49,13 @@ def npu_moe_gating_top_k(
 
 
 @stand_in()
+def npu_moe_gating_top_k_softmax_v2(logits: Tensor, *, k: int = 1, renorm: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    require(logits.dim() in (2, 3) and 0 < k <= min(1024, logits.shape[-1]), "2 or 3 dimensions, and k up to 1024")
+    weights, experts = (logits.float() if renorm else logits.float().softmax(-1)).topk(k)
+    return (weights.softmax(-1) if renorm else weights).to(logits.dtype), experts.int(), torch.empty(0)
+
+
+@stand_in()
 def npu_moe_init_routing_v2(
     x: Tensor,
     experts: Tensor,
@@ -51,6 +65,7 @@ def npu_moe_init_routing_v2(
     active_expert_range: Sequence[int] = (),
     expert_tokens_num_type: int = 0,
     expert_tokens_num_flag: bool = False,
+    quant_mode: int = -1,
 ) -> tuple[Tensor, ...]:
     """The rows sorted by expert, where each went, and how many each expert of the active range has."""
     covers_only(active_num in (-1, 0, experts.numel()) and expert_tokens_num_type in (0, 1), "all rows, with counts")
@@ -62,8 +77,10 @@ def npu_moe_init_routing_v2(
     order = chosen.where(active, expert_num).argsort(stable=True)
     row_indices = order.argsort().int().where(active, -1)
     counts = (chosen[active] - first).bincount(minlength=end - first)
-    scales = torch.full([len(order)], torch.nan)
-    return x[order // experts.shape[1]], row_indices, counts if expert_tokens_num_type else counts.cumsum(0), scales
+    require(quant_mode in (-1, 1), "no quantisation, or one for each token")
+    rows = x[order // experts.shape[1]]
+    rows, scales = per_token(rows.float()) if quant_mode == 1 else (rows, torch.full([len(order)], torch.nan))
+    return rows, row_indices, counts if expert_tokens_num_type else counts.cumsum(0), scales
 
 
 @stand_in()
@@ -98,8 +115,51 @@ def npu_grouped_matmul(
     return [torch.nn.functional.pad(result, (0, 0, 0, len(x[0]) - grouped)).to(dtype)]
 
 
+def _matmul_swiglu_quant(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, x_scale: Tensor, group_list: Tensor, group_list_type: int
+) -> tuple[Tensor, Tensor]:
+    require(x.dtype == weight.dtype == torch.int8, "int8 rows and weights")
+    require(weight_scale.dtype == x_scale.dtype == torch.float32, "float32 scales")
+    require(x.shape[1] < 65536 and weight.shape[2] <= 10240, "fewer than 65536 inputs, and at most 10240 outputs")
+    groups = {"group_list": group_list, "group_list_type": group_list_type, "split_item": 2, "group_type": 0}
+    (both,) = npu_grouped_matmul(
+        [x], [weight], scale=[weight_scale], per_token_scale=[x_scale], output_dtype=_FLOAT32, **groups
+    )
+    gate, up = both.chunk(2, -1)
+    return per_token(gate * gate.sigmoid() * up)
+
+
+@stand_in()
+def npu_grouped_matmul_swiglu_quant_v2(
+    x: Tensor,
+    weight: list[Tensor],
+    weight_scale: list[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    *,
+    group_list_type: int = 0,
+) -> tuple[Tensor, Tensor]:
+    require(len(weight) == len(weight_scale) == 1, "one tensor of weights")
+    return _matmul_swiglu_quant(x, weight[0], weight_scale[0], x_scale, group_list, group_list_type)
+
+
+@stand_in("_C_ascend::grouped_matmul_swiglu_quant_weight_nz")
+def grouped_matmul_swiglu_quant(*operands: Tensor, swiglu_limit: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+    covers_only(not swiglu_limit, "SwiGLU with no limit")
+    return *_matmul_swiglu_quant(*operands, group_list_type=0), torch.empty(0)
+
+
+def _require_nz_weights(x: Tensor, weight: list[Tensor], *rest: Any, **options: Any) -> None:
+    if format_of(weight[0]) != FRACTAL_NZ:
+        raise CardError("npu::npu_grouped_matmul_swiglu_quant_v2 needs its weights in the NZ format.")
+
+
+CARD_CHECKS["npu::npu_grouped_matmul_swiglu_quant_v2"] = _require_nz_weights
+
+
 @stand_in()
 def npu_moe_token_unpermute(rows: Tensor, row_indices: Tensor, weights: Tensor | None = None) -> Tensor:
+    require(row_indices.dtype == torch.int32, "int32 indices")
     restored = rows[row_indices.long()]
     if weights is None:
         return restored

@@ -13,7 +13,7 @@ def _saturated(steps: Tensor) -> Tensor:
     return steps.round().clamp(-128, 127).to(torch.int8)
 
 
-def _per_token(x: Tensor) -> tuple[Tensor, Tensor]:
+def per_token(x: Tensor) -> tuple[Tensor, Tensor]:
     scales = x.abs().amax(-1) / 127
     return _saturated((x / scales[..., None]).nan_to_num()), scales
 
@@ -28,7 +28,7 @@ def _norm_of_sum(x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None
 def npu_dynamic_quant(x: Tensor, *, dst_type: int | None = None) -> tuple[Tensor, Tensor]:
     covers_only(dst_type is None or DTYPE_OF_CODE.get(dst_type) == torch.int8, "int8")
     require(x.dim() > 1 and x.dtype in FLOAT16S, "float16 or bfloat16 of at least 2 dimensions")
-    return _per_token(x.float())
+    return per_token(x.float())
 
 
 @stand_in()
@@ -55,7 +55,7 @@ def npu_add_rms_norm_dynamic_quant(
 ) -> tuple[Tensor, ...]:
     covers_only(list(output_mask) == [True, False], "one quantised result")
     require(x.dtype == gamma.dtype, "a gamma of the input's dtype")
-    steps, scales = _per_token(_norm_of_sum(x, residual, gamma, beta, epsilon))
+    steps, scales = per_token(_norm_of_sum(x, residual, gamma, beta, epsilon))
     return steps, steps.new_empty(0), x + residual, scales, scales.new_empty(0)
 
 
@@ -86,7 +86,7 @@ def npu_dequant_swiglu_quant(x: Tensor, *, activate_left: bool = False, quant_mo
     require(x.dim() == 2, "2 dimensions")
     covers_only(quant_mode == 1, "a scale for each token")
     gate, up = x.float().chunk(2, -1)[:: 1 if activate_left else -1]
-    return _per_token(gate * torch.sigmoid(gate) * up)
+    return per_token(gate * torch.sigmoid(gate) * up)
 
 
 @stand_in()
@@ -99,7 +99,9 @@ def npu_quant_matmul(
     pertoken_scale: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    covers_only(x.dtype == weight.dtype == torch.int8 and scale.is_floating_point(), "int8 with float scales")
+    covers_only(x.dtype == weight.dtype == torch.int8, "int8")
+    # An int64 scale holds a float32's bits.
+    scale = scale if scale.is_floating_point() else scale.int().view(torch.float32)
     require(scale.shape in ((1,), weight.shape[1:]), "one scale, or one for each channel")
     require(max(x.shape[-1], weight.shape[-1]) <= 65535, "last dimensions of at most 65535")
     result = x.double() @ weight.double()

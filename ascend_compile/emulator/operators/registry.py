@@ -13,7 +13,7 @@ from ascend_compile.emulator.errors import CardError, NotEmulatedError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FLOAT16S = (torch.float16, torch.bfloat16)
-DTYPE_OF_CODE = {1: torch.int8, 5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
+DTYPE_OF_CODE = {1: torch.int8, 5: torch.float16, 6: torch.float32, 12: torch.qint8, 15: torch.bfloat16}
 """Some operators take a dtype as its number in c10::ScalarType."""
 
 STAND_INS: dict[str, Callable[..., Any]] = {}

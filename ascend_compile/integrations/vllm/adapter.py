@@ -29,8 +29,8 @@ class Variant:
 
 class PlatformAdapter(ABC):
     prepare = staticmethod(call_now)
-    own_ops: Sequence[str] = ()
-    """vLLM's ops that run kernels of ours on this platform."""
+    expected_ops: Sequence[str] = ()
+    """vLLM's ops that are meant to stay in a graph on this platform."""
 
     def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
         self.config, self.options = config, options_of(config)

@@ -73,7 +73,7 @@ class Lifter(GraphEditor):
         # vLLM lets only the number of tokens vary, though each input may have a symbol of its own for it.
         sizes = free_symbols([each for each in example(list(self.given)) if isinstance(each, Tensor | torch.SymInt)])
         self._target = dataclasses.replace(target, largest_sizes=dict.fromkeys(sizes, variant.most_tokens))
-        self._expected_ops = {*COLLECTIVES, *adapter.own_ops}
+        self._expected_ops = {*COLLECTIVES, *adapter.expected_ops}
         self._kept_layers: list[AttentionLayer] = []
         self._numbers: dict[int, int] = {}
 

@@ -175,6 +175,31 @@ def air_fused_infer_attention_score_v2(
     return _like(query), query.new_empty(0, dtype=torch.float32)
 
 
+def _weights_and_ids(x: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    return _like(x, k), _like(x, k, dtype=torch.int32), x.new_empty(0, dtype=torch.float32)
+
+
+@_declare()
+def npu_moe_gating_top_k_softmax_v2(x: Tensor, *, k: int, renorm: int) -> tuple[Tensor, Tensor, Tensor]:
+    return _weights_and_ids(x, k)
+
+
+@_declare()
+def npu_moe_gating_top_k(
+    x: Tensor,
+    k: int,
+    *,
+    bias: Tensor,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+    norm_type: int,
+    routed_scaling_factor: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _weights_and_ids(x, k)
+
+
 @_declare()
 def npu_moe_init_routing_v2(
     x: Tensor,
@@ -184,10 +209,11 @@ def npu_moe_init_routing_v2(
     expert_tokens_num_type: int,
     expert_tokens_num_flag: bool,
     active_expert_range: Sequence[int],
+    quant_mode: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows = expert_idx.numel()
     return (
-        x.new_empty(rows, x.shape[1]),
+        x.new_empty(rows, x.shape[1], dtype=torch.int8 if quant_mode == 1 else None),
         expert_idx.new_empty(rows),
         x.new_empty(expert_num, dtype=torch.int64),
         x.new_empty(rows, dtype=torch.float32),
@@ -209,6 +235,24 @@ def npu_grouped_matmul(
     output_dtype: int | None = None,
 ) -> list[Tensor]:
     return [_like(x[0], weight[0].shape[-1], dtype=_DTYPES.get(output_dtype))]
+
+
+@_declare()
+def npu_grouped_matmul_swiglu_quant_v2(
+    x: Tensor,
+    weight: Sequence[Tensor],
+    weight_scale: Sequence[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    *,
+    group_list_type: int,
+) -> tuple[Tensor, Tensor]:
+    return _int8_and_scales(x, weight_scale[0].shape[-1] // 2)
+
+
+@_declare()
+def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor) -> Tensor:
+    return permuted_tokens.new_empty(probs.shape[0], permuted_tokens.shape[1])
 
 
 @_declare()
@@ -335,6 +379,7 @@ def npu_quant_matmul(
 
 
 COSTS[npu_grouped_matmul] = Cost(expert_reads(lambda operands: operands["x"][0].shape[0], "weight"))
+COSTS[npu_grouped_matmul_swiglu_quant_v2] = Cost(expert_reads(lambda operands: operands["x"].shape[0], "weight"))
 for _attention in (npu_fused_infer_attention_score_v2, air_fused_infer_attention_score_v2, npu_sparse_flash_attention):
     COSTS[_attention] = Cost(paged_reads("key", "value", "key_rope"))
 

@@ -29,6 +29,13 @@ from ascend_compile.targets.target import Target
 class AscendAdapter(PlatformAdapter):
     """Steps that are replayed read their lengths on the device. The others keep vllm-ascend's attention."""
 
+    # Its block of experts, with its streams and fused collectives, and the steps around it.
+    expected_ops = (
+        *("vllm::moe_forward", "vllm::moe_forward_shared", "vllm::ascend_moe_forward_shared_sp", "vllm::muls_add"),
+        *("vllm::maybe_all_reduce_tensor_model_parallel", "vllm::maybe_all_reduce_shared_expert"),
+        *("vllm::maybe_all_gather_and_maybe_unpad", "vllm::maybe_pad_and_reduce", "vllm::sequence_parallel_chunk_impl"),
+    )
+
     def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
         super().__init__(config, is_main_model=is_main_model)
         self._state = AscendState.of(config)

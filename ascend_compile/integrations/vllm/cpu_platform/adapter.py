@@ -61,7 +61,7 @@ class CpuMlaLayer(CpuLayer):
 
 
 class CpuAdapter(PlatformAdapter):
-    own_ops = ("vllm::qwen_gdn_attention_core", "vllm::moe_forward", "vllm::moe_forward_shared")
+    expected_ops = ("vllm::qwen_gdn_attention_core", "vllm::moe_forward", "vllm::moe_forward_shared")
 
     def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
         super().__init__(config, is_main_model=is_main_model)

@@ -12,7 +12,8 @@ from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.limits import LARGE_CHIPS
 from ascend_compile.targets.npu.lowerings.activation import activation_then_mul, swiglu
-from ascend_compile.targets.npu.runtime.derived import from_weights
+from ascend_compile.targets.npu.runtime import formats
+from ascend_compile.targets.npu.runtime.derived import are_remade_at_each_step, from_weights
 
 T, K, E, D, N = size_symbols("T K E D N")
 
@@ -35,61 +36,86 @@ def _weighted_sum(rows: Tensor, topk_weights: Tensor) -> Tensor:
     return (rows.view(*topk_weights.shape, rows.shape[-1]) * topk_weights[..., None]).sum(1).to(rows.dtype)
 
 
-@lowering(
-    ops.moe,
-    chips=LARGE_CHIPS,
-    needs=[
+_GROUPED: dict[str, Any] = {
+    "chips": LARGE_CHIPS,
+    "needs": [
         need(
             "16-bit activations and no biases beside int8 weights",
             lambda call: call["down_scales"] is None or (call.dtype in FLOAT16S and call["down_biases"] is None),
         )
     ],
-    limits=(T > 0, E > 1, E <= 1024, D < 65536, N < 65536),
-    source="op-plugin docs, npu_moe_init_routing_v2 and npu_grouped_matmul; on A5, vllm-ascend's use of them",
+}
+_GROUPED_LIMITS = (T > 0, E > 1, E <= 1024, D < 65536, N < 65536)
+_NOT_QUANTISED, _PER_TOKEN = -1, 1
+_WIDEST_FUSED_SWIGLU = 10240
+
+
+@lowering(
+    ops.moe,
+    **_GROUPED,
+    modes=("aclgraph", "eager"),
+    limits=(*_GROUPED_LIMITS, K <= 512),
+    source="op-plugin docs, npu_moe_init_routing_v2, npu_grouped_matmul and its form with SwiGLU; "
+    "vllm-ascend's use of npu_moe_token_unpermute, which has no GE converter",
 )
-def grouped_matmul(
+def grouped_matmul(topk_weights: Tensor, **operands: Any) -> Tensor:
+    results, row_indices = _sorted_results(**operands)
+    return vendor.npu_moe_token_unpermute(results, row_indices, topk_weights.to(results.dtype))
+
+
+@lowering(ops.moe, **_GROUPED, limits=_GROUPED_LIMITS, source="As grouped_matmul, with ATen's weighted sum")
+def grouped_matmul_and_sum(topk_weights: Tensor, **operands: Any) -> Tensor:
+    results, row_indices = _sorted_results(**operands)
+    return _weighted_sum(results.index_select(0, row_indices), topk_weights)
+
+
+def _sorted_results(
     x: Tensor,
     gate_up: Tensor,
     down: Tensor,
     topk_ids: Tensor,
-    topk_weights: Tensor,
     activation: str,
     gate_up_biases: Tensor | None,
     down_biases: Tensor | None,
     gate_up_scales: Tensor | None,
     down_scales: Tensor | None,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """Each choice's result, sorted by expert, and the row at which each choice stands."""
     count = int(gate_up.shape[0])
-    rows, row_indices, counts, _ = vendor.npu_moe_init_routing_v2(
+    rows, row_indices, counts, row_scales = vendor.npu_moe_init_routing_v2(
         x.contiguous(),
         topk_ids.to(torch.int32).contiguous(),
         expert_num=count,
         expert_tokens_num_type=1,
         expert_tokens_num_flag=True,
         active_expert_range=[0, count],
+        quant_mode=_NOT_QUANTISED if gate_up_scales is None else _PER_TOKEN,
     )
 
-    def through_experts(rows: Tensor, weights: Tensor, biases: Tensor | None, scales: Tensor | None) -> Tensor:
+    def through_experts(
+        rows: Tensor, row_scales: Tensor | None, weights: Tensor, biases: Tensor | None, scales: Tensor | None
+    ) -> Tensor:
         # With bfloat16 the operator wants float32 biases and bfloat16 scales; with float16, the reverse.
         more: dict[str, Any] = {}
         bfloat16 = x.dtype == torch.bfloat16
         if biases is not None:
             more["bias"] = [_in_dtype(biases, torch.float32 if bfloat16 else x.dtype)]
         if scales is not None:
-            rows, per_token = vendor.npu_dynamic_quant(rows)
             scales = _in_dtype(scales, x.dtype if bfloat16 else torch.float32)
-            more.update(scale=[scales], per_token_scale=[per_token], output_dtype=vendor.DTYPE_CODES[x.dtype])
+            more.update(scale=[scales], per_token_scale=[row_scales], output_dtype=vendor.DTYPE_CODES[x.dtype])
         return vendor.npu_grouped_matmul(
             [rows], [weights.transpose(1, 2)], group_list=counts, split_item=2, group_type=0, group_list_type=1, **more
         )[0]
 
-    results = through_experts(
-        _gated(through_experts(rows, gate_up, gate_up_biases, gate_up_scales), activation),
-        down,
-        down_biases,
-        down_scales,
-    )
-    return _weighted_sum(results.index_select(0, row_indices), topk_weights)
+    # The vendor has a grouped matmul with SwiGLU only for int8 weights in the NZ format.
+    fuses_swiglu = activation == "silu" and gate_up.shape[1] <= _WIDEST_FUSED_SWIGLU
+    if gate_up_scales is not None and fuses_swiglu and not are_remade_at_each_step(gate_up):
+        weights = [formats.transposed_to_nz(gate_up)], [_in_dtype(gate_up_scales, torch.float32)]
+        hidden = vendor.npu_grouped_matmul_swiglu_quant_v2(rows, *weights, row_scales, counts, group_list_type=1)
+    else:
+        gated = _gated(through_experts(rows, row_scales, gate_up, gate_up_biases, gate_up_scales), activation)
+        hidden = (gated, None) if down_scales is None else vendor.npu_dynamic_quant(gated)
+    return through_experts(*hidden, down, down_biases, down_scales), row_indices
 
 
 @lowering(

@@ -7,7 +7,6 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile._torch.tensors import FakeTensor
 from ascend_compile.ops.mla import absorbed_queries
 from ascend_compile.rewrite.inline import once_per_step
 from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, one_of, size_symbols
@@ -18,19 +17,8 @@ from ascend_compile.targets.npu.lowerings import matmul, norm, rotary
 from ascend_compile.targets.npu.lowerings.dense_write import dense_slots
 from ascend_compile.targets.npu.lowerings.mla import CONTIGUOUS, DEEPSEEK_SIZES, HEADS
 from ascend_compile.targets.npu.runtime import formats
-from ascend_compile.targets.npu.runtime.derived import from_weights
 
 D, K, Q, block, rows, rope_style = size_symbols("D K Q block rows rope_style")
-
-
-def _in_nz(weight: Tensor) -> Tensor:
-    """The format changes neither shape nor values, and only a card has it."""
-    return formats.to_nz(weight) if weight.device.type == "npu" and not isinstance(weight, FakeTensor) else weight
-
-
-@from_weights
-def _transposed_to_nz(weight: Tensor) -> Tensor:
-    return _in_nz(weight.t().contiguous())
 
 
 @once_per_step
@@ -100,10 +88,10 @@ def mla_prolog_v3(
         caches = [each.view(-1, 16, 1, each.shape[-1]) for each in caches]
     query, rotated, *_ = vendor.npu_mla_prolog_v3(
         flat,
-        _transposed_to_nz(query_down),
-        _transposed_to_nz(query_up),
+        formats.transposed_to_nz(query_down),
+        formats.transposed_to_nz(query_up),
         matmul.contiguous_weight(key_up),
-        _transposed_to_nz(kv_down),
+        formats.transposed_to_nz(kv_down),
         query_norm,
         kv_norm,
         *(_in_shape(each, [flat.shape[0], 64], x.dtype) for each in (sin, cos)),
@@ -126,7 +114,7 @@ def mla_prolog_v3(
 )
 def prepared_mla_prolog_v3(x: Tensor, x_scales: Tensor | None, **operands: Any) -> tuple[Tensor, Tensor]:
     """A graph must be given weights that are in the NZ format."""
-    query_down, query_up, kv_down = (_in_nz(operands[name]) for name in ("query_down", "query_up", "kv_down"))
+    query_down, query_up, kv_down = (formats.to_nz(operands[name]) for name in ("query_down", "query_up", "kv_down"))
     query, rotated, *_ = vendor.npu_mla_prolog_v3(
         *(x.contiguous(), query_down, query_up, operands["key_up"], kv_down),
         *(operands[name] for name in ("query_norm", "kv_norm", "sin", "cos", "latent_cache", "rotary_cache")),

@@ -34,6 +34,11 @@ def from_weights(recipe: Function) -> Function:
     return derived  # type: ignore[return-value]
 
 
+def are_remade_at_each_step(*weights: Tensor) -> bool:
+    """Whether the graph that is being lowered would have to derive from these weights again at each step."""
+    return isinstance(mode := current_dispatch_mode(), Inliner) and not mode.is_frozen(weights)
+
+
 def _follow(recipe: str, weights: Sequence[Tensor], numbers: Sequence[float], dtype: torch.dtype | None) -> Tensor:
     return _RECIPES[recipe](*weights, *numbers, *([dtype] if dtype else []))
 
