@@ -268,10 +268,11 @@ class Worker {
       uint8_t seen[kKeysPerTile];
       tile.masked = a_.mask && read_mask(item, {first, end}, seen);
       while (key < end) {
+        const int64_t position = a_.topk_indices ? a_.topk_indices.integer(sequence.first_query, key) : key;
         const int64_t block =
-            a_.block_table ? a_.block_table.integer(sequence.index, key / block_size) : sequence.batch;
-        const int64_t slot = a_.block_table ? key % block_size : sequence.first_key + key;
-        const int64_t run = std::min(end - key, block_size - slot);
+            a_.block_table ? a_.block_table.integer(sequence.index, position / block_size) : sequence.batch;
+        const int64_t slot = a_.block_table ? position % block_size : sequence.first_key + key;
+        const int64_t run = a_.topk_indices ? 1 : std::min(end - key, block_size - slot);
         const auto list = [&](const T** __restrict rows, const char* row, int64_t stride) {
           for (int64_t i = 0; i < run; ++i)
             rows[key - first + i] = reinterpret_cast<const T*>(row + i * stride);
@@ -280,6 +281,8 @@ class Worker {
         list(tile.values, a_.values.at(block, slot, item.kv_head), value_stride);
         if (rotary_depth_)
           list(tile.rotary_keys, a_.rotary_keys.at(block, slot, item.kv_head), a_.rotary_keys.strides[1]);
+        for (int64_t i = 0; a_.byte_values && i < run; ++i)
+          dequantize(tile, key - first + i, block, slot + i, item.kv_head);
         key += run;
       }
       count = end - first;
@@ -291,6 +294,20 @@ class Worker {
       if (count > 0) std::fill(rows + count, rows + round_up(count, kColumnGrain), rows[0]);
     }
     gathered_ = &item, next_key_ = key, prefetched_ = 0;
+  }
+
+  // Points a tile's key and value, which are bytes in the cache, at copies in the query's dtype.
+  void dequantize(Tile& tile, int64_t index, int64_t block, int64_t slot, int64_t kv_head) const {
+    T* copy = dequantized_memory_[&tile - tiles_].template get<T>(kKeysPerTile * (depth_ + width_)) +
+              index * (depth_ + width_);
+    const auto widened = [&](const T* row, int64_t count, const Tensor& scales) {
+      const float scale = read_as<float>(scales.at(block, slot, kv_head));
+      const auto* values = reinterpret_cast<const float*>(a_.byte_values.data);
+      for (int64_t i = 0; i < count; ++i) copy[i] = values[reinterpret_cast<const uint8_t*>(row)[i]] * scale;
+      return std::exchange(copy, copy + count);
+    };
+    tile.keys[index] = widened(tile.keys[index], depth_, a_.key_scales);
+    tile.values[index] = widened(tile.values[index], width_, a_.value_scales);
   }
 
   template <int kRows>
@@ -370,6 +387,12 @@ class Worker {
     if (a_.softcap > 0) {
       for (int64_t i = 0; i < tile_->count; ++i) scores[i] = a_.softcap * std::tanh(scores[i] / a_.softcap);
     }
+    if (a_.alibi_slopes) {
+      const float slope = read_float(a_.alibi_slopes.dtype, a_.alibi_slopes.at(head_of(item, row)));
+      const int64_t position = item.sequence->first_position + query;
+      for (int64_t i = 0; i < tile_->count; ++i)
+        scores[i] -= slope * std::abs(position - tile_->positions[i]);
+    }
     if (tile_->masked) {
       const char* mask = mask_row(item, row);
       a_.mask.dtype == DType::kBool ? hide_scores(mask, scores) : add_biases(mask, scores);
@@ -441,7 +464,7 @@ class Worker {
   const Item* gathered_ = nullptr;  // whose keys the coming tile has
   int64_t next_key_ = 0, prefetched_ = 0;
   alignas(64) Scores scores_[kLanes] = {};
-  static inline thread_local Scratch packed_memory_, products_memory_, values_memory_;
+  static inline thread_local Scratch packed_memory_, products_memory_, values_memory_, dequantized_memory_[2];
   const float* widened_[kKeysPerTile];
 };
 
@@ -525,10 +548,19 @@ Attention Attention::of(const Arguments& arguments) {
 }
 
 void Attention::check() const {
-  require_float_rows(out, query, keys, values);
+  require_float_rows(out, query);
+  require(keys.holds_rows() && values.holds_rows(), "attention: expected caches with contiguous rows");
   require(out.rank() == 4 && query.rank() == 4 && keys.rank() == 4 && values.rank() == 4,
           "attention: wrong rank");
-  require(keys.dtype == query.dtype && values.dtype == query.dtype, "attention: the dtypes differ");
+  const DType stored = byte_values ? DType::kInt8 : query.dtype;
+  require(keys.dtype == stored && values.dtype == stored, "attention: the dtypes differ");
+  for (const Tensor& scales : {key_scales, value_scales}) {
+    require(
+        !byte_values || (byte_values.holds_rows() && byte_values.dtype == DType::kFloat &&
+                         byte_values.sizes == std::vector<int64_t>{256} && scales.dtype == DType::kFloat &&
+                         scales.sizes == std::vector(keys.sizes.begin(), keys.sizes.end() - 1)),
+        "attention: a cache of bytes needs 256 values, and a scale for each slot and head");
+  }
   for (int dim = 0; dim < 3; ++dim) {
     require(out.sizes[dim] == query.sizes[dim] && values.sizes[dim] == keys.sizes[dim],
             "attention: the shapes differ");
@@ -536,8 +568,10 @@ void Attention::check() const {
   require(keys.width() == query.width() && out.width() == values.width(), "attention: the head sizes differ");
   require(keys.sizes[2] > 0 && query.sizes[2] > 0 && query.sizes[2] % keys.sizes[2] == 0,
           "attention: the query heads must be a multiple of the KV heads");
-  require(!sinks || (sinks.holds_float_rows() && sinks.sizes == std::vector{query.sizes[2]}),
-          "attention: wrong sinks");
+  for (const Tensor& by_head : {sinks, alibi_slopes}) {
+    require(!by_head || (by_head.holds_float_rows() && by_head.sizes == std::vector{query.sizes[2]}),
+            "attention: wrong sinks or slopes");
+  }
   require(!log_sums || (log_sums.dtype == DType::kFloat &&
                         log_sums.sizes == std::vector(out.sizes.begin(), out.sizes.end() - 1)),
           "attention: wrong shape for the log sums");
@@ -556,6 +590,7 @@ Range visible_keys(const Attention& attention, const Sequence& sequence, Range q
   Range keys{0, sequence.key_count};
   if (attention.window > 0)
     keys = {std::max<int64_t>(0, first - attention.window + 1), std::min(keys.end, last + attention.window)};
+  if (attention.chunk > 0) keys.begin = std::max(keys.begin, first - first % attention.chunk);
   if (attention.causal) keys.end = std::min(keys.end, last + 1);
   return {keys.begin, std::max(keys.begin, keys.end)};
 }

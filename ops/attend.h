@@ -12,10 +12,15 @@ struct Attention {
   Tensor block_table;                // [sequence, block]
   Tensor sinks;                      // [head]: a logit that takes weight and has no value
   Tensor rotary_query, rotary_keys;  // more channels of each, which MLA keeps apart
-  Tensor log_sums;  // [batch, token, head]: the log of each softmax's denominator, to merge parts by
+  Tensor log_sums;      // [batch, token, head]: the log of each softmax's denominator, to merge parts by
+  Tensor alibi_slopes;  // [head]: a score falls by this much for each position that its key lies back
+  Tensor topk_indices;  // [token, choice]: the only positions that a token sees, followed by -1
+  // In a cache of bytes, a value is `byte_values[byte]` times its scale, which is [block, slot, head].
+  Tensor byte_values, key_scales, value_scales;
   float scale = 1;
   bool causal = false;
   int64_t window = 0;  // a query sees keys fewer than this many positions away; 0 is no limit
+  int64_t chunk = 0;   // a query sees only its own run of this many positions; 0 is no limit
   float softcap = 0;
   bool plain_softmax = false;  // see `attention` in ascend_compile/ops/dense_attention.py
 

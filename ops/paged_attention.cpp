@@ -15,7 +15,7 @@ struct CacheWrite {
   void check() const {
     require(slot_mapping.holds_integers(1), "kv_write: the slots must be a vector of integers");
     for (const auto& [fresh, cache] : {std::pair{keys, key_cache}, {values, value_cache}}) {
-      require_float_rows(fresh, cache);
+      require(fresh.holds_rows() && cache.holds_rows(), "kv_write: expected contiguous rows");
       require(
           cache.rank() == 4 && cache.sizes[0] == key_cache.sizes[0] && cache.sizes[1] == key_cache.sizes[1],
           "kv_write: the caches differ in shape");
@@ -44,6 +44,19 @@ struct CacheWrite {
   }
 };
 
+// In sparse attention each token has keys of its own, so it is a sequence of its own.
+Sequence chosen_keys(const Attention& attention, int64_t token, int64_t request, int64_t length) {
+  int64_t count = 0;
+  for (; count < attention.topk_indices.width() && attention.topk_indices.integer(token, count) >= 0;
+       ++count) {
+    const int64_t position = attention.topk_indices.integer(token, count);
+    require_index(position, 0, length, "chosen position");
+    require_index(attention.block_table.integer(request, position / attention.keys.sizes[1]), 0,
+                  attention.keys.sizes[0], "block id");
+  }
+  return {0, token, 1, count - 1, count, request, 0};
+}
+
 void read_sequences(const Attention& attention, const Tensor& lengths, const Tensor& query_starts,
                     std::vector<Sequence>& sequences) {
   const Tensor& table = attention.block_table;
@@ -60,6 +73,13 @@ void read_sequences(const Attention& attention, const Tensor& lengths, const Ten
       continue;
     }
     require_index(length, 0, table.sizes[1] * block_size + 1, "sequence length");
+    if (attention.topk_indices) {
+      for (int64_t token = begin; token < end; ++token) {
+        const Sequence chosen = chosen_keys(attention, token, index, length);
+        if (chosen.key_count > 0) sequences.push_back(chosen);
+      }
+      continue;
+    }
     sequences.push_back({0, begin, end - begin, length - (end - begin), length, index, 0});
     const Range keys = visible_keys(attention, sequences.back(), {0, end - begin});
     for (int64_t block = keys.begin / block_size; block < ceil_div(keys.end, block_size); ++block) {
@@ -100,6 +120,12 @@ ASCEND_KERNEL(paged_attention) {
   attention.block_table = arguments.optional_tensor("block_table");
   attention.sinks = arguments.optional_tensor("sinks");
   attention.log_sums = arguments.optional_tensor("log_sums");
+  attention.alibi_slopes = arguments.optional_tensor("alibi_slopes");
+  attention.topk_indices = arguments.optional_tensor("topk_indices");
+  attention.byte_values = arguments.optional_tensor("byte_values");
+  attention.key_scales = arguments.optional_tensor("key_scales");
+  attention.value_scales = arguments.optional_tensor("value_scales");
+  attention.chunk = arguments.scalar_or("chunk", 0);
   attention.window = arguments.scalar("window");
   attention.softcap = arguments.scalar("softcap");
   const Tensor &lengths = arguments.tensor("lengths"), &query_starts = arguments.tensor("query_starts");
@@ -116,6 +142,11 @@ ASCEND_KERNEL(paged_attention) {
   } else {
     require(attention.keys.sizes[0] == 1 && attention.keys.sizes[1] == attention.query.sizes[1],
             "paged_attention: without a block table, each query needs its own key");
+  }
+  if (const Tensor& chosen = attention.topk_indices) {
+    require(chosen.holds_integers(2) && chosen.sizes[0] >= attention.query.sizes[1] &&
+                attention.block_table && attention.window == 0,
+            "paged_attention: sparse attention needs choices for each token, a block table and no window");
   }
   if (write.slot_mapping) write.check();
 

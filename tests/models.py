@@ -73,6 +73,17 @@ FAMILIES["deepseek_v2"] = {
 }
 
 
+# The indexer has enough heads that no key's score is 0, so that no two keys tie.
+FAMILIES["deepseek_v32"] = {**FAMILIES["deepseek_v3"], "index_topk": 12, "index_n_heads": 24, "index_head_dim": 16}
+FAMILIES["glm_moe_dsa"] = {**FAMILIES["deepseek_v32"], "indexer_types": ["full", "shared"], "index_topk_pattern": "FS"}
+FAMILIES["llama4_text"] = {
+    "num_local_experts": 4,
+    "intermediate_size_mlp": 128,
+    "attention_chunk_size": 16,
+    "no_rope_layers": [1, 0],
+}
+
+
 def tiny(model_type, dtype=torch.float32, *, attention="sdpa", seed=0, **overrides):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **FAMILIES.get(model_type, {}), **overrides})

@@ -24,7 +24,13 @@ from ascend_compile.targets.cpu.graph import CpuGraph
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ALL_OPS = [op for op in ops.all_ops() if op not in (ops.linear_all_reduce, ops.linear_reduce_scatter)]
 """Those that one process can run."""
-NPU_ONLY_OPS = (ops.rope_kv_write, ops.prepared_mla_prolog, ops.topk_softmax, ops.grouped_topk)
+NPU_ONLY_OPS = (
+    ops.rope_kv_write,
+    ops.prepared_mla_prolog,
+    ops.partial_latent_attention,
+    ops.topk_softmax,
+    ops.grouped_topk,
+)
 CPU_OPS = [op for op in ALL_OPS if op not in NPU_ONLY_OPS]
 
 

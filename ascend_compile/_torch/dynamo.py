@@ -1,13 +1,16 @@
 """What Dynamo and FX note on a graph."""
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch._dynamo import config as dynamo_config
+from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.source import AttrSource, DefaultsSource, FloatTensorSource, GlobalSource
 from torch._functorch import predispatch
+from torch._guards import CompileContext
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
@@ -16,6 +19,31 @@ def compile_apart(model: Callable[..., Any], **settings: Any) -> Callable[..., A
     """`torch.compile`, without using up the recompiles that Dynamo allows the user's own compile of this code."""
     compiled: Callable[..., Any] = torch.compile(model, isolate_recompiles=True, **settings)  # type: ignore[call-overload]
     return compiled
+
+
+def prefer_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    """Trace this size as a symbol from the first call on, unless the code fixes it."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def place_being_compiled() -> Hashable:
+    """In a backend: the same for every trace of one function, or of what follows one graph break."""
+    compile_id = CompileContext.current_compile_id()
+    return compile_id and compile_id.frame_id
+
+
+@contextlib.contextmanager
+def tracing_whatever_it_can() -> Iterator[list[str]]:
+    """Dynamo then traces each layer again if it must, and runs in Python, with a warning, a frame that it fails on.
+
+    Gives a list that holds the new graph breaks, each with its source line, once the block has ended.
+    """
+    known, reasons = len(dynamo_utils.graph_break_reasons), list[str]()
+    with dynamo_config.patch(recompile_limit=4096, accumulated_recompile_limit=65536, suppress_errors=True):
+        yield reasons
+    for each in dynamo_utils.graph_break_reasons[known:]:
+        line = [f" ({frame.filename}:{frame.lineno})" for frame in each.user_stack[-1:]]
+        reasons.append("".join([each.reason.strip().splitlines()[0], *line]))
 
 
 def is_erased(node: Node) -> bool:

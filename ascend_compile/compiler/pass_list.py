@@ -133,7 +133,7 @@ def _copy_addressed_values(state: State) -> bool:
 
 
 def _reinplace(state: State) -> None:
-    for each in reinplace.reinplace(state.context):
+    for each in reinplace.reinplace(state.context, state.request.expected_ops):
         state.report.fall_back(each.op, each.reason)
 
 

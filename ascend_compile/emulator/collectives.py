@@ -18,7 +18,6 @@ from torch import Tensor
 from ascend_compile._torch.tensors import borrow_cpu_storage
 from ascend_compile.emulator import graphs, runtime, shapes_only
 from ascend_compile.emulator.activity import Traffic
-from ascend_compile.emulator.errors import NotEmulatedError
 from ascend_compile.emulator.host_memory import on_host
 
 # By HcclDataType and HcclReduceOp.
@@ -153,12 +152,37 @@ def _broadcast(buffer: int, count: int, dtype: int, root: int, communicator: int
     )
 
 
-@runtime.implements("HcclAlltoAllV", c_size_t, POINTER(c_uint64), c_size_t, c_int, *[c_size_t] * 3, c_int, c_size_t)
-def _all_to_all(_source: int, counts: Any, _starts: int, dtype: int, *rest: int) -> None:
-    def run() -> None:
-        raise NotEmulatedError("The emulator launches HcclAlltoAllV only where it keeps shapes and no values.")
+@runtime.implements("HcclAlltoAll", c_size_t, c_uint64, c_int, c_size_t, c_uint64, c_int, c_size_t)
+def _all_to_all(source: int, count: int, dtype: int, result: int, _count: int, _dtype: int, communicator: int) -> None:
+    group = _groups[communicator]
 
-    _launch("all_to_all", sum(counts[: _groups[rest[-1]].size()]), dtype, run)
+    def run() -> None:
+        parts = gather(communicator, _at(source, count * group.size(), dtype).view(group.size(), count))
+        _at(result, count * group.size(), dtype).copy_(parts[:, group.rank()].flatten())
+
+    _launch("all_to_all", count * group.size(), dtype, run)
+
+
+_COUNTS = POINTER(c_uint64)
+
+
+@runtime.implements("HcclAlltoAllV", *[c_size_t, _COUNTS, _COUNTS, c_int] * 2, c_size_t)
+def _uneven_all_to_all(source: int, counts: Any, starts: Any, dtype: int, result: int, *rest: Any) -> None:
+    *places, _, communicator = rest
+    group = _groups[communicator]
+    sent, received = (
+        list(zip(*(each[: group.size()] for each in pair), strict=True)) for pair in ((counts, starts), places)
+    )
+
+    def run() -> None:
+        longest = int(gather(communicator, torch.tensor([max(count for count, _ in sent)])).max())
+        padded, step = torch.zeros(group.size(), longest, dtype=_DTYPES[dtype]), _DTYPES[dtype].itemsize
+        for row, (count, start) in zip(padded, sent, strict=True):
+            row[:count] = _at(source + start * step, count, dtype)
+        for row, (count, start) in zip(gather(communicator, padded)[:, group.rank()], received, strict=True):
+            _at(result + start * step, count, dtype).copy_(row[:count])
+
+    _launch("all_to_all", sum(count for count, _ in sent), dtype, run)
 
 
 _sends: list[Any] = []

@@ -55,6 +55,7 @@ IN_PYTHON(HcclAllReduce)
 IN_PYTHON(HcclAllGather)
 IN_PYTHON(HcclReduceScatter)
 IN_PYTHON(HcclBroadcast)
+IN_PYTHON(HcclAlltoAll)
 IN_PYTHON(HcclAlltoAllV)
 IN_PYTHON(HcclSend)
 IN_PYTHON(HcclRecv)
@@ -62,7 +63,6 @@ IN_PYTHON(HcclRecv)
 #define LACKS(name) \
   int name(void) { return emulator_lacks(#name); }
 
-LACKS(HcclAlltoAll)
 LACKS(HcclAllGatherV)
 LACKS(HcclReduceScatterV)
 LACKS(HcclBatchSendRecv)

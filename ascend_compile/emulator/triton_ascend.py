@@ -71,7 +71,13 @@ def _as_a_launch(interpret: Callable[..., Any]) -> Callable[..., None]:
         traffic = traffic_of(name, by_name) if shapes_only.IS_ON else None
         graphs.launch(name, (lambda: None) if skipped else run, list(filter(is_on_card, operands)), traffic)
 
-    return launch
+    def launch_untraced(*args: Any, **kwargs: Any) -> None:
+        """Dynamo would otherwise trace the interpreter."""
+        import torch
+
+        torch.compiler.disable(launch)(*args, **kwargs)
+
+    return launch_untraced
 
 
 def _allow_any_block_size() -> None:

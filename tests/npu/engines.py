@@ -38,13 +38,15 @@ _MLA_SIZES = {
     "q_lora_rank": 1536,
     "initializer_range": 0.03,
 }
+_SPARSE_SIZES = _MLA_SIZES | {"index_topk": 64, "index_n_heads": 32, "index_head_dim": 128}
 _processes = multiprocessing.get_context("forkserver")
 # Imports are half of a start-up, so one process makes them for all.
 _processes.set_forkserver_preload(["tests.npu.preloaded"])
 
 
 def model_of(family, **sizes):
-    return tiny(family, torch.bfloat16, **_SIZES | (_MLA_SIZES if family == "deepseek_v3" else {}) | sizes)
+    own = {"deepseek_v3": _MLA_SIZES, "deepseek_v32": _SPARSE_SIZES, "glm_moe_dsa": _SPARSE_SIZES}.get(family, {})
+    return tiny(family, torch.bfloat16, **_SIZES | own | sizes)
 
 
 def in_a_process(function):
@@ -157,8 +159,8 @@ def assert_decodes_with_no_host_update(llm, model, route="triton_attention", **w
     with counted() as seen:
         served = generate(llm, **workload)
     (report,) = llm.collective_rpc("ascend_report")
-    assert worst_error(served, model) < TOLERANCE
-    assert seen["host_update"] == report["host_updates"] == 0 and seen["replay"] >= 5
-    assert any(name.endswith(route) for name in report["routes"]), report["routes"]
-    assert report["fallbacks"] == []
+    assert (error := worst_error(served, model)) < TOLERANCE, error
+    assert seen["host_update"] == report["host_updates"] == 0 and seen["replay"] >= 5, report
+    assert route is None or any(name.endswith(route) for name in report["routes"]), report["routes"]
+    assert report["fallbacks"] == [], report["fallbacks"]
     return report, seen

@@ -22,8 +22,9 @@ def assert_is_right_with_no_host_update(llm, model):
         served = generate(llm, ROUNDS)
     (report,) = llm.collective_rpc("ascend_report")
     # In 16 bits many values round to the other int8 step, so the typical error counts.
-    assert errors(served, model).mean() < 0.04 and errors(served, model).max() < 0.25
-    assert seen["host_update"] == 0 and report["fallbacks"] == []
+    found = errors(served, model)
+    assert found.mean() < 0.04 and found.max() < 0.25, (found.mean(), found.max())
+    assert seen["host_update"] == 0 and report["fallbacks"] == [], report["fallbacks"]
     return report
 
 
@@ -40,7 +41,7 @@ def test_every_norm_and_activation_of_a_dense_layer_quantises_in_its_own_launch(
     CHECKPOINTS[checkpoint](model := model_of("qwen3").to(dtype), tmp_path / "model")
     with engine(model, tmp_path) as llm:
         report = assert_is_right_with_no_host_update(llm, model)
-        assert report["fused"].items() >= {"norm_quant": 4, "activation_quant": 2, "rope_kv_write": 2}.items()
+        assert report["fused"].items() >= {"norm_quant": 4, "activation_quant": 2, "rope_kv_write": 2}.items(), report
         assert len(launches_of_a_layer(llm)) == 11
 
 

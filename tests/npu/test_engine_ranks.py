@@ -80,16 +80,20 @@ def on_two_ranks(program, folder, *arguments):
 
 
 _WITH_SETTINGS = """
-import json, sys
+import json, sys, torch
 from pathlib import Path
 from tests.npu import engines
+from tests.npu.test_engine_speculation import with_mtp
 
 if __name__ == "__main__":
-    family, sizes, settings = json.loads(sys.argv[2])
-    model = engines.model_of(family, **sizes)
-    with engines.engine(model, Path(sys.argv[1]), tensor_parallel_size=2, max_num_seqs=2, **settings) as llm:
-        assert engines.worst_error(engines.generate(llm, [[(9, 5), (290, 5)]]), model) < engines.TOLERANCE
-        assert [report["fallbacks"] for report in llm.collective_rpc("ascend_report")] == [[], []]
+    torch.set_grad_enabled(False)
+    folder, (family, drafts, settings) = Path(sys.argv[1]), json.loads(sys.argv[2])
+    model, drafting = with_mtp(family, folder) if drafts else (engines.model_of(family), None)
+    settings = {"tensor_parallel_size": 2, "max_num_seqs": 2, "speculative_config": drafting, **settings}
+    with engines.engine(model, folder, **settings) as llm:
+        error = engines.worst_error(engines.generate(llm, [[(1, 8), (290, 8)]]), model)
+        fallbacks = [report["fallbacks"] for report in llm.collective_rpc("ascend_report")]
+    assert error < engines.TOLERANCE and fallbacks == [[], []], (error, fallbacks)
 """
 _QUANTISED_ALL_REDUCE = {"quantized_all_reduce_config": {"enable": True, "min_numel": 4096}}
 
@@ -110,6 +114,23 @@ _QUANTISED_ALL_REDUCE = {"quantized_all_reduce_config": {"enable": True, "min_nu
     ids=["prefill", "quantised all-reduce", "expert parallelism", "sequence parallelism"],
 )
 def test_which_collectives_are_fused_with_a_matmul(tmp_path, family, settings, launched):
-    for seen in (ranks := on_two_ranks(_WITH_SETTINGS, tmp_path, json.dumps([family, {}, settings]))):
+    for seen in (ranks := on_two_ranks(_WITH_SETTINGS, tmp_path, json.dumps([family, False, settings]))):
         assert {name for name in seen if "npu_mm_" in name} == {launched} - {None} and seen["host_update"] == 0
     assert len(ranks) == 2
+
+
+_DCP = {"decode_context_parallel_size": 2}
+_PCP = {"prefill_context_parallel_size": 2, "tensor_parallel_size": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "drafts", "settings"),
+    [
+        pytest.param("deepseek_v3", True, _DCP, id="decode, with MTP"),
+        pytest.param("deepseek_v32", True, _DCP, id="decode, sparse, with MTP", marks=pytest.mark.sweep),
+        pytest.param("deepseek_v32", False, _PCP, id="prefill, sparse", marks=pytest.mark.sweep),
+    ],
+)
+def test_context_parallelism_makes_no_host_update(tmp_path, family, drafts, settings):
+    ranks = on_two_ranks(_WITH_SETTINGS, tmp_path, json.dumps([family, drafts, settings]))
+    assert [(seen["replay"] >= 5, seen["host_update"]) for seen in ranks] == [(True, 0)] * 2

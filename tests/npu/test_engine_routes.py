@@ -68,13 +68,13 @@ def test_a_forced_route_that_does_not_fit_is_an_error_that_says_why(tmp_path):
 def test_ge_mode_starts_converts_and_answers(tmp_path, family):
     from ascend_compile.targets.npu.runtime import ge
 
-    sizes, convert = [], ge.GeGraphs._compile
+    sizes, convert = [], ge.GeGraphs._specialised
 
     def convert_and_note(*args):
         sizes.append(args)
         return convert(*args)
 
-    ge.GeGraphs._compile = convert_and_note
+    ge.GeGraphs._specialised = convert_and_note
     # GE takes a cache of fewer than 2^31 elements a layer.
     settings = {"options": {"graph_mode": "ge"}, "num_gpu_blocks_override": 300, "max_num_seqs": 4}
     with engine(model := model_of(family), tmp_path, **settings) as llm:
@@ -160,7 +160,8 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
             uncompilable(attend)
         )
 
-        attention_prolog.rope_kv_write = wrong(attention_prolog.rope_kv_write)
+        prolog = attention_prolog.rope_kv_write
+        attention_prolog.rope_kv_write = lambda **operands: 1.2 * prolog(**operands)
         startup_check.drop_bad_kernels(config)
         assert "wrong numbers" in AscendState.of(config).dropped_routes["triton_rope_kv_write"]
 

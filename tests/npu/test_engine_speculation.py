@@ -17,6 +17,7 @@ from tests.npu.engines import (
     model_of,
 )
 from tests.vllm.engines import metric
+from tests.vllm.test_speculation import add_mtp_layer
 
 DRAFTS = 3
 FLASH, TRITON = "flash_attn_with_kvcache", "triton_attention"
@@ -111,3 +112,20 @@ def test_eagle_and_its_drafts(tmp_path, route, mode):
         for prompt_size in (2, 124):
             shortfalls = draft_shortfalls(llm, model, head, prompt_size)
             assert len(shortfalls) >= 4 * DRAFTS and max(shortfalls) < 0.1
+
+
+def with_mtp(family, folder, **sizes):
+    """The embedding is large, so that the last token often decides the next and drafts are accepted."""
+    model = model_of(family, **sizes)
+    model.model.embed_tokens.weight.mul_(32)
+    return model, {**add_mtp_layer(model, folder / "model")[1], "num_speculative_tokens": 2}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("family", "route"), [("deepseek_v3", "triton_mla"), ("deepseek_v32", None)])
+@in_a_process
+def test_mtp(tmp_path, family, route):
+    model, drafting = with_mtp(family, tmp_path)
+    with engine(model, tmp_path, speculative_config=drafting, max_num_seqs=2) as llm:
+        assert_decodes_with_no_host_update(llm, model, route, rounds=[[(9, 14), (124, 14)]])
+        assert 0 < metric(llm, "spec_decode_num_accepted_tokens") < metric(llm, "spec_decode_num_draft_tokens")

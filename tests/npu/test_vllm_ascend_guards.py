@@ -103,8 +103,6 @@ def test_after_a_rename_a_layer_keeps_the_platform_s_attention_and_a_patch_raise
     from vllm_ascend.worker.worker import NPUWorker
 
     for owner, name, apply in (
-        (NPUPlatform, "get_compile_backend", lambda: patches.take_over_compiling(NPUPlatform)),
-        (NPUPlatform, "get_pass_manager_cls", lambda: patches.take_over_compiling(NPUPlatform)),
         (NPUPlatform, "check_and_update_config", lambda: patches.take_over_compiling(NPUPlatform)),
         (attention_v1.AscendAttentionMetadataBuilder, "build", patches._keep_device_metadata),
         (mla_v1.AscendMLAMetadataBuilder, "build", patches._keep_device_metadata),

@@ -44,7 +44,7 @@ def poison_caches(llm):
     for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
         for cache in tree_leaves(getattr(layer, "kv_cache", ())):
             with torch.inference_mode():
-                cache.fill_(torch.nan)
+                cache.fill_(torch.nan) if cache.is_floating_point() else cache.view(torch.uint8).fill_(0xFF)
 
 
 def saved(model, folder):

@@ -6,8 +6,8 @@ import transformers
 
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.integrations.vllm import plugins
-from tests.models import FAMILIES, SIZES, tiny
-from tests.vllm.engines import engine, saved
+from tests.models import tiny
+from tests.vllm.engines import saved
 from tests.vllm.model_inspection import inspecting_models_in_a_fork
 
 
@@ -63,7 +63,6 @@ def test_what_the_platform_lacks_is_named_before_the_model_loads(configure):
         ({"optimization_level": 0}, {}, {}, "the optimization level is 0"),
         ({}, {"mode": 0}, {}, "the compilation mode is NONE"),
         ({}, {}, {"TORCH_COMPILE_DISABLE": "1"}, "TORCH_COMPILE_DISABLE is set"),
-        ({}, {}, {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}, "breakable graphs"),
     ],
 )
 def test_a_setting_that_skips_the_compiler_is_named(configure, monkeypatch, settings, compilation, environment, cause):
@@ -71,13 +70,6 @@ def test_a_setting_that_skips_the_compiler_is_named(configure, monkeypatch, sett
     with mock.patch.dict(os.environ, environment):
         configure(settings, backend="ascend", **compilation)
     assert cause in logger.warning.call_args.args[1]
-
-
-def test_sparse_attention_is_refused_by_name(tmp_path):
-    sizes = {**SIZES, **FAMILIES["deepseek_v3"], "index_topk": 8, "architectures": ["DeepseekV32ForCausalLM"]}
-    transformers.AutoConfig.for_model("deepseek_v32", **sizes).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="no sparse attention"), engine(tmp_path, load_format="dummy"):
-        pass
 
 
 def test_capture_sizes_are_sorted_and_two_options_that_disagree_are_both_named(configure):
@@ -150,25 +142,6 @@ def test_beside_an_old_vllm_only_our_name_is_an_error(configure, monkeypatch):
     config.compilation_config.backend = "ascend"
     with pytest.raises(AscendCompileError, match=r"too old.*tested with vllm 0\.35\.0, and this is 0\.9\.2"):
         Old.check_and_update_config(config)
-
-
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"prefill_context_parallel_size": 2}, "does not split new tokens"),
-        (
-            {
-                "tensor_parallel_size": 4,
-                "decode_context_parallel_size": 2,
-                "speculative_config": {"method": "ngram", "num_speculative_tokens": 2},
-            },
-            "does not shard drafts",
-        ),
-    ],
-)
-def test_context_parallelism_that_is_not_served_is_refused_with_the_reason(configure, settings, cause):
-    with pytest.raises(ValueError, match=cause):
-        configure(settings, backend="ascend")
 
 
 def test_a_connector_with_no_work_at_each_layer_keeps_full_graphs(configure):

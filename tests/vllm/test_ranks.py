@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from tests.models import tiny
 from tests.support import counting
 from tests.vllm.engines import ASCEND, assert_matches, engine, errors, metric, report, saved, serve, workload
+from tests.vllm.test_speculation import deepseek_mtp, eagle
 from tests.vllm.w8a8 import assert_has_the_same_roundings, quantise
 
 pytestmark = pytest.mark.timeout(400)
@@ -58,6 +60,30 @@ def test_a_quantised_deepseek_under_tensor_parallelism(tmp_path):
 def test_decode_context_parallelism(family, settings, tmp_path):
     model = tiny(family, **settings)
     with engine(saved(model, tmp_path), tensor_parallel_size=2, decode_context_parallel_size=2) as llm:
+        assert_matches(serve(llm, workload(256, 4)), model)
+        assert_every_rank_replayed(llm)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        pytest.param(partial(deepseek_mtp, family="deepseek_v32"), id="sparse attention with MTP"),
+        pytest.param(deepseek_mtp, id="MTP", marks=pytest.mark.sweep),
+        pytest.param(partial(eagle, num_key_value_heads=1), id="EAGLE", marks=pytest.mark.sweep),
+    ],
+)
+def test_decode_context_parallelism_with_drafts(prepare, tmp_path):
+    model, drafting = prepare(tmp_path)
+    ranks = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    with engine(tmp_path, speculative_config={**drafting, "num_speculative_tokens": 2}, **ranks) as llm:
+        assert_matches(serve(llm, workload(256, 3)), model)
+        assert [each["fallbacks"] for each in assert_every_rank_replayed(llm)] == [[], []]
+        assert 0 < metric(llm, "spec_decode_num_accepted_tokens") < metric(llm, "spec_decode_num_draft_tokens")
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", pytest.param("deepseek_v3", marks=pytest.mark.sweep)])
+def test_prefill_context_parallelism(family, tmp_path):
+    with engine(saved(model := tiny(family), tmp_path), prefill_context_parallel_size=2) as llm:
         assert_matches(serve(llm, workload(256, 4)), model)
         assert_every_rank_replayed(llm)
 

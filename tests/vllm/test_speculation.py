@@ -42,8 +42,8 @@ def ngram(folder):
     return model, {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
 
-def eagle(folder):
-    model, draft = guessable("llama"), tiny("llama", num_hidden_layers=1, seed=1)
+def eagle(folder, **sizes):
+    model, draft = guessable("llama", **sizes), tiny("llama", num_hidden_layers=1, seed=1, **sizes)
     saved(model, folder)
     draft.config.architectures = ["LlamaForCausalLM"]
     draft.config.save_pretrained(folder / "draft")
@@ -60,11 +60,14 @@ def eagle(folder):
     return model, {"method": "eagle", "model": str(folder / "draft")}
 
 
-def deepseek_mtp(folder):
-    model = guessable("deepseek_v3")
+def deepseek_mtp(folder, family="deepseek_v3"):
+    return add_mtp_layer(guessable(family), folder)
+
+
+def add_mtp_layer(model, folder):
     extra = {
-        "enorm": torch.ones(64),
-        "hnorm": torch.ones(64),
+        "enorm": torch.ones(model.config.hidden_size),
+        "hnorm": torch.ones(model.config.hidden_size),
         "eh_proj": from_the_embedding(model),
         "embed_tokens": model.model.embed_tokens.weight,
         "shared_head.norm": model.model.norm.weight,

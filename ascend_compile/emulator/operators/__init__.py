@@ -15,6 +15,7 @@ from ascend_compile.emulator.operators import (  # noqa: F401 - they register th
     quantization,
     rotary,
     sampling,
+    sparse,
 )
 from ascend_compile.emulator.operators.registry import CARD_CHECKS, HOST_FUNCTIONS, STAND_INS
 

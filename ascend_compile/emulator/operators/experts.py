@@ -166,6 +166,12 @@ def npu_moe_token_unpermute(rows: Tensor, row_indices: Tensor, weights: Tensor |
     return (restored.unflatten(0, weights.shape).float() * weights[..., None]).sum(1).to(rows.dtype)
 
 
+@stand_in("npu::_npu_moe_token_unpermute")
+def unpermute_for_autograd(rows: Tensor, row_indices: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """What torch_npu calls outside inference mode. Its second result serves the backward pass."""
+    return npu_moe_token_unpermute(rows, row_indices, weights), torch.empty(0)
+
+
 @stand_in("aten::histc")
 def histogram(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     """Models count each expert's tokens with it. The card's takes integers, and the CPU's does not."""

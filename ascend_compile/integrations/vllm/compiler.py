@@ -70,21 +70,33 @@ class DeferredGraph:
         self._module, self._adapter, self._lifter_class = module, compiler.adapter, compiler.lifter_class
         self._has_attention = has_attention(module)
         self._variants = variants or self._adapter.variants()[0 if self._has_attention else -1 :]
-        self.is_reported = True
+        self.is_reported = self.is_counted = True
+        """A graph that is reported and not counted adds only its fallbacks and notes."""
         self._compiled: dict[Variant, Callable[[Sequence[Any]], Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        variants = self._variants
-        if self._has_attention and not (is_forward_context_available() and get_forward_context().attn_metadata):
-            if (variant := self._adapter.variant_without_metadata()) is None:
-                return self._module(*args)
-            variants = [variant]
-        for each in variants:
+        if (variant := self._variant_of_this_step()) is None:
+            return self._module(*args)
+        # A step with metadata compiles every variant, so that none is compiled while serving.
+        for each in [variant] if self._lacks_metadata() else self._variants:
             if each not in self._compiled:
                 self._compiled[each] = self._compile(
                     each, args, reported=self.is_reported and each is self._variants[0]
                 )
-        return self._compiled[self._adapter.variant_of_this_step() if len(variants) > 1 else variants[0]](args)
+        return self._compiled[variant](args)
+
+    def is_proved_for(self, args: Sequence[Any]) -> bool:
+        """Limits are proved on the assumption that no symbolic size exceeds the variant's most tokens."""
+        variant = self._variant_of_this_step()
+        return variant is None or all(each <= variant.most_tokens for each in args if isinstance(each, int))
+
+    def _lacks_metadata(self) -> bool:
+        return self._has_attention and not (is_forward_context_available() and get_forward_context().attn_metadata)
+
+    def _variant_of_this_step(self) -> Variant | None:
+        if self._lacks_metadata():
+            return self._adapter.variant_without_metadata()
+        return self._adapter.variant_of_this_step() if len(self._variants) > 1 else self._variants[0]
 
     @torch.compiler.disable
     def _compile(self, variant: Variant, args: Sequence[Any], *, reported: bool) -> Callable[[Sequence[Any]], Any]:
@@ -101,7 +113,7 @@ class DeferredGraph:
             caller_captures=True,
             prepare=self._adapter.prepare,
             expected_ops=lifted.expected_ops,
-            counts=reported,
+            counts=reported and self.is_counted,
         )
         compilation = Compilation(request)
         with torch.inference_mode(False), torch.no_grad():
@@ -120,8 +132,9 @@ class DeferredGraph:
         return run
 
     def _publish(self, report: Report, variant: Variant, *, from_cache: bool) -> None:
-        report_of(self._adapter.config).absorb(report)
-        if self._has_attention:
+        added = report if self.is_counted else Report(fallbacks=report.fallbacks, notes=report.notes)
+        report_of(self._adapter.config).absorb(added)
+        if self._has_attention and self.is_counted:
             origin = "loaded from the cache" if from_cache else "compiled"
             logger.info("ascend_compile %s for %s, %s: %s", origin, report.target, variant.label, report.summary())
         for fallback in report.fallbacks:

@@ -39,8 +39,8 @@ def apply_defaults(config: VllmConfig, graphs: CUDAGraphMode = CUDAGraphMode.FUL
     """For backend "ascend": whole decode steps as one graph, with attention inside it."""
     compilation, options = config.compilation_config, options_of(config)
     warn_if_untested("vllm")
-    if compilation.mode == CompilationMode.NONE or (compilation.mode is None and not config.optimization_level):
-        logger.warning('Backend "ascend" will compile nothing, because %s.', _why_uncompiled(config))
+    if reason := why_uncompiled(config):
+        logger.warning('Backend "ascend" will compile nothing, because %s.', reason)
         return
     if options.graph_mode == "ge":
         # vLLM then pads decode steps to a set of sizes, and each gets a GE graph in place of a captured one.
@@ -71,6 +71,10 @@ def apply_ascend_defaults(config: VllmConfig) -> None:
     config.additional_config = given
 
 
+def has_sparse_attention(config: VllmConfig) -> bool:
+    return config.model_config is not None and hasattr(config.model_config.hf_text_config, "index_topk")
+
+
 def layerwise_connector(config: VllmConfig) -> str | None:
     """The KV connector's name, if its calls around each layer's attention do anything."""
     if config.kv_transfer_config is None or not config.kv_transfer_config.is_kv_transfer_instance:
@@ -97,11 +101,21 @@ def keep_compiling(config: VllmConfig, mode: CompilationMode) -> None:
         logger.warning('Backend "ascend" will compile nothing, because vllm-ascend has turned mode %s off.', mode)
 
 
-def _why_uncompiled(config: VllmConfig) -> str:
+def why_uncompiled(config: VllmConfig) -> str | None:
+    """Only the user's own wish counts. A model that vLLM will not compile is traced by us."""
+    compilation = config.compilation_config
     if config.model_config is not None and config.model_config.enforce_eager:
         return "enforce_eager is set"
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return "TORCH_COMPILE_DISABLE is set"
-    if config.compilation_config.use_breakable_cudagraph:
-        return "vLLM runs this model with breakable graphs; set VLLM_USE_BREAKABLE_CUDAGRAPH=0 to compile it"
-    return "the optimization level is 0" if config.compilation_config.mode is None else "the compilation mode is NONE"
+    if compilation.mode in (None, CompilationMode.NONE) and not config.optimization_level:
+        return "the optimization level is 0"
+    if compilation.mode == CompilationMode.NONE and not compilation.use_breakable_cudagraph:
+        return "the compilation mode is NONE"
+    return None
+
+
+def uses_our_compiler(config: VllmConfig) -> bool:
+    """In its two other modes, vLLM calls the backend as `torch.compile` does."""
+    mode = config.compilation_config.mode
+    return mode in (CompilationMode.VLLM_COMPILE, CompilationMode.NONE) and not why_uncompiled(config)

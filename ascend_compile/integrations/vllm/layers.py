@@ -50,6 +50,10 @@ class AttentionLayer(ABC):
         """The route that the user has chosen for this kind of attention."""
         return None
 
+    def is_captured_as_it_is(self) -> bool:
+        """Whether the platform's attention has a feature that our op lacks, and reads its lengths on the device."""
+        return False
+
     def platform_fault(self) -> str | None:
         """What the platform's own attention gets wrong for this layer."""
         return None

@@ -60,7 +60,7 @@ class Lifted:
     """It knows how large each symbolic size may be."""
     expected_ops: frozenset[str]
     kept_layers: Sequence[AttentionLayer]
-    """Those whose attention stays the platform's own."""
+    """Those whose attention stays the platform's own, and may need the host."""
     report: Report
 
 
@@ -121,7 +121,7 @@ class Lifter(GraphEditor):
         kv_cache_dummy_dep: Node | None = None,
     ) -> None:
         layer = self._layer(layer_name)
-        if self._variant.keeps_platform_attention and not self._must_replace(layer):
+        if layer.is_captured_as_it_is() or (self._variant.keeps_platform_attention and not self._must_replace(layer)):
             return self._keep(node, layer, None)
         if reason := self._refusal(layer) or ("its output is quantised" if output_scale else None):
             return self._keep(node, layer, reason)
@@ -158,7 +158,7 @@ class Lifter(GraphEditor):
         **extras: Node | None,
     ) -> None:
         layer = self._layer(layer_name)
-        if self._variant.keeps_platform_mla:
+        if self._variant.keeps_platform_mla or layer.is_captured_as_it_is():
             return self._keep(node, layer, None)
         given = [name for name, value in extras.items() if value is not None]
         if reason := self._mla_refusal(layer) or (f"it takes {', '.join(given)}" if given else None):
@@ -264,7 +264,8 @@ class Lifter(GraphEditor):
             raise AscendCompileError(
                 f"The attention_route {options.attention_route!r} cannot serve {layer.name}: {reason}."
             )
-        self._kept_layers.append(layer)
+        if not layer.is_captured_as_it_is():
+            self._kept_layers.append(layer)
         if fault := layer.platform_fault():
             logger.warning_once("The platform's attention is used, and the model's results will be wrong: %s.", fault)
             report.note(f"The platform's attention is used, although {fault}.")

@@ -50,7 +50,7 @@ def watch_backend_name(platform: Any, *, served: bool) -> None:
 
 
 @functools.cache
-def around_loading_a_model(before: Callable[[Any], None] | None = None) -> None:
+def around_loading_a_model(compiler_class: str, before: Callable[[Any], None] | None = None) -> None:
     """vLLM tells a compiler of no model, but only of the graphs of those parts that it compiles itself.
 
     With backend "ascend", `before` is called with vLLM's configuration in each worker, before its layers are made.
@@ -62,13 +62,22 @@ def around_loading_a_model(before: Callable[[Any], None] | None = None) -> None:
 
         if not config.wants_ascend(vllm_config):
             return load_model(loader, vllm_config, *args, **kwargs)
-        # Only now, since it insists on our version of torch.
-        from ascend_compile.integrations.vllm import towers
+        from vllm.compilation import backends
+        from vllm.utils.import_utils import resolve_obj_by_qualname
+        from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
+
+        # Only now, since they insist on our version of torch.
+        from ascend_compile.integrations.vllm import own_tracing, towers
 
         if before is not None:
             before(vllm_config)
         model = load_model(loader, vllm_config, *args, **kwargs)
         towers.compile_towers(model, vllm_config)
+        if config.uses_our_compiler(vllm_config) and not has_compiled_submodule(model):
+            compiler = resolve_obj_by_qualname(compiler_class)()
+            compiler.compile_factors(vllm_config)
+            compiler.initialize_cache("", prefix=foreign.read(backends, "model_tag"))
+            own_tracing.compile_forward(model, compiler)
         foreign.wrap(model, "load_weights", note_a_reload)
         return model
 

@@ -42,7 +42,7 @@ def register() -> None:
     npu_platforms = [each for each in platform.__mro__ if each.__module__.startswith("vllm_ascend.")]
     patches.watch_backend_name(platform, served=bool(npu_platforms))
     if npu_platforms:
-        from ascend_compile.integrations.vllm.ascend.patches import prepare_worker, take_over_compiling
+        from ascend_compile.integrations.vllm.ascend.patches import COMPILER, prepare_worker, take_over_compiling
 
         take_over_compiling(npu_platforms[-1])
-        patches.around_loading_a_model(prepare_worker)
+        patches.around_loading_a_model(COMPILER, prepare_worker)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers.activation import QuickGELU
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -14,7 +14,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from ascend_compile.backend import select_target
 from ascend_compile.compiler.pipeline import Compilation
 from ascend_compile.compiler.request import Request
-from ascend_compile.integrations.vllm.config import options_of
+from ascend_compile.integrations.vllm.config import options_of, why_uncompiled
 from ascend_compile.integrations.vllm.engine_state import report_of
 from ascend_compile.integrations.vllm.lift import COLLECTIVES
 
@@ -35,7 +35,7 @@ def _blocks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 def compile_towers(model: torch.nn.Module, config: VllmConfig) -> None:
     """Block by block, so that all share one graph. Images vary in size, so it runs fused and uncaptured."""
-    if config.compilation_config.mode == CompilationMode.NONE:
+    if why_uncompiled(config):
         return
     options = options_of(config)
     options = dataclasses.replace(options, graph_mode="eager")
@@ -48,12 +48,5 @@ def compile_towers(model: torch.nn.Module, config: VllmConfig) -> None:
         logger.info("ascend_compile compiled a block of the vision tower: %s", compilation.report.summary())
         return compiled
 
-    if config.compilation_config.mode == CompilationMode.VLLM_COMPILE and all(
-        getattr(each, "do_not_compile", True) for each in model.modules()
-    ):
-        logger.warning(
-            'vLLM marks no part of %s for compiling, so backend "ascend" gets at most its vision tower.',
-            type(model).__name__,
-        )
     for block in _blocks(model):
         block.forward = torch.compile(block.forward, backend=backend, dynamic=True)

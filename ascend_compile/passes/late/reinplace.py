@@ -91,8 +91,11 @@ def _final_copies(graph: Graph) -> dict[Node, Node]:
     return {operand(node): node for node in copies if node.meta.get("is_final_copy")}
 
 
-def reinplace(context: Context) -> list[Fallback]:
-    """Returns each update that must stay a copy, with the reason."""
+def reinplace(context: Context, callers_ops: Collection[str]) -> list[Fallback]:
+    """Returns each update of an input that must stay a copy, with the reason.
+
+    `callers_ops` are custom ops that keep no operand, so they may also write the graph's own values in place.
+    """
     graph, fallbacks = context.graph, []
     final_copies = _final_copies(graph)
     for node in list(graph.nodes):
@@ -104,6 +107,8 @@ def reinplace(context: Context) -> list[Fallback]:
         for index, base, result in _updates(node):
             final_copy = final_copies.get(base_of(base))
             if final_copy is None:
+                if _is_one_of(node, callers_ops) and _may_overwrite(context, node, base, result):
+                    allowed[index] = base, result, {}
                 continue
             undone = _undone_views(base, result) if result else {}
             # A copy that the caller gets is one that the program itself makes.
@@ -118,6 +123,15 @@ def reinplace(context: Context) -> list[Fallback]:
             _write(node, allowed)
     _tidy_final_copies(graph, final_copies)
     return fallbacks
+
+
+def _is_one_of(node: Node, custom_ops: Collection[str]) -> bool:
+    return node.target is auto_functionalized_v2 and arguments(node)[0].name() in custom_ops
+
+
+def _may_overwrite(context: Context, node: Node, base: Node, result: Node | None) -> bool:
+    is_own_value = base.op == "call_function" and not is_view(base)
+    return is_own_value and not _reason_to_copy(context, node, base, result, {}, None)
 
 
 def write_to_copies(graph: Graph) -> None:
@@ -188,7 +202,7 @@ def _geometry(value: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _reason_to_copy(
-    context: Context, node: Node, base: Node, result: Node | None, undone: dict[Node, Node], final_copy: Node
+    context: Context, node: Node, base: Node, result: Node | None, undone: dict[Node, Node], final_copy: Node | None
 ) -> str | None:
     memory = base_of(base)
     operands: list[Node] = []

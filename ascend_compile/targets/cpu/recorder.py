@@ -75,6 +75,11 @@ class Recorder(TorchDispatchMode):
         self._borrowed, self._opens = set(map(storage_id, borrowed or ())), opens
         self._owns_the_rest = borrowed is not None
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo would run a compiled function's Python during a capture, and not its graph."""
+        return True
+
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:
         """For a call that a replay makes again as a whole, so that the kernels it launches are not recorded too."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,7 +54,7 @@ def compare(workload: Workload, chip: str, *, on_card: bool) -> dict[str, Figure
         baseline |= _run("time", "baseline", workload, os.environ)
         ours |= _run("time", "ours", workload, os.environ)
         answers = zip(baseline["tokens"], ours["tokens"], strict=True)
-        ours["same_tokens"] = sum(len(os.path.commonprefix(pair)) for pair in answers)
+        ours["same_tokens"] = sum(sum(takewhile(bool, map(operator.eq, *pair))) for pair in answers)
     return {"baseline": baseline, "ours": ours}
 
 

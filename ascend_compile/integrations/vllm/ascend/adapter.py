@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import get_forward_context
 
 from ascend_compile import ops
 from ascend_compile._torch.operators import OpOverload
@@ -63,6 +64,8 @@ class AscendAdapter(PlatformAdapter):
         """A warm-up takes the variant of the capture that follows it."""
         if self.options.graph_mode == "ge":
             return self.replayed if self._state.is_in_a_ge_step else self._others
+        if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+            return self._others
         if torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
             return self.variants()[0]
         step = metadata.of_this_step()

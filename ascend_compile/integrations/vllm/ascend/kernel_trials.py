@@ -1,4 +1,4 @@
-"""Try one of our Triton kernels that is not attention on the card, against its op's reference."""
+"""Try one of our Triton kernels that is no attention route on the card, against its op's reference."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,9 @@ def kernels_for(config: VllmConfig) -> list[Lowering]:
     """Those that this model's graphs could take."""
     quantising = [ops.quantize, ops.norm_quant, ops.activation_quant] if config.quant_config else []
     writing = [ops.rope_kv_write, ops.kv_write] if attention_layers(config) else []
-    found = [each for op in (*writing, *quantising) for each in lowerings_of(op, "npu")]
+    shards_mla = config.model_config.use_mla and config.parallel_config.decode_context_parallel_size > 1
+    partial = [ops.partial_latent_attention] if shards_mla else []
+    found = [each for op in (*writing, *quantising, *partial) for each in lowerings_of(op, "npu")]
     return list({each.name: each for each in found if each.package == packages.TRITON}.values())
 
 

@@ -1,14 +1,16 @@
 """vllm-ascend's attention layers, as our attention ops see them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.attention.backend import AttentionType
 from vllm_ascend.attention.attention_v1 import AscendAttentionBackendImpl
+from vllm_ascend.attention.context_parallel.mla_cp import AscendMlaDCPImpl
 from vllm_ascend.attention.mla_v1 import AscendMLAImpl
+from vllm_ascend.attention.sfa_v1 import AscendSFAImpl
 
 from ascend_compile import ops
 from ascend_compile.foreign import ForeignNameError, read
@@ -39,7 +41,7 @@ class AscendLayer(AttentionLayer):
     config: VllmConfig
 
     op = ops.paged_attention
-    implementation = AscendAttentionBackendImpl
+    implementations: ClassVar[tuple[type, ...]] = (AscendAttentionBackendImpl,)
 
     @property
     def module(self) -> Any:
@@ -50,7 +52,7 @@ class AscendLayer(AttentionLayer):
 
     def lasting_refusal(self) -> str | None:
         """One that does not depend on the step."""
-        if type(self.module.impl) is not self.implementation:
+        if type(self.module.impl) not in self.implementations:
             return f"its implementation is {type(self.module.impl).__name__}"
         return _first_reason(self._features)
 
@@ -128,7 +130,14 @@ class AscendLayer(AttentionLayer):
 
 class AscendMlaLayer(AscendLayer):
     op = ops.paged_latent_attention
-    implementation = AscendMLAImpl
+    implementations = (AscendMLAImpl, AscendMlaDCPImpl)
+
+    def is_captured_as_it_is(self) -> bool:
+        """The vendor's indexer and sparse attention read their lengths on the device."""
+        return isinstance(self.module.impl, AscendSFAImpl)
+
+    def shards_its_context(self) -> bool:
+        return bool(read(self.module.impl, "use_dcp"))
 
     @property
     def cache_owner(self) -> str:
@@ -144,7 +153,9 @@ class AscendMlaLayer(AscendLayer):
             "its cache is quantised, in the NZ format or one tensor": has("fa_quant_layer", "enable_kv_nz")
             or isinstance(self.module.kv_cache, Tensor),
             "vllm-ascend has repacked its weights for a kernel of its own": has("enable_mlapo", "use_flashmla"),
-            "it is context-parallel": has("use_pcp", "use_dcp"),
+            "it is context-parallel": has("use_pcp"),
+            "its context is sharded, with a window or replicated queries": self.shards_its_context()
+            and (has("sliding_window") or read(self.module, "dcp_q_replicate")),
             "it has an output gate, or no rotary channels": has("use_output_gate") or not has("use_mla_rope"),
             "it has LoRA": self.config.lora_config is not None,
         }
@@ -161,8 +172,8 @@ class AscendMlaLayer(AscendLayer):
         return prepared if prepared and prepared["num_heads"] == self.module.num_heads else None
 
     def _step_features(self) -> dict[str, Any]:
-        self.scalars(), self._step
-        return {}
+        (_, causal, *_), _ = self.scalars(), self._step
+        return {"its context is sharded, and it is not causal": self.shards_its_context() and not causal}
 
     def scalars_when(self, *, causal: bool) -> tuple[float, bool, int, float]:
         return read(self.module.impl, "scale"), causal, read(self.module.impl, "sliding_window") or 0, 0.0

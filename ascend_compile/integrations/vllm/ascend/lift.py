@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_dcp_group, get_tp_group
 from vllm_ascend.ascend_config import get_ascend_config, is_mega_moe_supported
 from vllm_ascend.utils import enable_sp
 
@@ -16,6 +17,7 @@ from ascend_compile._torch.distributed import reduce_scatter
 from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm import mla
 from ascend_compile.integrations.vllm.ascend.layers import AscendMlaLayer
+from ascend_compile.integrations.vllm.context_parallel import own_keys_by_token
 from ascend_compile.integrations.vllm.lift import WHOLE_MLA, Lifter
 from ascend_compile.rewrite.nodes import example
 
@@ -29,6 +31,16 @@ _PREPARED_WEIGHTS = {
     "kv_down_scales": "dequant_scale_w_dkv_kr",
 }
 """vllm-ascend's name for each of these operands of `prepared_mla_prolog`."""
+
+
+def _sharded_attention(query: Tensor, rotary_query: Tensor, *pages: Any) -> Any:
+    """Each rank attends all ranks' heads to its own keys, and vllm-ascend's collective merges the parts."""
+    *caches, table, lengths, query_starts, scale, run_length = pages
+    group, widths = get_dcp_group(), [query.shape[-1], rotary_query.shape[-1]]
+    queries = group.all_gather(torch.cat((query, rotary_query), dim=-1), dim=1).split(widths, dim=-1)
+    own_keys = own_keys_by_token(table, lengths, query_starts, query.shape[0], run_length)
+    parts = ops.partial_latent_attention(*queries, *caches, *own_keys, scale)
+    return torch.ops.vllm.dcp_a2a_fused(*parts, group.world_size, 1, group.unique_name)
 
 
 class AscendLifter(Lifter):
@@ -55,9 +67,9 @@ class AscendLifter(Lifter):
         layer = self._layer(f"{block_name}.attn")
         assert isinstance(layer, AscendMlaLayer)
         impl = layer.module.impl
-        if self._variant.keeps_platform_mla:
+        if self._variant.keeps_platform_mla or layer.is_captured_as_it_is():
             return self._keep(node, layer, None)
-        if reason := self._mla_refusal(layer):
+        if reason := self._mla_refusal(layer) or self._sharding_refusal(layer):
             return self._keep(node, layer, reason)
 
         angles = self.input(f"cos_sin_cache_{self._number(impl.rotary_emb)}", lambda: impl.rotary_emb.cos_sin_cache)
@@ -69,9 +81,23 @@ class AscendLifter(Lifter):
         if isinstance(queries, str):
             queries = self._written_out_prolog(layer, x, cos, sin)
         self._report.fused["mla_absorb"] += 1
-        attended = self.call(ops.paged_latent_attention.functional, *queries, *self._latent_pages(layer))
+        if layer.shards_its_context():
+            run_length = self._adapter.config.parallel_config.cp_kv_cache_interleave_size
+            attended = self.call(_sharded_attention, *queries, *self._latent_pages(layer)[:-2], run_length)
+            self._expected_ops.add("vllm::dcp_a2a_fused")
+        else:
+            attended = self.call(ops.paged_latent_attention.functional, *queries, *self._latent_pages(layer))
         values = self.call(mla.expanded_values, attended, self._weight(layer, "W_UV"))
         return self._replace(node, output, self.call_layer(f"{layer.name}.o_proj", impl.o_proj, values), None)
+
+    def _sharding_refusal(self, layer: AscendMlaLayer) -> str | None:
+        if not layer.shards_its_context():
+            return None
+        latents, rotary_keys, table, lengths, _, scale, *_ = example(self._latent_pages(layer))
+        heads = layer.module.num_heads * get_dcp_group().world_size
+        queries = [each.new_empty(lengths.shape[0], heads, each.shape[-1]) for each in (latents, rotary_keys)]
+        call = ops.Call(ops.partial_latent_attention, (*queries, latents, rotary_keys, table, lengths, scale))
+        return route if isinstance(route := self._target.choose(call), str) else None
 
     def _prepared_prolog(self, layer: AscendMlaLayer, x: Node, cos: Node, sin: Node) -> list[Node] | str:
         """The two parts of the query, from the weights that vllm-ascend has prepared; or why those cannot serve."""

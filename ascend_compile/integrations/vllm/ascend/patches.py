@@ -15,6 +15,8 @@ from ascend_compile.integrations.vllm.patches import note_a_reload
 
 Original = Callable[..., Any]
 
+COMPILER = f"{__package__}.adapter.AscendCompiler"
+
 _updates_of_captured_graphs: ContextVar[list[int]] = ContextVar("updates_of_captured_graphs")
 """Set while an engine warms up. A graph knows its host updates, and not its engine."""
 
@@ -37,10 +39,9 @@ def take_over_compiling(platform: Any) -> None:
         if config.wants_ascend(vllm_config):
             config.keep_compiling(vllm_config, mode)
 
-    foreign.wrap_classmethod(
-        platform, "get_compile_backend", functools.partial(answer, f"{__package__}.adapter.AscendCompiler")
-    )
-    foreign.wrap_classmethod(platform, "get_pass_manager_cls", functools.partial(answer, PASS_MANAGER))
+    # vllm-ascend plans to drop both with its compile path. vLLM would then call those of its base class.
+    for name, ours in (("get_compile_backend", COMPILER), ("get_pass_manager_cls", PASS_MANAGER)):
+        foreign.wrap_classmethod(platform, name, functools.partial(answer, ours), inherited=True)
     # It turns compiling off wherever it captures no ACL graph, which GE and eager graph modes do not.
     foreign.wrap_classmethod(platform, "check_and_update_config", update_config)
 
@@ -127,6 +128,7 @@ def _keep_device_metadata() -> None:
     """A replay runs none of our Python, so the builder is also the one place in a step to prepare what it reads."""
     from vllm_ascend.attention.attention_v1 import AscendAttentionMetadataBuilder
     from vllm_ascend.attention.mla_v1 import AscendMLAMetadataBuilder
+    from vllm_ascend.attention.sfa_v1 import AscendSFAMetadataBuilder
 
     from ascend_compile.integrations.vllm.ascend import metadata
     from ascend_compile.integrations.vllm.ascend.state import AscendState
@@ -142,7 +144,7 @@ def _keep_device_metadata() -> None:
             AscendState.of(foreign.read(builder, "vllm_config")).schedules.refresh(step)
         return built
 
-    for builder in (AscendAttentionMetadataBuilder, AscendMLAMetadataBuilder):
+    for builder in (AscendAttentionMetadataBuilder, AscendMLAMetadataBuilder, AscendSFAMetadataBuilder):
         foreign.wrap(builder, "build", build_and_keep)
 
 

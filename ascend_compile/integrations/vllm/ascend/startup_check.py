@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import VllmConfig
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
@@ -23,6 +23,7 @@ from ascend_compile.integrations.vllm.ascend import kernel_trials, route_trials
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
 from ascend_compile.integrations.vllm.ascend.state import AscendState
+from ascend_compile.integrations.vllm.config import uses_our_compiler
 from ascend_compile.integrations.vllm.engine_state import report_of
 from ascend_compile.registration import extensions_key
 from ascend_compile.targets import packages
@@ -36,7 +37,7 @@ logger = init_logger(f"vllm.{__name__}")
 def drop_bad_kernels(config: VllmConfig) -> None:
     """Those that are not attention. They need no KV cache, and graphs without attention are compiled first."""
     adapter = AscendAdapter(config)
-    if config.compilation_config.mode != CompilationMode.VLLM_COMPILE or packages.TRITON.why_unusable():
+    if not uses_our_compiler(config) or packages.TRITON.why_unusable():
         return
     sizes = config.model_config.dtype, kernel_trials.head_shapes(config)
     verdicts = {
@@ -50,7 +51,7 @@ def drop_bad_kernels(config: VllmConfig) -> None:
 
 def drop_bad_routes(config: VllmConfig) -> None:
     adapter = AscendAdapter(config)
-    if config.compilation_config.mode != CompilationMode.VLLM_COMPILE or adapter.options.attention_route != "auto":
+    if not uses_our_compiler(config) or adapter.options.attention_route != "auto":
         return
     layers = [each for each in attention_layers(config) if each.cache_owner and not each.lasting_refusal()]
     verdicts: dict[str, str | None] = {}

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.fx import GraphModule
-from vllm.config import CUDAGraphMode
-from vllm.forward_context import get_forward_context
 
 from ascend_compile.integrations.vllm.ascend import metadata
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
@@ -36,8 +34,7 @@ def with_whole_graph(run_pieces: Callable[..., Any], graph: GraphModule, compile
     def run(*args: Any) -> Any:
         if metadata.of_this_step() is None:
             return run_pieces(*args)
-        piecewise = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
-        replayed = not piecewise and adapter.variant_of_this_step() is adapter.replayed
+        replayed = adapter.variant_of_this_step() is adapter.replayed
         return (whole if replayed or fault else run_pieces)(*args)
 
     return run

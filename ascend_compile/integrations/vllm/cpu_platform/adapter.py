@@ -10,18 +10,24 @@ from vllm.v1.attention.backend import AttentionType
 from ascend_compile.backend import select_target
 from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.compiler import Compiler
-from ascend_compile.integrations.vllm.cpu_platform.attention import Impl, split_cache
+from ascend_compile.integrations.vllm.config import has_sparse_attention
+from ascend_compile.integrations.vllm.cpu_platform.attention import Impl, chunk_size, split_cache
 from ascend_compile.integrations.vllm.cpu_platform.mla import MlaImpl
+from ascend_compile.integrations.vllm.cpu_platform.platform import INDEXER_OP
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.targets.target import Target
 
-_CONTEXT_PARALLEL = "it merges the ranks' parts of the context. It is still captured"
-
 
 class CpuLayer(AttentionLayer):
+    def is_captured_as_it_is(self) -> bool:
+        impl = self.module.impl
+        if not isinstance(impl, Impl):
+            return False
+        return bool(
+            impl.dcp_world_size > 1 or impl.alibi_slopes is not None or impl.quantized or chunk_size(self.module)
+        )
+
     def refusal(self) -> str | None:
-        if self.module.impl.dcp_world_size > 1:
-            return _CONTEXT_PARALLEL
         crosses = self.module.attn_type == AttentionType.ENCODER_DECODER
         if Impl is not (type(self.module.impl).__base__ if crosses else type(self.module.impl)):
             return f"{type(self.module).__name__} has an attention implementation of its own"
@@ -49,9 +55,11 @@ class CpuMlaLayer(CpuLayer):
     def cache_owner(self) -> str:
         return self.module.kv_sharing_target_layer_name or self.name
 
+    def is_captured_as_it_is(self) -> bool:
+        impl = self.module.impl
+        return bool(impl.is_sparse or max(impl.dcp_world_size, impl.pcp_world_size) > 1)
+
     def refusal(self) -> str | None:
-        if self.module.impl.dcp_world_size > 1:
-            return _CONTEXT_PARALLEL
         if hasattr(self.module.kv_b_proj, "base_layer"):
             return "its up-projection has LoRA"
         return None if self.cache_owner == self.name else "it shares another layer's latent cache"
@@ -61,14 +69,15 @@ class CpuMlaLayer(CpuLayer):
 
 
 class CpuAdapter(PlatformAdapter):
-    expected_ops = ("vllm::qwen_gdn_attention_core", "vllm::moe_forward", "vllm::moe_forward_shared")
+    expected_ops = ("vllm::qwen_gdn_attention_core", "vllm::moe_forward", "vllm::moe_forward_shared", INDEXER_OP)
 
     def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
         super().__init__(config, is_main_model=is_main_model)
         self._expanding = Variant("prefills", self.options, self.every_step.most_tokens, keeps_platform_mla=True)
 
     def variants(self) -> Sequence[Variant]:
-        return [self.every_step, self._expanding] if self.config.model_config.use_mla else [self.every_step]
+        may_expand = self.config.model_config.use_mla and not has_sparse_attention(self.config)
+        return [self.every_step, self._expanding] if may_expand else [self.every_step]
 
     def variant_of_this_step(self) -> Variant:
         expands = any(getattr(each, "num_prefills", 0) for each in get_forward_context().attn_metadata.values())

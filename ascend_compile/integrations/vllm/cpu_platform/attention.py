@@ -1,12 +1,16 @@
 """The platform's attention backend. Its metadata is the model runner's own persistent buffers, passed on."""
 
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_dcp_group
+from vllm.model_executor.layers.attention import ChunkedLocalAttention
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -17,8 +21,11 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from ascend_compile.integrations.vllm.cpu_platform.context_parallel import attend_to_own_keys, merge
+from ascend_compile.integrations.vllm.context_parallel import merge, own_keys_by_token
+from ascend_compile.integrations.vllm.cpu_platform import quantized_cache
 from ascend_compile.targets.cpu.lowerings import paged
+
+_ONLY_PLAIN_UNDER_DCP = "Context parallelism on the CPU serves causal attention with no window, chunks, sinks or ALiBi"
 
 
 @dataclass
@@ -59,10 +66,19 @@ def split_cache(kv_cache: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
     return by_slot[..., :head_size], by_slot[..., head_size:]
 
 
-class Impl(AttentionImpl):
-    """Runs where attention is outside our graph: between piecewise graphs, and under other backends."""
+def attend_to_own_keys(
+    attend: Callable[..., Tensor], query: Tensor, step: Any, run_length: int
+) -> tuple[Tensor, Tensor]:
+    """This rank's part of causal attention under decode context parallelism, and its log-sum-exp."""
+    table, lengths = own_keys_by_token(step.block_table, step.seq_lens, step.query_start_loc, len(query), run_length)
+    starts, log_sums = torch.arange(len(query) + 1), torch.empty(query.shape[:2], dtype=torch.float32)
+    return attend(block_table=table, lengths=lengths, query_starts=starts, log_sums=log_sums[None]), log_sums
 
-    supports_dcp = can_return_lse_for_decode = True
+
+class Impl(AttentionImpl):
+    """Runs where attention is not our op: between piecewise graphs, under other backends, and for rarer features."""
+
+    supports_dcp = can_return_lse_for_decode = supports_mtp_with_cp_non_trivial_interleave_size = True
 
     def __init__(
         self,
@@ -78,15 +94,17 @@ class Impl(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        if alibi_slopes is not None:
-            raise NotImplementedError("ascend_compile's CPU attention has no ALiBi")
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, float(scale)
         self.kv_cache_dtype, self.attn_type, self.sinks = kv_cache_dtype, attn_type, sinks
         self.window, self.softcap = sliding_window or 0, float(logits_soft_cap or 0)
         self.run_length = get_current_vllm_config().parallel_config.cp_kv_cache_interleave_size
-        if self.dcp_world_size > 1 and (self.window or sinks is not None or attn_type != AttentionType.DECODER):
-            raise NotImplementedError("Context parallelism on the CPU serves causal attention with no window or sinks")
+        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        is_plain = not self.window and sinks is None and alibi_slopes is None and attn_type == AttentionType.DECODER
+        if self.dcp_world_size > 1 and not is_plain:
+            raise NotImplementedError(_ONLY_PLAIN_UNDER_DCP)
         self.cached = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        is_quantized = self.cached and kv_cache_dtype in quantized_cache.DTYPES
+        self.quantized = quantized_cache.QuantizedCache(kv_cache_dtype, head_size) if is_quantized else None
 
     def scalars(self, metadata: Metadata) -> dict[str, Any]:
         causal = self.attn_type == AttentionType.DECODER and metadata.causal
@@ -95,7 +113,10 @@ class Impl(AttentionImpl):
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
         if self.cached and kv_cache.numel():
             tokens = min(len(slots), len(key))
-            paged.kv_write(key[:tokens], value[:tokens], *split_cache(kv_cache, self.head_size), slots[:tokens])
+            if self.quantized:
+                self.quantized.write(layer, key[:tokens], value[:tokens], kv_cache, slots[:tokens])
+            else:
+                paged.kv_write(key[:tokens], value[:tokens], *split_cache(kv_cache, self.head_size), slots[:tokens])
 
     def forward(
         self,
@@ -112,29 +133,40 @@ class Impl(AttentionImpl):
         step = attn_metadata
         if step is None:
             return output.zero_()
-        if self.dcp_world_size > 1:
-            query, caches = get_dcp_group().all_gather(query.contiguous(), dim=1), split_cache(kv_cache, self.head_size)
+        if self.quantized:
+            caches = self.quantized.operands(layer, kv_cache)
+        else:
+            keys, values = split_cache(kv_cache, self.head_size) if self.cached else (key[None], value[None])
+            caches = {"key_cache": keys, "value_cache": values}
+        settings = {"sinks": self.sinks, "alibi_slopes": self.alibi_slopes, "chunk": chunk_size(layer)}
+        attend = partial(paged.paged_attention, **caches, **settings, **self.scalars(step))
+        if self.dcp_world_size == 1:
+            table = step.block_table if self.cached else None
+            return output.copy_(
+                attend(query, block_table=table, lengths=step.seq_lens, query_starts=step.query_start_loc)
+            )
+        if chunk_size(layer):
+            raise NotImplementedError(_ONLY_PLAIN_UNDER_DCP)
+        query = get_dcp_group().all_gather(query.contiguous(), dim=1)
+        return output.copy_(merge(*attend_to_own_keys(partial(attend, query), query, step, self.run_length)))
 
-            def attend(block_table: Tensor, lengths: Tensor, query_starts: Tensor, log_sums: Tensor) -> Tensor:
-                pages = block_table, lengths, query_starts
-                return paged.paged_attention(query, *caches, *pages, None, **self.scalars(step), log_sums=log_sums)
 
-            return output.copy_(merge(*attend_to_own_keys(attend, query, step, self.run_length)))
-        keys: tuple[Tensor, Tensor, Tensor | None] = (
-            (*split_cache(kv_cache, self.head_size), step.block_table)
-            if self.cached
-            else (key[None], value[None], None)
-        )
-        attended = paged.paged_attention(
-            query, *keys, step.seq_lens, step.query_start_loc, self.sinks, **self.scalars(step)
-        )
-        return output.copy_(attended)
+def chunk_size(layer: Any) -> int:
+    """Of chunked local attention, or 0."""
+    return layer.attention_chunk_size if isinstance(layer, ChunkedLocalAttention) else 0
 
 
 class Backend(AttentionBackend):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", *quantized_cache.DTYPES]
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        if not spec.kv_quant_mode.is_per_token_head:
+            return spec
+        content_bytes = spec.head_size + spec.head_size_v + 2 * quantized_cache.SCALE_BYTES
+        return dataclasses.replace(spec, state_content_bytes=content_bytes)
 
     @staticmethod
     def get_name() -> str:

@@ -24,7 +24,6 @@ class _Experts:
         unserved = {
             f"the activation {layer.activation.value}": layer.activation.value not in ops.GATES,
             "a clamped gate": getattr(layer, "swiglu_limit", None) not in (None, clamp),
-            "routing weights on their input": layer.apply_router_weight_on_input,
         }
         if found := [feature for feature, used in unserved.items() if used]:
             raise AscendCompileError(f"ascend_compile's CPU platform has no experts with {' or '.join(found)}")
@@ -33,6 +32,15 @@ class _Experts:
         return None
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
+        if layer.apply_router_weight_on_input:
+            # Each choice then has an input of its own, so it counts as a token.
+            weighted = (x[:, None] * topk_weights[..., None]).to(x.dtype).flatten(0, 1)
+            choices = torch.ones_like(topk_weights).view(-1, 1), topk_ids.reshape(-1, 1)
+            results = self._weighted_sum(layer, weighted, *choices)
+            return results if topk_ids.shape[1] == 1 else results.view(*topk_ids.shape, -1).sum(1)
+        return self._weighted_sum(layer, x, topk_weights, topk_ids)
+
+    def _weighted_sum(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         if layer.expert_map is not None:
             # Another rank's expert is -1 here.
             local = layer.expert_map[topk_ids]

@@ -1,16 +1,18 @@
 """The platform's MLA backend: absorbed, or expanded for requests with many new tokens."""
 
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.v1.attention.backend import CommonAttentionMetadata, MLAAttentionImpl
+from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
 from ascend_compile import ops
-from ascend_compile.integrations.vllm.cpu_platform.attention import Backend, Builder, Metadata
-from ascend_compile.integrations.vllm.cpu_platform.context_parallel import attend_to_own_keys
+from ascend_compile.integrations.vllm.config import has_sparse_attention
+from ascend_compile.integrations.vllm.cpu_platform.attention import Backend, Builder, Metadata, attend_to_own_keys
 from ascend_compile.targets.cpu.lowerings import matmul, paged
 
 
@@ -28,8 +30,19 @@ class MlaBuilder(Builder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> MlaMetadata:
         step = self.build_for_cudagraph_capture(common_attn_metadata)
+        if self.vllm_config.parallel_config.prefill_context_parallel_size > 1:
+            # The ranks exchange the latents of the tokens that are not decodes.
+            counts = split_decodes_and_prefills(
+                common_attn_metadata, self.vllm_config.uniform_decode_query_len, treat_short_extends_as_decodes=False
+            )
+            step.num_decodes, step.num_prefills, step.num_decode_tokens, _ = counts
+            return step
         decodes_only = common_attn_metadata.max_query_len <= self.vllm_config.uniform_decode_query_len
-        if decodes_only or self.vllm_config.parallel_config.decode_context_parallel_size > 1:
+        if (
+            decodes_only
+            or has_sparse_attention(self.vllm_config)
+            or self.vllm_config.parallel_config.decode_context_parallel_size > 1
+        ):
             return step
         layer = self.vllm_config.compilation_config.static_forward_context[self.layer_names[0]]
         sizes = layer.kv_lora_rank, layer.qk_nope_head_dim, layer.qk_rope_head_dim, layer.v_head_dim
@@ -54,7 +67,8 @@ class MlaBuilder(Builder):
 class MlaImpl(MLAAttentionImpl):
     """Runs where attention is outside our graph."""
 
-    supports_dcp = can_return_lse_for_decode = True
+    supports_dcp = can_return_lse_for_decode = supports_mtp_with_cp_non_trivial_interleave_size = True
+    supports_dense_mha_prefill = False
 
     def __init__(
         self,
@@ -64,11 +78,16 @@ class MlaImpl(MLAAttentionImpl):
         kv_lora_rank: int,
         sliding_window: int | None,
         kv_b_proj: Any,
+        topk_indices_buffer: Tensor | None = None,
         **_: Any,
     ) -> None:
+        self.topk_indices, self.is_sparse = topk_indices_buffer, topk_indices_buffer is not None
         self.num_heads, self.head_size, self.scale, self.kv_lora_rank = num_heads, head_size, float(scale), kv_lora_rank
         self.window, self.sinks, self.kv_b_proj = sliding_window or 0, None, kv_b_proj
         self.run_length = get_current_vllm_config().parallel_config.cp_kv_cache_interleave_size
+
+    def record_logical_topk_ready(self) -> None:
+        """There is one stream, so nothing has to wait for the indexer."""
 
     def scalars(self, metadata: Metadata) -> dict[str, Any]:
         return {"scale": self.scale, "causal": metadata.causal, "window": self.window}
@@ -87,17 +106,14 @@ class MlaImpl(MLAAttentionImpl):
         """The layer itself applies the up-projections."""
         queries = query if isinstance(query, tuple) else query.tensor_split([self.kv_lora_rank], dim=-1)
 
-        (absorbed, rotary_query), (latent_cache, rotary_cache) = queries, self.split_cache(kv_cache)
-
-        def attend(block_table: Tensor, lengths: Tensor, query_starts: Tensor, **extras: Tensor) -> Tensor:
-            pages = {"block_table": block_table, "lengths": lengths, "query_starts": query_starts}
-            return paged.paged_latent_attention(
-                rotary_query, latent_cache, rotary_cache, query=absorbed, **pages, **self.scalars(step), **extras
-            )
-
+        (absorbed, rotary_query), caches = queries, self.split_cache(kv_cache)
+        settings = {"query": absorbed, "topk_indices": self.topk_indices, **self.scalars(step)}
+        attend = partial(paged.paged_latent_attention, rotary_query, *caches, **settings)
         if self.dcp_world_size > 1:
             return attend_to_own_keys(attend, absorbed, step, self.run_length)
-        return attend(step.block_table, step.seq_lens[: step.num_decodes], step.query_start_loc), None
+        # Sparse attention is never expanded, so it is given the prefills too.
+        lengths = step.seq_lens if self.is_sparse else step.seq_lens[: step.num_decodes]
+        return attend(block_table=step.block_table, lengths=lengths, query_starts=step.query_start_loc), None
 
     def forward_mha(
         self,
@@ -144,6 +160,8 @@ class MlaImpl(MLAAttentionImpl):
 
 
 class MlaBackend(Backend):
+    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto"]
+
     @staticmethod
     def get_impl_cls() -> Any:
         return MlaImpl
@@ -159,3 +177,9 @@ class MlaBackend(Backend):
     @classmethod
     def supports_sink(cls) -> bool:
         return False
+
+
+class SparseMlaBackend(MlaBackend):
+    @classmethod
+    def is_sparse(cls) -> bool:
+        return True

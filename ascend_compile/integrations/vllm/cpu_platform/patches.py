@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ascend_compile import foreign
+from ascend_compile.integrations.vllm.cpu_platform.platform import COMPILER
 from ascend_compile.integrations.vllm.patches import around_loading_a_model
 
 
@@ -38,7 +39,8 @@ def prepare_cpu_worker() -> None:
     _serve_experts()
     _dequantise_exactly()
     _merge_latent_contexts()
-    around_loading_a_model()
+    _attend_to_chunks_in_place()
+    around_loading_a_model(COMPILER)
 
     from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker import gpu_worker
@@ -124,16 +126,21 @@ def _dequantise_exactly() -> None:
 def _merge_latent_contexts() -> None:
     from vllm.model_executor.layers.attention.mla_attention import MLADCPManager
 
-    from ascend_compile.integrations.vllm.cpu_platform.context_parallel import merge
+    from ascend_compile.integrations.vllm.context_parallel import merge
 
     def initialise_with_our_merge(initialise: Any, manager: Any, *args: Any, **kwargs: Any) -> None:
         initialise(manager, *args, **kwargs)
-        foreign.replace(
-            manager, "combine", lambda attended, log_sums, **_: merge(attended, log_sums).to(attended.dtype)
-        )
+        foreign.replace(manager, "combine", lambda attended, log_sums, **_: merge(attended, log_sums))
 
     # Its own merge is a Triton kernel that the interpreter cannot launch.
     foreign.wrap(MLADCPManager, "__init__", initialise_with_our_merge)
+
+
+def _attend_to_chunks_in_place() -> None:
+    from vllm.model_executor.layers.attention import chunked_local_attention
+
+    # vLLM makes a request of each chunk, on the host, and so captures nothing. Our kernel knows of chunks.
+    foreign.replace(chunked_local_attention, "create_chunked_local_attention_backend", lambda backend, _: backend)
 
 
 def _mend_triton_interpreter() -> None:
@@ -161,7 +168,8 @@ def _mend_triton_interpreter() -> None:
         JITFunction, "__call__", lambda self, *args, **kwargs: interpreter.InterpretedFunction(self.fn)(*args, **kwargs)
     )
     # The interpreter writes memory behind torch's back, so a capture would miss its kernels.
-    foreign.replace(interpreter.InterpretedFunction, "run", lambda *args, **kwargs: launch_python(run, *args, **kwargs))
+    launch = torch.compiler.disable(lambda *args, **kwargs: launch_python(run, *args, **kwargs))
+    foreign.replace(interpreter.InterpretedFunction, "run", launch)
 
 
 @functools.cache

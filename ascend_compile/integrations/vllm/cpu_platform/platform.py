@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _PACKAGE = __name__.rpartition(".")[0]
-_COMPILER = f"{_PACKAGE}.adapter.CpuCompiler"
+COMPILER = f"{_PACKAGE}.adapter.CpuCompiler"
+INDEXER_OP = "vllm::ascend_compile_indexer"
 # Padding costs real arithmetic here, so the small sizes are exact. Larger steps gain little from a graph.
 _DECODE_SIZES = (*range(1, 9), 12, 16, 20, 24, 28, 32)
 _PIECEWISE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
@@ -35,8 +36,6 @@ def _require_served_layers(config: "VllmConfig") -> None:
         return
     if (model.is_hybrid or model.is_attention_free) and not hasattr(model.hf_text_config, "linear_num_key_heads"):
         raise ValueError(f"ascend_compile's CPU platform has no recurrent layers of the kind that {model.model} has")
-    if hasattr(model.hf_text_config, "index_topk"):
-        raise ValueError(f"ascend_compile's CPU platform has no sparse attention, and {model.model} has it")
     lora = config.lora_config
     if lora and model.is_moe and (not lora.target_modules or "experts" in lora.target_modules):
         raise ValueError(
@@ -69,7 +68,7 @@ class CpuPlatform(Platform):
             cache.enable_prefix_caching, cache.mamba_block_size = False, model.max_model_len
         compilation = vllm_config.compilation_config
         # vLLM fills in our compiler where no backend is named. Its usual default stands.
-        if compilation.backend == _COMPILER:
+        if compilation.backend == COMPILER:
             compilation.backend = "inductor"
         # Without vLLM's passes, nothing would lower its IR ops.
         compilation.ir_enable_torch_wrap = False
@@ -79,7 +78,8 @@ class CpuPlatform(Platform):
             return
         # Inductor's kernels call no operator, so a capture would not see them.
         compilation.cudagraph_mode = CUDAGraphMode.NONE
-        if compilation.splitting_ops is None:
+        # Inductor would also reorder the indexer and the attention that reads its results.
+        if compilation.splitting_ops is None and not config.has_sparse_attention(vllm_config):
             compilation.splitting_ops = []
 
     @classmethod
@@ -87,10 +87,8 @@ class CpuPlatform(Platform):
         _require_served_layers(vllm_config)
         _require_w8a8(vllm_config.quant_config)
         parallel = vllm_config.parallel_config
-        if parallel.prefill_context_parallel_size > 1:
-            raise ValueError("ascend_compile's CPU attention does not split new tokens for prefill context parallelism")
-        if parallel.decode_context_parallel_size > 1 and vllm_config.speculative_config:
-            raise ValueError("ascend_compile's CPU platform does not shard drafts for decode context parallelism")
+        if splitting_ops := vllm_config.compilation_config.splitting_ops:
+            splitting_ops += [INDEXER_OP] * (INDEXER_OP not in splitting_ops)
         if parallel.distributed_executor_backend == "ray":
             from ascend_compile.integrations.vllm.cpu_platform.patches import place_ray_workers_on_cpus
 
@@ -112,9 +110,10 @@ class CpuPlatform(Platform):
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         from ascend_compile.integrations.vllm.config import logger
         from ascend_compile.integrations.vllm.cpu_platform.attention import Backend
-        from ascend_compile.integrations.vllm.cpu_platform.mla import MlaBackend
+        from ascend_compile.integrations.vllm.cpu_platform.mla import MlaBackend, SparseMlaBackend
 
-        backend = MlaBackend if attn_selector_config.use_mla else Backend
+        mla_backend = SparseMlaBackend if attn_selector_config.use_sparse else MlaBackend
+        backend = mla_backend if attn_selector_config.use_mla else Backend
         if selected_backend is not None and selected_backend.name != backend.get_name():
             # vLLM picks one itself for some models.
             logger.warning_once("The CPU platform has one attention backend, and uses it for %s", selected_backend.name)
@@ -140,7 +139,7 @@ class CpuPlatform(Platform):
 
     @classmethod
     def get_compile_backend(cls) -> str:
-        return _COMPILER
+        return COMPILER
 
     @classmethod
     def get_pass_manager_cls(cls) -> str:
@@ -204,6 +203,7 @@ class CpuPlatform(Platform):
         return True
 
     opaque_attention_op = support_static_graph_mode = support_hybrid_kv_cache = use_custom_op_collectives = _yes
+    is_sleep_mode_available = _yes
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

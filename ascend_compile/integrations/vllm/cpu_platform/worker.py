@@ -18,7 +18,9 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from ascend_compile.integrations.vllm.config import wants_ascend
+from ascend_compile._torch.tensors import tree_leaves
+from ascend_compile.integrations.vllm.config import has_sparse_attention, wants_ascend
+from ascend_compile.integrations.vllm.cpu_platform import sleep
 from ascend_compile.integrations.vllm.engine_state import ascend_report
 from ascend_compile.targets.cpu.build import native
 from ascend_compile.targets.cpu.lowerings.matmul import linear
@@ -42,6 +44,10 @@ class CpuWorker(Worker):
         native()
         if self.model_config.is_hybrid:
             from ascend_compile.integrations.vllm.cpu_platform import recurrent  # noqa: F401 - it registers its layer
+        if has_sparse_attention(self.vllm_config):
+            from ascend_compile.integrations.vllm.cpu_platform import sparse
+
+            sparse.register()
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -78,6 +84,23 @@ class CpuWorker(Worker):
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)
+
+    def sleep(self, level: int = 1) -> None:
+        """Level 1 would move the weights to the host, where they are already."""
+        self.discard(("kv_cache",))
+        if level == 2:
+            model = self.model_runner.get_model()
+            discardable, weights = self._discardable_parameters(model), self._get_sleep_parameters(model).values()
+            freed = sleep.release(each for each in weights if each.untyped_storage().data_ptr() in discardable)
+            logger.info("Sleep mode freed %.2f GiB of weights.", freed / 2**30)
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        layers = self.compilation_config.static_forward_context.values() if "kv_cache" in tags else ()
+        caches = tree_leaves([getattr(layer, "kv_cache", ()) for layer in layers])
+        logger.info("Sleep mode freed %.2f GiB of KV cache.", sleep.release(caches) / 2**30)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Released pages come back when they are written."""
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

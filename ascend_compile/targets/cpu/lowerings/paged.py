@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ascend_compile import ops
@@ -37,9 +38,9 @@ def paged_attention(
     causal: bool,
     window: int,
     softcap: float,
-    **extras: Tensor,
+    **extras: Tensor | float | None,
 ) -> Tensor:
-    """`extras` go to the kernel as they are. `log_sums`, [1, token, head], receives each row's log-sum-exp."""
+    """`extras` go to the kernel as they are. `Attention` in ops/attend.h lists them."""
     out = paged_attention_result(query, value_cache)
     launch(
         "paged_attention",
@@ -71,3 +72,13 @@ def paged_latent_attention(rotary_query: Tensor, latent_cache: Tensor, rotary_ca
     return paged_attention(
         key_cache=latent_cache, value_cache=latent_cache, sinks=None, softcap=0.0, **rotary, **operands
     )
+
+
+def indexer(
+    indices: Tensor, query: Tensor, weights: Tensor, key_cache: Tensor, block_table: Tensor, lengths: Tensor
+) -> Tensor:
+    """Write each token's best positions to `indices`, and give their scores. ops/indexer.cpp has the shapes."""
+    scores = torch.empty(indices.shape, dtype=torch.float32, device=indices.device)
+    pages = {"key_cache": key_cache, "block_table": block_table, "lengths": lengths}
+    launch("indexer", indices=indices, scores=scores, query=dense_rows(query), weights=dense_rows(weights), **pages)
+    return scores

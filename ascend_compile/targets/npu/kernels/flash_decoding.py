@@ -108,7 +108,7 @@ def _load_sinks(
 def attend_tiles(
     query: tl.tensor, key_cache: tl.tensor, value_cache: tl.tensor, block_table: tl.tensor, lengths: tl.tensor,
     query_starts: tl.tensor, sinks: tl.tensor, rotary_query: tl.tensor, rotary_cache: tl.tensor, out: tl.tensor,
-    partials: tl.tensor, log_sums: tl.tensor, records: tl.tensor,
+    out_log_sums: tl.tensor, partials: tl.tensor, log_sums: tl.tensor, records: tl.tensor,
     tokens: tl.tensor, requests: tl.tensor, blocks: tl.tensor, max_length: tl.tensor, table_stride: tl.tensor,
     scale: tl.tensor,
     QUERY_TOKEN_STRIDE: tl.constexpr, QUERY_HEAD_STRIDE: tl.constexpr,
@@ -266,6 +266,10 @@ def attend_tiles(
                 split_offset, split_tokens, split_heads = offset, task_tokens, task_heads
             if not is_partial:
                 _store_result(out + offset, result, task_tokens, task_heads, HEADS, VALUE_SIZE, TILE_TOKENS, TILE_HEADS)
+                if out_log_sums is not None:
+                    tl.store(
+                        out_log_sums + (token * HEADS + head) + row, maximum + tl.log(total), mask=row < task_heads
+                    )
         low -= tasks * steps
         begin = end
 
@@ -279,9 +283,9 @@ def attend_tiles(
 
 @triton.jit(do_not_specialize=["cores"])
 def merge_splits(
-    partials: tl.tensor, log_sums: tl.tensor, records: tl.tensor, out: tl.tensor, cores: tl.tensor,
-    HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr,
-    ROWS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
+    partials: tl.tensor, log_sums: tl.tensor, records: tl.tensor, out: tl.tensor, out_log_sums: tl.tensor,
+    cores: tl.tensor, HEADS: tl.constexpr, VALUE_SIZE: tl.constexpr, TILE_TOKENS: tl.constexpr,
+    TILE_HEADS: tl.constexpr, ROWS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each core that started a task and did not finish it, average the parts by their softmax denominators."""
     for core in range(tl.program_id(0), cores, tl.num_programs(0)):
@@ -304,3 +308,6 @@ def merge_splits(
                 maximum = new_maximum
             start, tokens, heads = out + tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
             _store_result(start, weighted / total[:, None], tokens, heads, HEADS, VALUE_SIZE, TILE_TOKENS, TILE_HEADS)
+            if out_log_sums is not None:
+                first_row = out_log_sums + tl.load(record + 1) // VALUE_SIZE
+                tl.store(first_row + row, maximum + tl.log(total), mask=row < heads)

@@ -41,6 +41,7 @@ def attend(
     cores: int,
     vector_cores: int,
     rotary: tuple[Tensor, Tensor] | None = None,
+    out_log_sums: Tensor | None = None,
 ) -> Tensor:
     """Compute `ops.paged_attention` in one launch, or in two where a long request may be split over cores.
 
@@ -48,6 +49,7 @@ def attend(
     no request owns get zeros, as do those of a request with more tokens than its length.
 
     With `rotary`, the rotary parts of the query and of the cache, this is `ops.paged_latent_attention`.
+    Where each token is a request, `out_log_sums`, float32 [token, head], receives each real row's log-sum-exp.
     """
     tokens, heads, key_size = query.shape
     blocks, block_size, kv_heads, value_size = value_cache.shape
@@ -84,6 +86,7 @@ def attend(
         rotary_query,
         rotary_cache,
         out,
+        out_log_sums,
         partials,
         log_sums,
         records,
@@ -115,5 +118,6 @@ def attend(
     )
     if split:
         # The last core starts no task that another finishes.
-        merge_splits[(min(cores - 1, vector_cores),)](partials, log_sums, records, out, cores - 1, **output_layout)
+        grid = (min(cores - 1, vector_cores),)
+        merge_splits[grid](partials, log_sums, records, out, out_log_sums, cores - 1, **output_layout)
     return out

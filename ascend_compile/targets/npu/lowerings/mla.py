@@ -77,15 +77,28 @@ def tensor_length_latent_attention(
     return attended[0].view(query.shape)
 
 
-@lowering(
-    ops.paged_latent_attention,
-    needs=[dense_pages("latent_cache", "rotary_cache")],
-    limits=[Eq(H, 1), C <= 512, multiple_of(C, 16), one_of(R, 16, 32, 64), multiple_of(block, 16)],
-    note="MLA is our Triton kernel, which reads lengths and block tables on the device.",
+_TRITON: dict[str, Any] = {
+    "needs": [dense_pages("latent_cache", "rotary_cache")],
+    "limits": [Eq(H, 1), C <= 512, multiple_of(C, 16), one_of(R, 16, 32, 64), multiple_of(block, 16)],
+    "note": "MLA is our Triton kernel, which reads lengths and block tables on the device.",
     **triton_ops.DECLARATION,
-)
+}
+
+
+@lowering(ops.paged_latent_attention, **_TRITON)
 def triton_mla(**operands: Any) -> Tensor:
     return triton_ops.paged_latent_attention(**triton_ops.with_dense_rows(operands))
+
+
+@once_per_step
+def _one_token_each(lengths: Tensor) -> Tensor:
+    return torch.arange(lengths.shape[0] + 1, dtype=torch.int32, device=lengths.device)
+
+
+@lowering(ops.partial_latent_attention, **_TRITON)
+def triton_partial_mla(**operands: Any) -> tuple[Tensor, Tensor]:
+    starts = _one_token_each(operands["lengths"])
+    return triton_ops.partial_latent_attention(**triton_ops.with_dense_rows(operands), query_starts=starts)
 
 
 @once_per_step

@@ -111,6 +111,7 @@ def add_rms_norm_dynamic_quant(
     ops.norm_quant,
     chips=(*_CHIPS, "310P"),
     modes=("aclgraph", "eager"),
+    dtypes=FLOAT16S,
     needs=[
         _RESIDUAL,
         _STATIC,

@@ -16,8 +16,9 @@ _SIGMOID, _BY_BEST_TWO = 1, 1
 @lowering(
     ops.topk_softmax,
     chips=("A2", "A3"),
+    modes=("aclgraph", "eager"),
     limits=[T > 0, top_k > 0, top_k <= 1024],
-    source="op-plugin docs, npu_moe_gating_top_k_softmax_v2",
+    source="op-plugin docs, npu_moe_gating_top_k_softmax_v2, whose GE converter fails",
 )
 def gating_top_k_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     return vendor.npu_moe_gating_top_k_softmax_v2(logits.contiguous(), k=top_k, renorm=int(renormalize))[:2]

@@ -3,8 +3,10 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ascend_compile.ops.context_parallel import partial_result
 from ascend_compile.ops.cost import Cost, Operands, paged_reads
 from ascend_compile.ops.quantized import norm_quant_result
 from ascend_compile.targets import packages
@@ -35,10 +37,10 @@ def _core_counts(device_index: int) -> dict[str, Any]:
     return {"cores": properties["num_aicore"], "vector_cores": properties["num_vectorcore"]}
 
 
-def _attend(query: Tensor, *operands: Any, **rotary: Any) -> Tensor:
+def _attend(query: Tensor, *operands: Any, **extras: Any) -> Tensor:
     from ascend_compile.targets.npu.kernels import paged_attention
 
-    settings = rotary | _core_counts(query.device.index)
+    settings = extras | _core_counts(query.device.index)
     return paged_attention.attend(query, *operands, **settings)
 
 
@@ -74,6 +76,22 @@ def _mla(
 ) -> Tensor:
     pages = latent_cache, latent_cache, block_table, lengths, query_starts
     return _attend(query, *pages, None, scale, causal, window, 0.0, rotary=(rotary_query, rotary_cache))
+
+
+def _partial_mla(
+    query: Tensor,
+    rotary_query: Tensor,
+    latent_cache: Tensor,
+    rotary_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    # The kernel writes none for a token that has no key.
+    log_sums = query.new_full((*query.shape[:2], 1), -torch.inf, dtype=torch.float32)
+    pages, rotary = (latent_cache, latent_cache, block_table, lengths, query_starts), (rotary_query, rotary_cache)
+    return _attend(query, *pages, None, scale, True, 0, 0.0, rotary=rotary, out_log_sums=log_sums), log_sums
 
 
 def _rope_kv_write(
@@ -132,7 +150,7 @@ def _launches(value_cache: str, operands: Operands) -> int:
     on_card = card_name() and query.device.type == "npu" and not packages.TRITON.why_unusable()
     cores = _core_counts(query.device.index)["cores"] if on_card else _CORES_WITHOUT_A_CARD
     shapes = query.shape, operands[value_cache].shape, operands["block_table"].shape
-    return 1 + tiling.plan(*shapes, len(operands["lengths"]), operands["window"], cores).splits
+    return 1 + tiling.plan(*shapes, len(operands["lengths"]), operands.get("window", 0), cores).splits
 
 
 def with_dense_rows(operands: dict[str, Any]) -> dict[str, Any]:
@@ -154,6 +172,12 @@ paged_latent_attention = define(
     lambda query, *_: query.new_empty(query.shape),
     _mla,
     cost=Cost(paged_reads("latent_cache", "rotary_cache"), functools.partial(_launches, "latent_cache")),
+)
+partial_latent_attention = define(
+    "triton_partial_mla",
+    lambda query, *_: partial_result(query),
+    _partial_mla,
+    cost=Cost(paged_reads("latent_cache", "rotary_cache"), lambda operands: 1 + _launches("latent_cache", operands)),
 )
 rope_kv_write = define(
     "triton_rope_kv_write",

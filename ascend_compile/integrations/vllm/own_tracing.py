@@ -1,0 +1,99 @@
+"""Get the graph of a model that vLLM does not compile: one with breakable graphs, or with no compile decorator.
+
+Such a model was not written to be one graph. So, unlike vLLM, we let Dynamo break the graph and keep its guards: what
+cannot be traced runs as Python between our graphs, and a branch on a size gets a graph for each of its sides.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from vllm.logger import init_logger
+from vllm.sequence import IntermediateTensors
+from vllm.utils.torch_utils import LayerName
+
+from ascend_compile._torch import dynamo
+from ascend_compile._torch.aot import TracingError
+from ascend_compile.compiler.pipeline import forbid_if_strict
+from ascend_compile.diagnostics.report import Fallback
+from ascend_compile.integrations.vllm.compiler import Compiler, DeferredGraph
+from ascend_compile.integrations.vllm.engine_state import report_of
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+def compile_forward(model: torch.nn.Module, compiler: Compiler) -> None:
+    adapter = compiler.adapter
+    compilation = adapter.config.compilation_config
+    # A piecewise graph breaks at the platform's attention op, so every layer must keep that.
+    if compilation.cudagraph_mode.has_piecewise_cudagraphs() and adapter.variant_without_metadata() is None:
+        compilation.cudagraph_mode = compilation.cudagraph_mode.without_piecewise()
+        report_of(adapter.config).note("vLLM does not compile this model, so steps with prefills are not captured.")
+    backend = _Backend(compiler)
+    compiled = dynamo.compile_apart(model.forward, backend=backend)
+
+    @functools.wraps(model.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        for tensor, dim in _token_dimensions([*args, *kwargs.values()]):
+            dynamo.prefer_dynamic(tensor, dim)
+        with dynamo.tracing_whatever_it_can() as graph_breaks:
+            results = compiled(*args, **kwargs)
+        for reason in graph_breaks:
+            backend.fall_back("a graph break", reason)
+        return results
+
+    model.forward = forward
+
+
+def _token_dimensions(arguments: Sequence[Any]) -> Iterator[tuple[Tensor, int]]:
+    """Tokens come first, except in the positions of multimodal RoPE. A wrong guess costs only another trace."""
+    for each in arguments:
+        if isinstance(each, IntermediateTensors):
+            yield from _token_dimensions(list(each.tensors.values()))
+        elif isinstance(each, Tensor) and each.dim():
+            yield each, 0 if each.is_floating_point() else each.dim() - 1
+
+
+class _Backend:
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler, self._adapter = compiler, compiler.adapter
+        self._reported: set[Hashable] = set()
+
+    def __call__(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        place = dynamo.place_being_compiled()
+
+        # Layers may share one of Dynamo's graphs, and ours holds the caches of the layers that it names.
+        @functools.cache
+        def for_layers(names: tuple[str, ...]) -> DeferredGraph:
+            graph = DeferredGraph(module, self._compiler)
+            # The same code is traced again for one token, and its fusions count once.
+            graph.is_counted = (place, names) not in self._reported
+            self._reported.add((place, names))
+            return graph
+
+        untraceable = False
+
+        def run(*args: Any) -> Any:
+            nonlocal untraceable
+            graph = for_layers(tuple(each.value for each in args if isinstance(each, LayerName)))
+            if untraceable:
+                return module(*args)
+            if not graph.is_proved_for(args):
+                self.fall_back("a graph", "runs unfused in a step where a size exceeds the number of tokens")
+                return module(*args)
+            try:
+                return graph(*args)
+            except TracingError as error:
+                untraceable = True
+                self.fall_back("a graph", f"runs in eager PyTorch: {error}")
+                return module(*args)
+
+        return run
+
+    def fall_back(self, op: str, reason: str) -> None:
+        forbid_if_strict(self._adapter.options, [Fallback(op, reason)])
+        report_of(self._adapter.config).fall_back(op, reason)
+        logger.info_once("ascend_compile falls back for %s: %s", op, reason)

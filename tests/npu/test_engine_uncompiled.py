@@ -1,0 +1,75 @@
+"""Models that vLLM does not compile, and a vllm-ascend that has dropped its compile path."""
+
+import os
+
+import pytest
+
+from tests.npu.engines import (
+    TOLERANCE,
+    assert_decodes_with_no_host_update,
+    engine,
+    generate,
+    in_a_process,
+    model_of,
+    worst_error,
+)
+
+ROUNDS = [[(9, 7), (1, 5), (124, 7)]]
+
+
+def without_compiler_hooks():
+    """As vllm-ascend's next release will be, with breakable graphs in their place."""
+    from vllm_ascend.platform import NPUPlatform
+
+    del NPUPlatform.get_compile_backend, NPUPlatform.get_pass_manager_cls
+    os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
+
+
+@in_a_process
+def fusions(folder, family, setting=None):
+    from tests.vllm import uncompiled
+
+    if setting == "no hooks":
+        without_compiler_hooks()
+    elif setting:
+        kept = getattr(uncompiled, setting)()
+        kept.__enter__()
+    with engine(model := model_of(family), folder, max_num_seqs=4) as llm:
+        route = "triton_attention" if family == "qwen3" else "triton_mla"
+        return assert_decodes_with_no_host_update(llm, model, route, rounds=ROUNDS)[0]["fused"]
+
+
+def test_without_vllm_ascend_s_compiler_hooks_we_still_decode_with_no_host_update(tmp_path):
+    assert fusions(tmp_path, "qwen3", "no hooks").items() >= {"rope_kv_write": 2, "add_rms_norm": 4}.items()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_the_fusions_are_those_of_vllm_s_own_graph(tmp_path, family):
+    expected = fusions(tmp_path, family)
+    assert (
+        fusions(tmp_path, family, "breakable_graphs") == fusions(tmp_path, family, "no_compile_decorator") == expected
+    )
+
+
+@pytest.mark.sweep
+@in_a_process
+def test_what_cannot_be_traced_is_a_reported_step(tmp_path):
+    from tests.vllm.uncompiled import breakable_graphs, untraceable_mlps
+
+    model = model_of("qwen3")
+    with breakable_graphs(), untraceable_mlps(model), engine(model, tmp_path, max_num_seqs=4) as llm:
+        assert worst_error(generate(llm, ROUNDS), model) < TOLERANCE
+        (report,) = llm.collective_rpc("ascend_report")
+    assert report["host_updates"] == 0 and report["fused"]["rope_kv_write"] == 2, report
+    assert {each["op"] for each in report["fallbacks"]} == {"a graph break"}, report
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", pytest.param("glm_moe_dsa", marks=pytest.mark.sweep)])
+@in_a_process
+def test_sparse_attention_over_a_context_beyond_its_top_k(tmp_path, family):
+    with engine(model := model_of(family), tmp_path, max_num_seqs=4) as llm:
+        report, seen = assert_decodes_with_no_host_update(llm, model, None, rounds=ROUNDS)
+        assert seen["npu::npu_lightning_indexer"] > 0 and report["fused"]["add_rms_norm"] == 4, report
+        dense = model_of(family, index_topk=512).float()
+        assert worst_error(generate(llm, ROUNDS), dense) > 2 * TOLERANCE
