@@ -103,6 +103,7 @@ def test_vllm_ascend_s_worker_builds_static_and_super_kernels_of_our_graph(tmp_p
     static_kernel.compile_static_kernel, static_kernel._use_process_isolation = build, True
     static_kernel.uninstall_static_kernel = mock.Mock()
     torch.npu.NPUGraph.super_kernel_optimize = optimise = mock.Mock()
+    torch.npu.super_kernel_scope_begin = torch.npu.super_kernel_scope_end = mock.Mock()
     wanted = {"ascend_compilation_config": {"enable_static_kernel": True}}
     with engine(model := model_of("qwen3"), tmp_path, additional_config=wanted, max_num_seqs=2) as llm:
         assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 7)]])
