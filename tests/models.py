@@ -75,7 +75,12 @@ FAMILIES["deepseek_v2"] = {
 
 # The indexer has enough heads that no key's score is 0, so that no two keys tie.
 FAMILIES["deepseek_v32"] = {**FAMILIES["deepseek_v3"], "index_topk": 12, "index_n_heads": 24, "index_head_dim": 16}
-FAMILIES["glm_moe_dsa"] = {**FAMILIES["deepseek_v32"], "indexer_types": ["full", "shared"], "index_topk_pattern": "FS", "indexer_rope_interleave": True}
+FAMILIES["glm_moe_dsa"] = {
+    **FAMILIES["deepseek_v32"],
+    "indexer_types": ["full", "shared"],
+    "index_topk_pattern": "FS",
+    "indexer_rope_interleave": True,
+}
 FAMILIES["llama4_text"] = {
     "num_local_experts": 4,
     "intermediate_size_mlp": 128,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 from torch._library._out_variant import get_out_arg_names, to_out_variant
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -94,3 +95,8 @@ def below_python_overrides() -> Iterator[None]:
     """No mode and no tensor subclass sees the calls in this block."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+def is_triton_launch(op: object) -> bool:
+    """Of the functional graph, where the kernel writes copies of its operands."""
+    return op is triton_kernel_wrapper_functional

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ascend_compile._torch.aot import auto_functionalized_v2_dense, view_offsets
 from ascend_compile._torch.dynamo import is_weight
-from ascend_compile._torch.operators import HigherOrderOperator, OpOverload
+from ascend_compile._torch.operators import HigherOrderOperator, OpOverload, is_triton_launch
 from ascend_compile._torch.symbolic import statically_known_true
 from ascend_compile._torch.tensors import is_plain, tree_leaves
 from ascend_compile.compiler.request import Request
@@ -28,6 +28,7 @@ from ascend_compile.rewrite.nodes import (
     is_aten,
     is_tensor,
     operand,
+    source_line,
     tensor,
 )
 from ascend_compile.rewrite.storage import (
@@ -68,7 +69,9 @@ def survey(context: Context, request: Request) -> Survey:
     target, unknown, uncapturable, host_updates = request.target, [], [], 0
     for node in context.graph.nodes:
         op = node.args[0] if node.target is auto_functionalized_v2_dense else node.target
-        if reason := _capture_refusal(node, op, context, target):
+        if is_triton_launch(op):
+            unknown.append(Fallback("a Triton kernel", f"is launched as it is ({source_line(node)})"))
+        elif reason := _capture_refusal(node, op, context, target):
             uncapturable.append((_label(node, op), reason))
             host_updates += target.needs_host(node) and target.options.graph_mode != "eager"
         elif isinstance(op, OpOverload) and not _is_known(node, op, target):

@@ -17,7 +17,7 @@ from ascend_compile.emulator import graphs, shapes_only, warm_up
 from ascend_compile.emulator.activity import Traffic
 from ascend_compile.emulator.errors import CardError, NotEmulatedError
 from ascend_compile.emulator.host_memory import each_operand, host_view, is_on_card, on_host, tensors_in
-from ascend_compile.emulator.operators import CARD_CHECKS, HOST_FUNCTIONS, STAND_INS
+from ascend_compile.emulator.operators import CARD_CHECKS, HOST_FUNCTIONS, STAND_INS, UNREAD_RESULTS
 from ascend_compile.emulator.traffic import traffic_of
 
 _NAMESPACES = ("aten", "npu", "atb", "air", "_C_ascend")
@@ -86,7 +86,7 @@ class _Kernel:
             written = tensors_in([kwargs[out] for out in self._outs] or args[0])[: len(schema_of(self._op).returns)]
             return written[0] if len(written) == 1 else tuple(written) or None
 
-        values = self._on_meta(args, kwargs)[0] if recording or skipped else None
+        values = self._result_shapes(args, kwargs) if recording or skipped else None
         if not recording:
             computed = graphs.launch(self._name, run, traffic=self._traffic(args, kwargs, values))
             values = values if skipped else computed
@@ -127,6 +127,10 @@ class _Kernel:
     def _are_indices(self, on_cpu: list[Tensor], args: Any) -> bool:
         indices = tensors_in(args[1]) if self._packet in _TAKE_HOST_INDICES else []
         return all(any(each is index for index in indices) for each in on_cpu)
+
+    def _result_shapes(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        results, unread = self._on_meta(args, kwargs)[0], UNREAD_RESULTS.get(self._name)
+        return (*(each.new_empty(0) for each in results[:unread]), *results[unread:]) if unread else results
 
     def _on_meta(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The results' shapes, by the operator's own Meta kernel."""

@@ -1,6 +1,7 @@
 """Stock Triton's interpreter in place of triton-ascend, so that vllm-ascend's Triton kernels and ours really run."""
 
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -41,6 +42,17 @@ def attach(_triton: ModuleType) -> None:
     utilities = SimpleNamespace(get_device_properties=lambda _: dict(_DEVICE_PROPERTIES))
     triton.runtime.driver.set_active(SimpleNamespace(utils=utilities))
     foreign.replace(interpreter.InterpretedFunction, "run", _as_a_launch(interpreter.InterpretedFunction.run))
+    foreign.replace(interpreter, "InterpretedFunction", _Kernel)
+
+
+class _Kernel(interpreter.InterpretedFunction, triton.JITFunction):
+    """On a card Dynamo puts a kernel's launch into its graph, and it knows a kernel by that second class."""
+
+    __hash__, __eq__, __repr__ = object.__hash__, object.__eq__, object.__repr__
+
+    @functools.cached_property
+    def params(self) -> Any:
+        return triton.JITFunction(self.fn).params
 
 
 def _as_a_launch(interpret: Callable[..., Any]) -> Callable[..., None]:

@@ -1,5 +1,6 @@
 """What vllm-ascend needs, beside torch_npu and Triton, to run on the emulated card."""
 
+import ctypes
 import importlib.machinery
 import importlib.util
 import os
@@ -18,14 +19,28 @@ def build_for_this_chip(build_info: Any) -> None:
     foreign.replace(build_info, "__device_type__", os.environ[EMULATED_CHIP_VARIABLE])
 
 
+def _memcpy(destination: int, _room: int, source: int, size: int, _direction: int) -> int:
+    """Sleep mode copies weights to the host and back with it."""
+    ctypes.memmove(destination, source, size)
+    return 0
+
+
 class _Missing(ModuleType):
-    """A name of a package that is not here. It can be imported, and raises when it is called."""
+    """A name of a package that is not here. It can be imported, and without a stand-in raises when it is called."""
 
     __path__: list[str] = []  # noqa: RUF012
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("_"):
             raise AttributeError(name)
+        if (self.__name__, name) == ("acl.rt", "memcpy"):
+            return _memcpy
+        if self.__name__ == "fla_npu.ops.ascendc":
+            # Only now, since it needs torch_npu.
+            from ascend_compile.emulator import fla_npu
+
+            if name in fla_npu.__all__:
+                return getattr(fla_npu, name)
         return _Missing(f"{self.__name__}.{name}")
 
     def __call__(self, *_: Any, **__: Any) -> None:

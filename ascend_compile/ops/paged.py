@@ -69,6 +69,7 @@ def _step_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 def _write_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     _, key, value, key_cache, value_cache, slot_mapping, *_ = sample_step(dtype, [(1, 130), (3, 7)], padding=2)
     yield key, value, key_cache, value_cache, slot_mapping
+    yield *torch.cat((key, value), dim=1).chunk(2, dim=1), key_cache.clone(), value_cache.clone(), slot_mapping
 
 
 def _attention_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:

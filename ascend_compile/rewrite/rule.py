@@ -17,7 +17,7 @@ from ascend_compile._torch.symbolic import statically_known_true
 from ascend_compile.options import suggestion
 from ascend_compile.registration import is_built_in, note_definition, redefines
 from ascend_compile.rewrite.emit import Context, Emit, Hindered, Refused, require
-from ascend_compile.rewrite.nodes import holds_exactly, is_aten, is_cast, is_tensor, is_view, packet, tensor
+from ascend_compile.rewrite.nodes import aliases, holds_exactly, is_aten, is_cast, is_tensor, is_view, packet, tensor
 from ascend_compile.rewrite.pattern import DeclaredOp, Match, Pattern, is_scalar
 
 aten = torch.ops.aten
@@ -237,8 +237,9 @@ def _check_precision(match: Match, result: torch.dtype) -> None:
 
 
 def _rounds(node: Node) -> bool:
-    """Of the steps before a quantisation. Our own ops keep their rounding when they are fused with one."""
-    return is_aten(node) and not is_view(node) and packet(node) not in _SELECTIONS
+    """Of the steps before a quantisation. One that is an op of ours, or feeds only such ops, keeps its rounding."""
+    feeds_aten = any(is_aten(user) and not is_view(user) for each in aliases(node) for user in each.users)
+    return is_aten(node) and not is_view(node) and packet(node) not in _SELECTIONS and feeds_aten
 
 
 def _check_inner_users(match: Match, emit: Emit) -> None:

@@ -7,6 +7,10 @@ from ascend_compile._torch.tensors import tree_leaves
 from ascend_compile.rewrite.sizes import Sizes, provably_equal
 
 
+class FixedSizeError(AssertionError):
+    """A pass has assumed the value of a size that may vary."""
+
+
 class Verifier:
     """Remembers what a graph returns, and which of its sizes vary."""
 
@@ -24,7 +28,7 @@ class Verifier:
 
     def check(self, name: str) -> None:
         if not self._sizes.guarded and self._sizes.varying() < self._varying:
-            raise AssertionError(
+            raise FixedSizeError(
                 f"The pass {name} has fixed a size that its caller lets vary, and no guard would notice"
             )
         defined: set[Node] = set()

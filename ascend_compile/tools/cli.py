@@ -60,7 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     emulate.add_argument("--record", type=Path, metavar="FILE", help="write what the card does there, as JSON lines")
     emulate.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="any command, with its arguments")
     emulate.set_defaults(command=_emulate)
-    given, given.engine_flags = parser.parse_known_args(arguments)
+    given, engine_flags = parser.parse_known_args(arguments)
+    given.engine_flags = engine_flags
     if given.engine_flags and given.command is not _compare:
         parser.error(f"unrecognized arguments: {' '.join(given.engine_flags)}")
     try:

@@ -28,14 +28,14 @@ def test_an_embedding_is_the_same_with_a_cached_prefix(tmp_path):
     saved(word_tokenizer(), saved(model := model_of("qwen3"), tmp_path / "model"))
     prompts = [random.Random(0).choices(range(3, 256), k=size) for size in (9, 140)]
     settings = {"runner": "pooling", "convert": "embed", "enable_prefix_caching": True, "skip_tokenizer_init": False}
-    with engine(model, tmp_path, max_num_seqs=2, **settings) as llm, counted() as seen:
-        runs = [llm.embed([{"prompt_token_ids": each} for each in prompts], use_tqdm=False) for _ in range(2)]
+    with engine(model, tmp_path, **settings) as llm, counted() as seen:
+        runs = [[llm.embed({"prompt_token_ids": each}, use_tqdm=False)[0] for each in prompts] for _ in range(2)]
         assert metric(llm, "prefix_cache_hits") >= 128
     expected = torch.stack([model.model(torch.tensor([each])).last_hidden_state[0, -1] for each in prompts])
     for outputs in runs:
         actual = torch.tensor([each.outputs.embedding for each in outputs])
         torch.testing.assert_close(actual, torch.nn.functional.normalize(expected), rtol=0, atol=0.01)
-    assert seen["replay"] > 0 == seen["host_update"]
+    assert seen["replay"] > 0 == seen["host_update"], seen
 
 
 @in_a_process
@@ -61,8 +61,16 @@ def test_lora_adapters_share_a_batch(tmp_path):
 @in_a_process
 def test_qwen3_next(tmp_path):
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    with engine(model := model_of("qwen3_next", **sizes), tmp_path, max_num_seqs=2) as llm:
-        assert_decodes_with_no_host_update(llm, model, rounds=ROUNDS)
+    model = model_of("qwen3_next", **sizes)
+    # vllm-ascend looks for it where the published checkpoints have it.
+    factor = {"partial_rotary_factor": model.config.rope_parameters["partial_rotary_factor"]}
+    with engine(model, tmp_path, max_num_seqs=2, hf_overrides=factor) as llm:
+        with counted() as seen:
+            assert (error := worst_error(generate(llm, ROUNDS), model)) < TOLERANCE, error
+        (report,) = llm.collective_rpc("ascend_report")
+    assert seen["host_update"] == 0 and seen["fla_npu::recurrent_gated_delta_rule"] >= 5, seen
+    assert report["fused"]["rope_kv_write"] == 1, report
+    assert all("Triton" in each["op"] or "gdn" in each["op"] for each in report["fallbacks"]), report["fallbacks"]
 
 
 @pytest.mark.sweep
@@ -80,14 +88,17 @@ def test_a_layerwise_connector_keeps_its_calls_in_piecewise_graphs(tmp_path):
         with counted() as seen:
             assert worst_error(generate(llm, [[(9, 5)]]), model) < TOLERANCE
     assert [(call, layer) for layer in (0, 1) for call in ("load", "save")] * 5 == CALLS, CALLS
-    assert seen["replay"] == 5 * 3
+    # Each decode step has three pieces. The prompt is longer than any captured size.
+    assert seen["replay"] == 4 * 3, seen
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", pytest.param("deepseek_v3", marks=pytest.mark.sweep)])
 @in_a_process
 def test_graphs_are_right_after_sleep_and_a_reload(tmp_path, family):
     sizes = {"layer_types": ["full_attention"] * 2} if family == "gemma3_text" else {}
-    with engine(model := model_of(family, **sizes), tmp_path, enable_sleep_mode=True, max_num_seqs=2) as llm:
+    # vllm-ascend refuses to wake weights that are in the NZ format.
+    settings = {"enable_sleep_mode": True, "additional_config": {"weight_nz_mode": 0}}
+    with engine(model := model_of(family, **sizes), tmp_path, max_num_seqs=2, **settings) as llm:
         llm.sleep(level=1), llm.wake_up()
         assert_decodes_with_no_host_update(llm, model, None, rounds=ROUNDS)
         llm.sleep(level=2), llm.wake_up()

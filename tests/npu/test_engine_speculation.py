@@ -108,7 +108,8 @@ def test_eagle_and_its_drafts(tmp_path, route, mode):
     ) as llm:
         report, _ = assert_decodes_with_no_host_update(llm, model, route, rounds=[[(9, 7), (1, 5), (200, 4)]])
         # Whatever the main model takes, the draft model's steps share one graph and so take the Triton kernel.
-        assert report["routes"][f"scatter_pa_kv_cache+{TRITON}"] == (3 if route == TRITON else 1)
+        with_triton = sum(count for name, count in report["routes"].items() if name.endswith(TRITON))
+        assert with_triton == (3 if route == TRITON else 1), report["routes"]
         for prompt_size in (2, 124):
             shortfalls = draft_shortfalls(llm, model, head, prompt_size)
             assert len(shortfalls) >= 4 * DRAFTS and max(shortfalls) < 0.1
@@ -116,7 +117,7 @@ def test_eagle_and_its_drafts(tmp_path, route, mode):
 
 def with_mtp(family, folder, **sizes):
     """The embedding is large, so that the last token often decides the next and drafts are accepted."""
-    model = model_of(family, **sizes)
+    model = model_of(family, first_k_dense_replace=3, **sizes)
     model.model.embed_tokens.weight.mul_(32)
     return model, {**add_mtp_layer(model, folder / "model")[1], "num_speculative_tokens": 2}
 

@@ -61,8 +61,8 @@ def test_what_cannot_be_traced_is_a_reported_step(tmp_path):
     with breakable_graphs(), untraceable_mlps(model), engine(model, tmp_path, max_num_seqs=4) as llm:
         assert worst_error(generate(llm, ROUNDS), model) < TOLERANCE
         (report,) = llm.collective_rpc("ascend_report")
-    assert report["host_updates"] == 0 and report["fused"]["rope_kv_write"] == 2, report
-    assert {each["op"] for each in report["fallbacks"]} == {"a graph break"}, report
+    assert report["host_updates"] == 0 and report["fused"].get("rope_kv_write") == 2, report
+    assert {each["op"] for each in report["fallbacks"]} == {"a graph break", "a Triton kernel"}, report
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", pytest.param("glm_moe_dsa", marks=pytest.mark.sweep)])

@@ -27,7 +27,7 @@ def grouped(
     hidden = activation(gate) * up
     rows = F.grouped_mm(hidden, down.mT, offs=ends) * shares.flatten()[order][:, None]
     back = torch.empty_like(order)
-    back[order] = torch.arange(len(order))
+    back[order] = torch.arange(len(order), device=order.device)
     total = rows[back if restore else order].view(len(x), CHOICES, -1).sum(1).to(x.dtype)
     return (total, hidden) if keep_hidden else total
 

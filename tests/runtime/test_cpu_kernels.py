@@ -25,8 +25,10 @@ def check(op, args):
 @pytest.mark.parametrize("op", CPU_OPS, ids=repr)
 def test_the_samples_of_each_op(op):
     for dtype in DTYPES:
+        # Zero points are vllm-ascend's, and the CPU's kernels take none.
         for args in op.samples(dtype):
-            check(op, args)
+            if "zero_point" not in op.parameters or ops.Call(op, args)["zero_point"] is None:
+                check(op, args)
 
 
 @pytest.mark.parametrize("op", ALL_OPS, ids=repr)

@@ -9,6 +9,7 @@ from ascend_compile.emulator.operators import (  # noqa: F401 - they register th
     experts,
     formats,
     kv_cache,
+    lora,
     matmul,
     mla,
     norm,
@@ -17,6 +18,6 @@ from ascend_compile.emulator.operators import (  # noqa: F401 - they register th
     sampling,
     sparse,
 )
-from ascend_compile.emulator.operators.registry import CARD_CHECKS, HOST_FUNCTIONS, STAND_INS
+from ascend_compile.emulator.operators.registry import CARD_CHECKS, HOST_FUNCTIONS, STAND_INS, UNREAD_RESULTS
 
-__all__ = ["CARD_CHECKS", "HOST_FUNCTIONS", "STAND_INS"]
+__all__ = ["CARD_CHECKS", "HOST_FUNCTIONS", "STAND_INS", "UNREAD_RESULTS"]

@@ -121,7 +121,12 @@ def _matmul_swiglu_quant(
     require(x.dtype == weight.dtype == torch.int8, "int8 rows and weights")
     require(weight_scale.dtype == x_scale.dtype == torch.float32, "float32 scales")
     require(x.shape[1] < 65536 and weight.shape[2] <= 10240, "fewer than 65536 inputs, and at most 10240 outputs")
-    groups = {"group_list": group_list, "group_list_type": group_list_type, "split_item": 2, "group_type": 0}
+    groups: dict[str, Any] = {
+        "group_list": group_list,
+        "group_list_type": group_list_type,
+        "split_item": 2,
+        "group_type": 0,
+    }
     (both,) = npu_grouped_matmul(
         [x], [weight], scale=[weight_scale], per_token_scale=[x_scale], output_dtype=_FLOAT32, **groups
     )
@@ -144,9 +149,11 @@ def npu_grouped_matmul_swiglu_quant_v2(
 
 
 @stand_in("_C_ascend::grouped_matmul_swiglu_quant_weight_nz")
-def grouped_matmul_swiglu_quant(*operands: Tensor, swiglu_limit: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+def grouped_matmul_swiglu_quant(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, x_scale: Tensor, group_list: Tensor, *, swiglu_limit: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor]:
     covers_only(not swiglu_limit, "SwiGLU with no limit")
-    return *_matmul_swiglu_quant(*operands, group_list_type=0), torch.empty(0)
+    return *_matmul_swiglu_quant(x, weight, weight_scale, x_scale, group_list, 0), torch.empty(0)
 
 
 def _require_nz_weights(x: Tensor, weight: list[Tensor], *rest: Any, **options: Any) -> None:

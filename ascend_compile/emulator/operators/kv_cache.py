@@ -66,6 +66,12 @@ def npu_scatter_nd_update_(data: Tensor, indices: Tensor, updates: Tensor) -> Te
     return data
 
 
+@stand_in("_C_ascend::npu_scatter_nd_update_sk")
+def scatter_nd_update_skipping_padding(data: Tensor, indices: Tensor, updates: Tensor) -> None:
+    real = (indices >= 0).all(-1)
+    npu_scatter_nd_update_(data, indices[real], updates[real])
+
+
 @stand_in()
 def npu_scatter_nd_update(data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return npu_scatter_nd_update_(data.clone(), indices, updates)

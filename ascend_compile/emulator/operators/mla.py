@@ -13,6 +13,7 @@ from ascend_compile.emulator.operators.kv_cache import read_pages, write_slots
 from ascend_compile.emulator.operators.norm import normalised
 from ascend_compile.emulator.operators.registry import (
     CARD_CHECKS,
+    UNREAD_RESULTS,
     covers_only,
     require,
     require_contiguous,
@@ -58,8 +59,10 @@ def write_latents(
 def npu_kv_rmsnorm_rope_cache(
     *operands: Tensor, epsilon: float = 1e-5, cache_mode: str = "Norm", is_output_kv: bool = False
 ) -> tuple[Tensor, ...]:
-    """Its first two results are the caches themselves. Nobody reads them, and a copy would commit their memory."""
     return torch.empty(0), torch.empty(0), *write_latents(*operands, epsilon=epsilon, cache_mode=cache_mode)
+
+
+UNREAD_RESULTS["npu::npu_kv_rmsnorm_rope_cache"] = 2
 
 
 @stand_in()

@@ -22,6 +22,8 @@ HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """For operators that are no single launch. Each is given the card's own tensors."""
 CARD_CHECKS: dict[str, Callable[..., None]] = {}
 """Limits on what only the card's own tensors show, such as their format."""
+UNREAD_RESULTS: dict[str, int] = {}
+"""How many of an operator's first results are caches that it was given. Nobody reads them, so they are left empty."""
 
 
 def stand_in(*names: str) -> Callable[[Function], Function]:

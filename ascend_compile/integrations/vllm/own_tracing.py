@@ -17,10 +17,13 @@ from vllm.utils.torch_utils import LayerName
 
 from ascend_compile._torch import dynamo
 from ascend_compile._torch.aot import TracingError
+from ascend_compile._torch.symbolic import free_symbols, hint_of
 from ascend_compile.compiler.pipeline import forbid_if_strict
 from ascend_compile.diagnostics.report import Fallback
 from ascend_compile.integrations.vllm.compiler import Compiler, DeferredGraph
 from ascend_compile.integrations.vllm.engine_state import report_of
+from ascend_compile.rewrite.nodes import example
+from ascend_compile.rewrite.verify import FixedSizeError
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -57,6 +60,25 @@ def _token_dimensions(arguments: Sequence[Any]) -> Iterator[tuple[Tensor, int]]:
             yield each, 0 if each.is_floating_point() else each.dim() - 1
 
 
+def _fix_sizes(module: GraphModule) -> None:
+    """We compile after Dynamo has made its guards, so each symbolic size that a kernel would fix is fixed now."""
+    inputs = [node for node in module.graph.find_nodes(op="placeholder") if not dynamo.is_weight(node)]
+    tensors = [each for each in example(inputs) if isinstance(each, Tensor) and each.dim()]
+    widths = [each.shape[-1] for each in tensors if each.is_floating_point() and each.dim() > 1]
+    counts = [
+        size for each in tensors for size in each.shape[: -1 if each.is_floating_point() and each.dim() > 1 else None]
+    ]
+    # Layers of two widths may share a function, and Dynamo then lets the width vary.
+    for width in widths:
+        if free_symbols(counts).isdisjoint(free_symbols(width)):
+            int(width)
+    # After a graph break, a tensor's number of tokens is fixed until Dynamo has seen a second one.
+    fixed = {each.shape[0] for each in tensors if isinstance(each.shape[0], int)}
+    for count in counts:
+        if isinstance(count, torch.SymInt) and hint_of(count) in fixed:
+            int(count)
+
+
 class _Backend:
     def __init__(self, compiler: Compiler) -> None:
         self._compiler, self._adapter = compiler, compiler.adapter
@@ -64,6 +86,7 @@ class _Backend:
 
     def __call__(self, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         place = dynamo.place_being_compiled()
+        _fix_sizes(module)
 
         # Layers may share one of Dynamo's graphs, and ours holds the caches of the layers that it names.
         @functools.cache
@@ -86,7 +109,7 @@ class _Backend:
                 return module(*args)
             try:
                 return graph(*args)
-            except TracingError as error:
+            except (TracingError, FixedSizeError) as error:
                 untraceable = True
                 self.fall_back("a graph", f"runs in eager PyTorch: {error}")
                 return module(*args)

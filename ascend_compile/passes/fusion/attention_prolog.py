@@ -21,8 +21,8 @@ aten = torch.ops.aten
 def _rotated(part: str) -> Pattern:
     biased = Call(ops.rms_norm).named(f"{part}_norm") + Value(f"{part}_bias")
     angles = Argument("cos"), Argument("sin"), Argument("rope_style")
-    rotation = Call(ops.rope, biased | reshape(biased) | Argument(f"{part}_heads"), *angles)
-    rotation = (Call(ops.norm_rope, ..., *angles).named(f"{part}_norm") | rotation).named(f"{part}_rope")
+    plain = Call(ops.rope, biased | reshape(biased) | Argument(f"{part}_heads"), *angles)
+    rotation = (Call(ops.norm_rope, ..., *angles).named(f"{part}_norm") | plain).named(f"{part}_rope")
     return rotation | reshape(rotation)
 
 

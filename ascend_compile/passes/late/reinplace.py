@@ -103,7 +103,7 @@ def reinplace(context: Context, callers_ops: Collection[str]) -> list[Fallback]:
             continue
         if node.target in _ARITHMETIC:
             _update_counter(context, node, final_copies)
-        allowed = {}
+        allowed: dict[int, tuple[Node, Node | None, dict[Node, Node]]] = {}
         for index, base, result in _updates(node):
             final_copy = final_copies.get(base_of(base))
             if final_copy is None:

@@ -124,7 +124,8 @@ class AscendLifter(Lifter):
         if isinstance(route := self._target.choose(ops.Call(ops.prepared_mla_prolog, example(arguments))), str):
             return route
         *queries, latents, rotary_keys = self._results(self.call(ops.prepared_mla_prolog.functional, *arguments))
-        self._write_back(caches[0], latents), self._write_back(caches[1], rotary_keys)
+        self._write_back(caches[0], latents)
+        self._write_back(caches[1], rotary_keys)
         self._report.fused["mla_prolog"] += 1
         return queries
 

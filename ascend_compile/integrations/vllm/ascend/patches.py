@@ -65,6 +65,7 @@ def _patch_worker() -> None:
 
     _keep_softcaps()
     _correct_causal_windows()
+    _zero_absent_zero_points()
     _spell_out_multimodal_rope()
     _keep_device_metadata()
     _compile_whole_graphs_too()
@@ -108,6 +109,18 @@ def _correct_causal_windows() -> None:
             impl.sliding_window = window
 
     foreign.wrap(AscendAttentionBackendImpl, "forward_impl", attend)
+
+
+def _zero_absent_zero_points() -> None:
+    """A symmetric checkpoint has no zero point, and vllm-ascend would take whatever that memory holds for one."""
+    from vllm_ascend.quantization.methods.w8a8.w8a8_static import AscendW8A8LinearMethod
+
+    def zeroed(make: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        made = make(*args, **kwargs)
+        return made | {name: made[name].zero_() for name in ("input_offset", "quant_bias") if name in made}
+
+    for name in ("get_pertensor_param", "get_perchannel_param"):
+        foreign.wrap(AscendW8A8LinearMethod, name, zeroed)
 
 
 def _spell_out_multimodal_rope() -> None:

@@ -138,8 +138,12 @@ class Impl(AttentionImpl):
         else:
             keys, values = split_cache(kv_cache, self.head_size) if self.cached else (key[None], value[None])
             caches = {"key_cache": keys, "value_cache": values}
-        settings = {"sinks": self.sinks, "alibi_slopes": self.alibi_slopes, "chunk": chunk_size(layer)}
-        attend = partial(paged.paged_attention, **caches, **settings, **self.scalars(step))
+        settings: dict[str, Any] = caches | {
+            "sinks": self.sinks,
+            "alibi_slopes": self.alibi_slopes,
+            "chunk": chunk_size(layer),
+        }
+        attend: Callable[..., Tensor] = partial(paged.paged_attention, **settings, **self.scalars(step))
         if self.dcp_world_size == 1:
             table = step.block_table if self.cached else None
             return output.copy_(

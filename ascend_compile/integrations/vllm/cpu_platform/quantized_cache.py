@@ -36,8 +36,8 @@ class QuantizedCache:
         return torch.cat((values, scale.view(torch.int8)), dim=-1) if self._has_own_scales else values
 
     def write(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
-        fresh = self._as_bytes(key, layer._k_scale), self._as_bytes(value, layer._v_scale)
-        paged.kv_write(*fresh, *self._halves(kv_cache), slots)
+        keys, values = self._halves(kv_cache)
+        paged.kv_write(self._as_bytes(key, layer._k_scale), self._as_bytes(value, layer._v_scale), keys, values, slots)
 
     def operands(self, layer: Any, kv_cache: Tensor) -> dict[str, Tensor]:
         """Of the attention kernel."""

@@ -111,11 +111,13 @@ def _sorted_results(
     fuses_swiglu = activation == "silu" and gate_up.shape[1] <= _WIDEST_FUSED_SWIGLU
     if gate_up_scales is not None and fuses_swiglu and not are_remade_at_each_step(gate_up):
         weights = [formats.transposed_to_nz(gate_up)], [_in_dtype(gate_up_scales, torch.float32)]
-        hidden = vendor.npu_grouped_matmul_swiglu_quant_v2(rows, *weights, row_scales, counts, group_list_type=1)
+        hidden, scales = vendor.npu_grouped_matmul_swiglu_quant_v2(
+            rows, *weights, row_scales, counts, group_list_type=1
+        )
     else:
         gated = _gated(through_experts(rows, row_scales, gate_up, gate_up_biases, gate_up_scales), activation)
-        hidden = (gated, None) if down_scales is None else vendor.npu_dynamic_quant(gated)
-    return through_experts(*hidden, down, down_biases, down_scales), row_indices
+        hidden, scales = (gated, None) if down_scales is None else vendor.npu_dynamic_quant(gated)
+    return through_experts(hidden, scales, down, down_biases, down_scales), row_indices
 
 
 @lowering(

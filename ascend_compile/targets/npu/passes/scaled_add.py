@@ -5,7 +5,7 @@ from torch.fx import Node
 
 from ascend_compile._torch.operators import outside_dispatch_modes
 from ascend_compile.rewrite.emit import Context, Emit, Refused
-from ascend_compile.rewrite.nodes import calls, is_tensor, operand, tensor
+from ascend_compile.rewrite.nodes import arguments, calls, is_tensor, operand, tensor
 from ascend_compile.rewrite.pattern import fits_float32
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ def fold_scales(context: Context) -> bool:
 def _is_foldable(scaled: Node, other: Node, total: Node) -> bool:
     if not (calls(scaled, aten.mul.Tensor) and len(scaled.users) == 1 and is_tensor(other) and other is not scaled):
         return False
-    x, factor = scaled.args
+    x, factor = arguments(scaled)
     if not (is_tensor(x) and isinstance(factor, int | float) and fits_float32(factor)):
         return False
     values = [tensor(each) for each in (x, other, total)]
