@@ -26,7 +26,7 @@ ROUNDS = [[(9, 7), (130, 7)]]
 @in_a_process
 def test_an_embedding_is_the_same_with_a_cached_prefix(tmp_path):
     saved(word_tokenizer(), saved(model := model_of("qwen3"), tmp_path / "model"))
-    prompts = [random.Random(0).choices(range(3, 256), k=size) for size in (9, 140)]
+    prompts = [random.Random(0).choices(range(3, 256), k=size) for size in (5, 133)]
     settings = {"runner": "pooling", "convert": "embed", "enable_prefix_caching": True, "skip_tokenizer_init": False}
     with engine(model, tmp_path, **settings) as llm, counted() as seen:
         runs = [[llm.embed({"prompt_token_ids": each}, use_tqdm=False)[0] for each in prompts] for _ in range(2)]

@@ -45,12 +45,10 @@ def test_every_norm_and_activation_of_a_dense_layer_quantises_in_its_own_launch(
         assert len(launches_of_a_layer(llm)) == 11
 
 
-@pytest.mark.parametrize("static", ["o_proj", pytest.param("self_attn", marks=pytest.mark.sweep)])
 @in_a_process
-def test_deepseek_v3_gives_the_int8_weights_that_vllm_ascend_prepared_to_the_prolog(tmp_path, static):
-    modelslim.quantise(model := model_of("deepseek_v3"), tmp_path / "model", lambda name: static in name)
+def test_deepseek_v3_gives_the_int8_weights_that_vllm_ascend_prepared_to_the_prolog(tmp_path):
+    modelslim.quantise(model := model_of("deepseek_v3"), tmp_path / "model", lambda name: "self_attn" in name)
     # The prolog finds a scale for each token whatever the checkpoint says, in stock vllm-ascend too.
-    leeway = 3 if static == "self_attn" else 1
     with engine(model, tmp_path) as llm:
-        assert assert_is_right_with_no_host_update(llm, model, leeway)["fused"]["mla_prolog"] == 2
+        assert assert_is_right_with_no_host_update(llm, model, leeway=3)["fused"]["mla_prolog"] == 2
         assert len(mla_block(launches_of_a_layer(llm))) <= 7

@@ -70,8 +70,9 @@ class DeferredGraph:
         self._module, self._adapter, self._lifter_class = module, compiler.adapter, compiler.lifter_class
         self._has_attention = has_attention(module)
         self._variants = variants or self._adapter.variants()[0 if self._has_attention else -1 :]
-        self.is_reported = self.is_counted = True
-        """A graph that is reported and not counted adds only its fallbacks and notes."""
+        self.is_reported = True
+        self.is_counted: Callable[[], bool] = lambda: True
+        """Asked once, as it is reported. A graph that is not counted adds only its fallbacks and notes."""
         self._compiled: dict[Variant, Callable[[Sequence[Any]], Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -108,12 +109,13 @@ class DeferredGraph:
         require_device(target, args)
         lifted = self._lifter_class(module, args, target, self._adapter, variant).lift()
         forbid_if_strict(variant.options, lifted.report.fallbacks)
+        counts = reported and self.is_counted()
         request = Request(
             lifted.target,
             caller_captures=True,
             prepare=self._adapter.prepare,
             expected_ops=lifted.expected_ops,
-            counts=reported and self.is_counted,
+            counts=counts,
         )
         compilation = Compilation(request)
         with torch.inference_mode(False), torch.no_grad():
@@ -122,7 +124,7 @@ class DeferredGraph:
             report = Report()
             for part in (lifted.report, compilation.report, self._adapter.report_of_kept(lifted.kept_layers, target)):
                 report.absorb(part)
-            self._publish(report, variant, from_cache=compilation.from_cache)
+            self._publish(report, variant, is_counted=counts, from_cache=compilation.from_cache)
         arrange = lifted.arrange
 
         def run(args: Sequence[Any]) -> Any:
@@ -131,10 +133,10 @@ class DeferredGraph:
 
         return run
 
-    def _publish(self, report: Report, variant: Variant, *, from_cache: bool) -> None:
-        added = report if self.is_counted else Report(fallbacks=report.fallbacks, notes=report.notes)
+    def _publish(self, report: Report, variant: Variant, *, is_counted: bool, from_cache: bool) -> None:
+        added = report if is_counted else Report(fallbacks=report.fallbacks, notes=report.notes)
         report_of(self._adapter.config).absorb(added)
-        if self._has_attention and self.is_counted:
+        if self._has_attention and is_counted:
             origin = "loaded from the cache" if from_cache else "compiled"
             logger.info("ascend_compile %s for %s, %s: %s", origin, report.target, variant.label, report.summary())
         for fallback in report.fallbacks:

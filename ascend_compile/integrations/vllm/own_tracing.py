@@ -91,10 +91,8 @@ class _Backend:
         # Layers may share one of Dynamo's graphs, and ours holds the caches of the layers that it names.
         @functools.cache
         def for_layers(names: tuple[str, ...]) -> DeferredGraph:
-            graph = DeferredGraph(module, self._compiler)
-            # The same code is traced again for one token, and its fusions count once.
-            graph.is_counted = (place, names) not in self._reported
-            self._reported.add((place, names))
+            graph = DeferredGraph(module, self._compiler, self._adapter.variants())
+            graph.is_counted = functools.partial(self._is_first, (place, names))
             return graph
 
         untraceable = False
@@ -115,6 +113,12 @@ class _Backend:
                 return module(*args)
 
         return run
+
+    def _is_first(self, code: Hashable) -> bool:
+        """The same code is traced again for other sizes, and its fusions count once."""
+        is_first = code not in self._reported
+        self._reported.add(code)
+        return is_first
 
     def fall_back(self, op: str, reason: str) -> None:
         forbid_if_strict(self._adapter.options, [Fallback(op, reason)])
