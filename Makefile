@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
+NEWER_TORCH := torch==2.14.1 torchvision==0.29.1
 VLLM := 0.35.0
 # Tests of one file share their engines, and vLLM's must come last in each process.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 EMULATE := $(BIN)/ascend-compile emulate
 NATIVE_SOURCES := $(wildcard ops/*.cpp ops/*.h ascend_compile/emulator/*.[ch])
 
-.PHONY: demo demo-npu emulator test test-npu test-quick test-full test-asan check-arm lint format docs benchmark
+.PHONY: demo demo-npu emulator test test-npu test-quick test-full test-torch-2.14 test-asan check-arm lint format docs benchmark
 
 demo: .venv/.installed
 	$(BIN)/python examples/vllm_chat.py
@@ -31,9 +32,12 @@ test-npu: emulator
 test-quick: .venv/.installed
 	$(PYTEST) -m "not slow and not sweep"
 
-test-full: test test-kernels-full
+test-full: test test-kernels-full test-torch-2.14
 	$(EMULATE) -- $(BIN)/pytest -n 2 -m sweep tests/npu
 	$(BIN)/pytest -n 2 -m sweep
+
+test-torch-2.14: .venv-torch-2.14/.installed
+	$(subst $(BIN),$(<D)/bin,$(PYTEST)) $(ARGS)
 
 # Python is not built with the sanitizer, so its runtime must load first. C++'s must too, for exceptions.
 test-asan: .venv/.installed
@@ -77,6 +81,15 @@ benchmark: .venv/.installed
 
 .venv/.installed: .venv/.vllm pyproject.toml
 	$(BIN)/pip install --editable ".[vllm,dev]" $(TORCH)
+	touch $@
+
+# This one has vLLM's own wheel, as most users do. That wheel's GPU kernels are packages of their own, and stay out.
+.venv-torch-2.14/.installed: .venv/.installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install $(NEWER_TORCH)
+	$(BIN)/pip freeze --all --exclude-editable --exclude torch --exclude triton --exclude vllm > $(@D)/others.txt
+	$(@D)/bin/pip install --no-deps --requirement $(@D)/others.txt vllm==$(VLLM)
+	$(@D)/bin/pip install --editable .
 	touch $@
 
 include tests/kernels/rules.mk

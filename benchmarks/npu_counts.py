@@ -1,20 +1,40 @@
 """What the emulated card counts in a decode step of the real vllm-ascend engine, without our backend and with it."""
 
-import json
-import subprocess
-import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ascend_compile.emulator import installation
+from ascend_compile.tools.compare import Workload, compare
+from benchmarks.configurations import write_configuration
+
+CASES = [
+    ("Qwen3-8B", None, []),
+    ("Qwen3-32B", "static", []),
+    ("Qwen3-30B-A3B", None, []),
+    ("DeepSeek-V3", "dynamic", ["-tp", "16", "--enable-expert-parallel"]),
+]
 
 
 def measure() -> Iterator[dict[str, Any]]:
     installation.install()
-    command = [sys.executable, str(Path(__file__).parents[1] / "examples" / "vllm_ascend_chat.py"), "--json"]
-    output = subprocess.run(
-        command, env=installation.environment("A2", None), check=True, stdout=subprocess.PIPE
-    ).stdout
-    for run in json.loads(output.splitlines()[-1]):
-        yield {name: value for name, value in run.items() if name != "text"}
+    yield from (count(chip, *case) for case in CASES for chip in ("A2", "A3"))
+
+
+def count(chip: str, model: str, w8a8: str | None, flags: Sequence[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        workload = Workload([write_configuration(Path(folder), model, w8a8), *flags], batch=1, context=None)
+        sides = compare(workload, chip, on_card=False)
+    engines = {
+        "stock": sides["baseline"],
+        "stock at its best": sides["baseline"].get("with_qk_norm_pass", sides["baseline"]),
+        "ours": sides["ours"],
+    }
+    row: dict[str, Any] = {"case": f"{model}{' W8A8' * bool(w8a8)} on {chip}"}
+    for name, figures in engines.items():
+        row[f"launches, {name}"] = figures["launches"] + figures["host_launches"]
+        row[f"in a layer, {name}"] = len(figures["layer"])
+        row[f"host updates, {name}"] = figures["host_updates"]
+        row[f"MB, {name}"] = round(figures["bytes_moved"] / 1e6, 2)
+    return row

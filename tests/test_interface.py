@@ -126,9 +126,9 @@ def test_the_page_draws_one_layer_for_each_pass_and_names_stay_text():
 
 @pytest.mark.slow
 def test_another_torch_gets_one_clear_message():
-    program = "import torch, ascend_compile; torch.__version__ = '2.14.0'; ascend_compile.explain(abs)"
+    program = "import torch, ascend_compile; torch.__version__ = '2.15.0'; ascend_compile.explain(abs)"
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "needs torch 2.13, and this is 2.14.0" in finished.stderr.splitlines()[-1]
+    assert "needs torch 2.13 or 2.14, and this is 2.15.0" in finished.stderr.splitlines()[-1]
 
 
 def test_a_long_compile_shows_its_progress(monkeypatch):

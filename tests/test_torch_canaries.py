@@ -283,6 +283,25 @@ def test_autocast_and_effects_show_in_the_graphs():
     assert seen == [True, False]
 
 
+def test_a_size_that_is_preferred_dynamic_is_a_symbol_and_each_side_of_a_break_has_a_place():
+    def backend(module, inputs):
+        seen.append((dynamo.place_being_compiled(), any(isinstance(each, torch.SymInt) for each in inputs)))
+        return module.forward
+
+    def model(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    seen, compiled = [], torch.compile(model, backend=backend)
+    dynamo.prefer_dynamic(x := torch.ones(3), 0)
+    with dynamo.tracing_whatever_it_can() as reasons:
+        compiled(x), compiled(x.double())
+    places = [place for place, _ in seen]
+    assert seen[0][1] and places[0] == places[2] != places[1] == places[3]
+    assert "graph_break" in reasons[0] and Path(__file__).name in reasons[0]
+
+
 def test_a_version_grows_with_each_write():
     before = tensors.version_of(x := torch.ones(1))
     assert tensors.version_of(x.add_(1)) == before + 1

@@ -4,7 +4,7 @@ import torch
 
 from ascend_compile.errors import AscendCompileError
 
-if not torch.__version__.startswith("2.13."):
+if not torch.__version__.startswith(("2.13.", "2.14.")):
     raise AscendCompileError(
-        f"ascend_compile needs torch 2.13, and this is {torch.__version__}. Run: pip install 'torch==2.13.*'"
+        f"ascend_compile needs torch 2.13 or 2.14, and this is {torch.__version__}. Run: pip install 'torch==2.14.*'"
     )

@@ -127,6 +127,28 @@ class LatentStep(Step):
         super().check((*joined, latents, *rest), result)
 
 
+@dataclass(frozen=True)
+class PartialStep(LatentStep):
+    """One token a request, with the log-sum-exp by which context-parallel ranks merge their parts."""
+
+    def launch(self, operands):
+        query, latents, rotary_cache, *rest, rotary_query = operands
+        log_sums = torch.full((*query.shape[:2], 1), -torch.inf)
+        with poisoned_allocations():
+            extras = {"rotary": (rotary_query, rotary_cache), "out_log_sums": log_sums}
+            return attend(
+                query, latents, latents, *rest, cores=self.cores, vector_cores=2 * self.cores, **extras
+            ), log_sums
+
+    def check(self, operands, result):
+        query, latents, rotary_cache, table, lengths, _, _, scale, *_, rotary_query = operands
+        super().check(operands, result[0])
+        expected = ops.partial_latent_attention.reference(
+            query, rotary_query, latents, rotary_cache, table, lengths, scale
+        )
+        torch.testing.assert_close(result[1], expected[1], rtol=0, atol=0.02)
+
+
 @st.composite
 def latent_steps(draw):
     sizes = {"head_size": draw(st.sampled_from([512, 256, 80])), "value_size": draw(st.sampled_from([64, 32, 16]))}
@@ -180,6 +202,8 @@ CASES = {
     "prefill_not_causal": Step(PREFILL, group=3, head_size=192, value_size=128, causal=False, window=20, cores=2),
     "mla_decode": LatentStep(DECODE, group=20),
     "mla_speculation": LatentStep(SPECULATION, group=4, unowned=(0, 2), window=290),
+    "mla_partial": PartialStep(((1, 700), (1, 0), (1, 3)), group=4),
+    "mla_partial_unsplit": PartialStep(((1, 100), (1, 0), (1, 3)), group=4, max_length=128),
 }
 
 # The pool of this step spans more than 2^31 elements, and only its last blocks are touched.

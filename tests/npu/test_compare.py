@@ -9,7 +9,7 @@ import pytest
 
 from ascend_compile.tools.compare import Workload
 from ascend_compile.tools.compare.engine import time_decoding
-from tests.npu.configurations import write_configuration
+from benchmarks.configurations import write_configuration
 from tests.npu.engines import in_a_process, model_of
 from tests.npu.support import environment_without_a_card
 
@@ -36,13 +36,14 @@ def assert_ours_does_less(*arguments):
 
 
 def test_one_rank_of_a_dense_model_is_counted_on_both_sides(tmp_path):
-    model = write_configuration(tmp_path / "<b>model", "Llama-3.1-8B", num_hidden_layers=2)
+    sizes = {"num_hidden_layers": 2, "vocab_size": 256, "max_position_embeddings": 4096}
+    model = write_configuration(tmp_path / "<b>model", "Llama-3.1-8B", **sizes)
     sides = assert_ours_does_less(model, "-tp", 2, "--batch", 3, "--context", 100, "--html", tmp_path / "page.html")
     ours, page = sides["ours"], (tmp_path / "page.html").read_text()
     assert sides["baseline"]["host_updates"] == 2
     assert len([name for name in ours["layer"] if not name.startswith(("hccl::", "aten::clone"))]) == 10
-    # This rank's half of each layer's weights and of the output's.
-    assert ours["bytes_moved"] == pytest.approx(2 * 218e6 + 525e6, rel=0.05)
+    # This rank's half of each layer's weights.
+    assert ours["bytes_moved"] == pytest.approx(2 * 218e6, rel=0.05)
     assert "triton::rope_and_cache" in page and "&lt;b&gt;model" in page and "No card was used" in page
 
 

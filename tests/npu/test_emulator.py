@@ -72,7 +72,7 @@ def test_a_capture_runs_nothing_and_a_replay_has_frozen_scalars_and_reads_new_va
         graph.replay()
     assert result.tolist() == [11, 3, 3]
     replayed = [("replay", ""), ("replayed_launch", "triton::double"), ("replayed_launch", "aten::add.Tensor")]
-    assert events[-3:] == replayed
+    assert [(each.kind, each.name) for each in events[-3:]] == replayed
 
 
 def test_a_stale_address_fails():

@@ -94,6 +94,7 @@ def test_llama_through_preemption_and_the_control_with_frozen_lengths(tmp_path):
         blocks.get_new_blocks(blocks.get_num_free_blocks() - 4)
         assert_decodes_with_no_host_update(llm, model, rounds=[[(122, 12), (123, 12), (124, 12), (125, 12)]])
         assert metric(llm, "num_preemptions") > 0
+        assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 9
 
         of_step, frozen = DeviceMetadata.of, {}
 

@@ -20,7 +20,7 @@ def rotated(x, cos, sin):
     return turned if width == x.shape[-1] else torch.cat((turned, x[..., width:]), -1)
 
 
-def layer(before_rope=lambda heads, weight: heads, key_eps=None):
+def layer(before_rope=lambda heads, weight: heads, key_eps=None, rotated=rotated):
     def attend(projected, cos, sin, weights, keys, values, slots, *metadata):
         kv_width = keys.shape[2] * HEAD_SIZE
         parts = projected.split([projected.shape[1] - 2 * kv_width, kv_width, kv_width], -1)
@@ -60,6 +60,15 @@ def plan_and_check(model, args):
 def test_all_between_the_projection_and_attention_is_one_launch(before_rope, rotary_dim):
     result = plan_and_check(layer(before_rope), inputs(rotary_dim))
     assert result.fused["rope_kv_write"] == 1
+    assert result.ops == {"triton_rope_kv_write": 1, "triton_attention": 1}
+
+
+@pytest.mark.parametrize("before_rope", [lambda heads, weight: heads, normed], ids=["no norm", "QK-norm"])
+def test_heads_may_come_first_while_they_are_rotated(before_rope):
+    def as_transformers(*operands):
+        return rotated(*(each[None].transpose(1, 2) for each in operands)).transpose(1, 2).flatten(0, 1)
+
+    result = plan_and_check(layer(before_rope, rotated=as_transformers), inputs())
     assert result.ops == {"triton_rope_kv_write": 1, "triton_attention": 1}
 
 

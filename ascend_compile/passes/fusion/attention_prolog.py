@@ -23,6 +23,8 @@ def _rotated(part: str) -> Pattern:
     angles = Argument("cos"), Argument("sin"), Argument("rope_style")
     plain = Call(ops.rope, biased | reshape(biased) | Argument(f"{part}_heads"), *angles)
     rotation = (Call(ops.norm_rope, ..., *angles).named(f"{part}_norm") | plain).named(f"{part}_rope")
+    # transformers rotates with the heads first, and vLLM serves many models through it.
+    rotation |= Call(aten.permute.default, rotation, Argument(f"{part}_order"))
     return rotation | reshape(rotation)
 
 
@@ -31,13 +33,17 @@ _attention = Call(ops.paged_attention_kv_write, _rotated("query"), _rotated("key
 
 @rule(Call(operator.getitem, _attention, 0), stage=Stage.JOIN, only_for=ops.rope_kv_write)
 def rope_kv_write(emit: Emit, call: Node, cos: Node, sin: Node, rope_style: int, **found: Any) -> Node:
-    attending = operands(call)
+    attending, rank = operands(call), tensor(found["query_rope"]).dim()
+    order, shapes = list(found["query_order"] or range(rank)), {}
+    require(found["query_order"] == found["key_order"], "the query and the key are rotated in different layouts")
+    require(order[-1] == rank - 1 == tensor(found["key_rope"]).dim() - 1, "the channels are moved after RoPE")
     prolog = {name: attending.pop(name) for name in ("value", "key_cache", "value_cache", "slot_mapping")}
     norm_settings = set()
     for part in ("query", "key"):
         rotation, norm, bias = (found[f"{part}_{each}"] for each in ("rope", "norm", "bias"))
         heads, wanted = operands(norm or rotation)["x"], tensor(attending.pop(part))
-        by_head = emit.sizes.equal(tensor(rotation).shape[-2:], wanted.shape[1:])
+        shapes[part] = [tensor(rotation).shape[dim] for dim in order]
+        by_head = emit.sizes.equal(shapes[part][-2:], wanted.shape[1:])
         require(by_head, f"the {part} is not rotated head by head, with its tokens first")
         require(tensor(heads).dtype == tensor(rotation).dtype == wanted.dtype, f"the {part} is cast on its way")
         weight = norm and operands(norm)["weight"]
@@ -47,13 +53,15 @@ def rope_kv_write(emit: Emit, call: Node, cos: Node, sin: Node, rope_style: int,
             require(emit.sizes.holds(tensor(heads).numel() == wanted.numel()), "a norm's result broadcasts")
             norm_settings.add((operands(norm)["eps"], operands(norm)["weight_offset"]))
         require(bias is None or emit.sizes.equal(tensor(bias).shape, wanted.shape[2:]), "a bias is not by channel")
+        heads = emit.permute(emit.reshape(heads, tensor(rotation).shape), order)
         prolog |= {part: emit.reshape(heads, wanted.shape), f"{part}_norm": weight, f"{part}_bias": bias}
     require(len(norm_settings) < 2, "the query's norm and the key's differ in eps or in their offset")
-    token_shapes = [tensor(found[f"{part}_rope"]).shape[:-2] for part in ("query", "key")]
+    token_shapes = [shape[:-2] for shape in shapes.values()]
     require(emit.sizes.equal(*token_shapes), "the query's tokens and the key's are grouped differently")
 
     def by_token(table: Node) -> Node:
-        require(tensor(table).dim() < 2 or is_one(tensor(table).shape[-2]), "each head has angles of its own")
+        table = emit.permute(emit.reshape(table, [*[1] * (rank - tensor(table).dim()), *tensor(table).shape]), order)
+        require(is_one(tensor(table).shape[-2]), "each head has angles of its own")
         rotary_dim = tensor(table).shape[-1]
         spread = emit(aten.expand.default, table, [*token_shapes[0], 1, rotary_dim])
         return emit.reshape(spread, (tensor(prolog["query"]).shape[0], rotary_dim))

@@ -147,14 +147,21 @@ def partial_rope(emit: Emit, leading: Node, rest: Node, cos: Node, sin: Node, ro
 
 
 _normed = Call(ops.rms_norm, Argument("x")).named("norm")
-_rearranged = (Call(aten.permute.default, _normed) | reshape(_normed)).named("view")
+_regrouped = _normed | reshape(_normed).named("regrouped")
 
 
-@rule(Call(ops.rope, _normed | _rearranged).named("rotation"), stage=Stage.COMBINE)
-def qk_norm_rope(emit: Emit, x: Node, norm: Node, view: Node | None, rotation: Node) -> Node:
-    if view is not None:
-        keeps_last = view.target is aten.reshape.default or arguments(view)[1][-1] == tensor(x).dim() - 1
-        same_width = emit.sizes.holds(tensor(view).shape[-1] == tensor(x).shape[-1])
-        require(keeps_last and same_width, "the norm is not over one head's channels")
-        x = emit(view.target, x, *view.args[1:])
+@rule(
+    Call(ops.rope, _regrouped | Call(aten.permute.default, _regrouped, Argument("order"))).named("rotation"),
+    stage=Stage.COMBINE,
+)
+def qk_norm_rope(
+    emit: Emit, x: Node, norm: Node, regrouped: Node | None, order: list[int] | None, rotation: Node
+) -> Node:
+    shape = tensor(regrouped or x).shape
+    keeps_last = order is None or order[-1] == len(shape) - 1
+    require(
+        keeps_last and len(shape) > 0 and emit.sizes.holds(shape[-1] == tensor(x).shape[-1]),
+        "the norm is not over one head's channels",
+    )
+    x = emit.permute(emit.reshape(x, shape), order or [])
     return emit(ops.norm_rope, **operands(rotation) | operands(norm) | {"x": emit.promoted(x)[0]})

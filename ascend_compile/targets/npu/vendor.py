@@ -37,7 +37,7 @@ def load_torch_npu() -> Any:
         return importlib.import_module("torch_npu")
     except ImportError as error:
         raise AscendCompileError(
-            f"The NPU target needs torch_npu 2.13 and CANN, and importing it failed: {error}. "
+            f"The NPU target needs CANN and the torch_npu of your torch, and importing it failed: {error}. "
             "See docs/npu.md. explain() plans for an NPU without either."
         ) from error
 

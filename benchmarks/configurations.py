@@ -1,12 +1,14 @@
 """Folders that hold only the configuration of a well-known model, at its real sizes."""
 
 import json
+from pathlib import Path
+from typing import Any
 
 import transformers
 
 _QWEN3 = {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "tie_word_embeddings": False}
 _YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
-MODELS = {
+MODELS: dict[str, tuple[str, dict[str, Any], tuple[int, int]]] = {
     "Qwen3-8B": (
         "Qwen3",
         {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, **_QWEN3},
@@ -42,7 +44,7 @@ MODELS = {
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 
 
-def write_configuration(folder, name, w8a8=None, **changes):
+def write_configuration(folder: Path, name: str, w8a8: str | None = None, **changes: Any) -> str:
     """`w8a8` is "static" or "dynamic", in the compressed-tensors format."""
     family, sizes, (heads, kv_heads) = MODELS[name]
     config = getattr(transformers, f"{family}Config")(
