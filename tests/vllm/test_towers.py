@@ -42,7 +42,8 @@ def test_clip_s_tower_is_compiled_and_fused(llm, clip):
     expected = model.get_image_features(**processor(images=images, return_tensors="pt")).pooler_output
     actual = torch.tensor([each.outputs.embedding for each in outputs])
     torch.testing.assert_close(actual, torch.nn.functional.normalize(expected), rtol=1e-3, atol=1e-4)
-    assert report(llm)["fused"]["quick_gelu"] == report(llm)["routes"]["attention"] == report(llm)["graphs"] > 0
+    # The image tower's blocks share one graph, and we trace the three of the text tower too.
+    assert (report(llm)["fused"]["quick_gelu"], report(llm)["routes"]["attention"]) == (1 + 3, 1)
     assert report(llm)["fallbacks"] == []
 
 

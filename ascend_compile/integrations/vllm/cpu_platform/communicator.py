@@ -22,6 +22,10 @@ class Communicator(CpuCommunicator):
         parts = self.all_gather(padded[None], 0)
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)]).movedim(0, dim)
 
+    def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
+        # gloo's own copies its result out of a temporary at each wait, which a capture would take for a step.
+        return self.reduce_scatterv(input_, dim)
+
     def reduce_scatterv(self, input_: Tensor, dim: int = -1, sizes: list[int] | None = None) -> Tensor:
         return (
             self.all_reduce(input_)
