@@ -84,7 +84,8 @@ def test_decode_context_parallelism_with_drafts(prepare, tmp_path):
 @pytest.mark.parametrize("family", ["deepseek_v32", pytest.param("deepseek_v3", marks=pytest.mark.sweep)])
 def test_prefill_context_parallelism(family, tmp_path):
     with engine(saved(model := tiny(family), tmp_path), prefill_context_parallel_size=2) as llm:
-        assert_matches(serve(llm, workload(256, 4)), model)
+        # vLLM looks for a graph by all ranks' requests and one rank's tokens, so only a lone request finds one.
+        assert_matches(serve(llm, workload(256, 3)) + serve(llm, [(0, list(range(5, 40)), 25)]), model)
         assert_every_rank_replayed(llm)
 
 
