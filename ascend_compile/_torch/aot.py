@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.source import CallMethodItemSource
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType
@@ -22,7 +23,6 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import extract_val, make_fx
 
 from ascend_compile._torch.dynamo import has_static_address, input_name, is_weight
-from ascend_compile._torch.symbolic import symbolic_item, symbols_of
 from ascend_compile._torch.tensors import inside_transform, intercepts_ops, is_plain, storage_id
 from ascend_compile.errors import AscendCompileError
 
@@ -165,13 +165,14 @@ def _keeping_float_tensors(module: GraphModule) -> Iterator[None]:
     It would have Dynamo trace again, and Dynamo would then drop the writes to that tensor. It asks only for symbols
     that are not yet marked as specialised, so these are marked while it runs.
     """
-    tensors = [
-        node.meta.get("example_value")
-        for node in module.graph.find_nodes(op="placeholder")
-        if not getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", True)
-    ]
-    floats = [item for item in map(symbolic_item, tensors) if isinstance(item, torch.SymFloat)]
-    names = {str(symbol) for item in floats for symbol in symbols_of(item)} - TensorifyState.force_specializations
+    arguments = [node.meta.get("grapharg") for node in module.graph.find_nodes(op="placeholder")]
+    items = {
+        CallMethodItemSource(each.source) for each in arguments if each and each.source and not each.pass_arg_as_tensor
+    }
+    shape_env = getattr(TracingContext.get().fake_mode, "shape_env", None)
+    sources = shape_env.var_to_sources if shape_env else {}
+    floats = {str(symbol) for symbol, found in sources.items() if not symbol.is_integer and not items.isdisjoint(found)}
+    names = floats - TensorifyState.force_specializations
     TensorifyState.force_specializations |= names
     try:
         yield
