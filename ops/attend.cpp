@@ -385,7 +385,8 @@ class Worker {
     const int64_t padded = round_up(tile_->count, kLanes), query = query_of(item, row);
     for (int64_t i = 0; i < padded; i += kLanes) store(scores + i, load(scores + i) * a_.scale);
     if (a_.softcap > 0) {
-      for (int64_t i = 0; i < tile_->count; ++i) scores[i] = a_.softcap * std::tanh(scores[i] / a_.softcap);
+      for (int64_t i = 0; i < padded; i += kLanes)
+        store(scores + i, a_.softcap * tanh(load(scores + i) / a_.softcap));
     }
     if (a_.alibi_slopes) {
       const float slope = read_float(a_.alibi_slopes.dtype, a_.alibi_slopes.at(head_of(item, row)));

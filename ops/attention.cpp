@@ -52,6 +52,8 @@ ASCEND_KERNEL(attention) {
   Attention attention = Attention::of(arguments);
   attention.mask = arguments.optional_tensor("mask");
   attention.plain_softmax = arguments.scalar("plain_softmax");
+  attention.sinks = arguments.optional_tensor("sinks");
+  attention.softcap = arguments.scalar("softcap");
   const CacheWrite write{attention.keys, attention.values, arguments.optional_tensor("key"),
                          arguments.optional_tensor("value"), arguments.optional_tensor("positions")};
   attention.check();

@@ -1,6 +1,8 @@
 // out = x @ weight.T + bias, with the weight read where it lies.
 #include "linear.h"
 
+#include "activation.h"
+#include "by_columns.h"
 #include "panel.h"
 
 namespace ascend {
@@ -72,7 +74,8 @@ class Rows {
     for (int64_t row = 0; row < count; ++row) {
       const int64_t index = chosen ? chosen[rows.begin + row] : rows.begin + row;
       const float scale = linear.x_scales ? read_float(linear.x_scales.dtype, linear.x_scales.row(index)) : 1;
-      rows_[row] = {linear.x.row(index), linear.out.row(index), scale};
+      rows_[row] = {linear.x.row(index), linear.out.row(index),
+                    linear.base ? linear.base.row(index) : nullptr, scale};
     }
   }
 
@@ -85,7 +88,8 @@ class Rows {
     static thread_local Scratch scratch;
     const Tensor &bias = linear_.bias, &scales = linear_.weight_scales;
     first_ = first, width_ = width;
-    biases_ = scratch.get<float>(2 * round_up(width, kLanes)), scales_ = biases_ + round_up(width, kLanes);
+    biases_ = scratch.get<float>(3 * round_up(width, kLanes));
+    scales_ = biases_ + round_up(width, kLanes), bases_ = scales_ + round_up(width, kLanes);
     if (bias) widen(bias.dtype, bias.at(first), width, biases_);
     for (int64_t i = 0; scales && i < width; ++i) scales_[i] = read_float(scales.dtype, scales.at(first + i));
   }
@@ -95,6 +99,13 @@ class Rows {
       store(sums + i, load(sums + i) * rows_[row].scale * load(scales_ + i));
     for (int64_t i = 0; linear_.bias && i < width_; i += kLanes)
       store(sums + i, load(sums + i) + load(biases_ + i));
+    for (int64_t i = 0; linear_.activation >= 0 && i < width_; i += kLanes)
+      store(sums + i, activate(linear_.activation, load(sums + i)));
+    if (const Tensor& base = linear_.base) {
+      widen(base.dtype, rows_[row].base + first_ * size_of(base.dtype), width_, bases_);
+      for (int64_t i = 0; i < width_; i += kLanes)
+        store(sums + i, load(bases_ + i) + linear_.scale * load(sums + i));
+    }
     narrow(sums, width_, linear_.out.dtype, rows_[row].out + first_ * size_of(linear_.out.dtype));
   }
 
@@ -104,13 +115,14 @@ class Rows {
   struct Row {
     const char* x;
     char* out;
+    const char* base;
     float scale;
   };
 
   const Linear& linear_;
   Row* rows_;
   int64_t first_ = 0, width_ = 0;
-  float *biases_ = nullptr, *scales_ = nullptr;
+  float *biases_ = nullptr, *scales_ = nullptr, *bases_ = nullptr;
 };
 
 thread_local Scratch packed_memory, sums_memory;
@@ -181,6 +193,25 @@ void multiply_tiles(Rows& part, const Tensor& weight, Range columns) {
   }
 }
 
+// For a weight whose columns are contiguous.
+template <typename T>
+void multiply_by_columns(Rows& part, const Tensor& x, const Tensor& weight, Range columns) {
+  const int64_t depth = weight.width(), x_stride = round_up(depth, kLanes) + kLanes;
+  float* factors = packed_memory.get<float>(part.count * x_stride);
+  for (int64_t row = 0; row < part.count; ++row)
+    widen(x.dtype, part.x<char>(row), depth, factors + row * x_stride);
+  const int64_t block = ByColumns<T>::block_width(part.count);
+  float* sums = sums_memory.get<float>(part.count * block);
+  for (int64_t first = columns.begin; first < columns.end; first += block) {
+    const int64_t width = std::min(block, columns.end - first);
+    ByColumns<T>{factors,           part.count, x_stride, depth, weight.at(first),
+                 weight.strides[1], width,      sums,     block}
+        .multiply();
+    part.start_block(first, width);
+    for (int64_t row = 0; row < part.count; ++row) part.finish(row, sums + row * block);
+  }
+}
+
 }  // namespace
 
 void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& team) {
@@ -189,13 +220,21 @@ void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& 
   const int64_t column_parts = std::clamp<int64_t>(width / (2 * kColumnGrain), 1, team.size);
   const int64_t row_parts = team.size / column_parts;
   if (team.rank >= column_parts * row_parts) return;
-  const Range columns = split(width, team.rank % column_parts, column_parts, kColumnGrain);
+  const bool by_columns = !linear.weight.holds_rows();
+  const Range columns =
+      split(width, team.rank % column_parts, column_parts, by_columns ? 4 * kLanes : kColumnGrain);
   const Range rows = split(count, team.rank / column_parts, row_parts, kTileRows);
   const int64_t batch =
       std::min(kMostRows, round_up(ceil_div(kPackedBytes, 4 * linear.x.width() + 64), 4 * kLanes));
   const auto multiply_as = [&](auto type) {
     for (int64_t top = rows.begin; top < rows.end; top += batch) {
       Rows part(linear, chosen, {top, std::min(top + batch, rows.end)});
+      if constexpr (!std::is_same_v<decltype(type), int8_t>) {
+        if (by_columns) {
+          multiply_by_columns<decltype(type)>(part, linear.x, linear.weight, columns);
+          continue;
+        }
+      }
       const bool in_panels = part.count >= kFewestPanelRows && linear.x.width() > 0;
       (in_panels ? multiply_panels<InPanels<decltype(type)>>
                  : multiply_tiles<decltype(type)>)(part, linear.weight, columns);
@@ -206,11 +245,15 @@ void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& 
 
 void Linear::check() const {
   require_float_rows(out);
-  require(x.holds_rows() && weight.holds_rows() && weight.rank() == 2 && weight.dtype == x.dtype &&
+  require(weight.rank() == 2, "linear: the weight is no matrix");
+  const bool holds_columns = weight.dtype <= DType::kHalf && weight.strides[0] == size_of(weight.dtype);
+  require(x.holds_rows() && (weight.holds_rows() || holds_columns) && weight.dtype == x.dtype &&
               weight.width() == x.width(),
           "linear: the weight does not fit the input");
   require(out.rows() == x.rows() && out.width() == weight.rows(), "linear: wrong output shape");
   require(!bias || (bias.holds_float_rows() && bias.sizes == std::vector{out.width()}), "linear: wrong bias");
+  require(!base || (base.holds_float_rows() && base.sizes == out.sizes), "linear: wrong base");
+  require_index(activation, -1, kActivationCount, "activation");
   if (x.dtype != DType::kInt8)
     return require(x.holds_float_rows() && !x_scales && !weight_scales, "linear: wrong dtype");
   require(x_scales.holds_float_rows() && x_scales.width() == 1 && x_scales.rows() == x.rows() &&
@@ -227,8 +270,9 @@ ASCEND_KERNEL(linear) {
     if (!suffix.empty() && !arguments.optional_tensor("weight" + suffix)) break;
     projections.push_back({arguments.tensor("out" + suffix), arguments.tensor("x"),
                            arguments.tensor("weight" + suffix), arguments.optional_tensor("bias" + suffix),
-                           arguments.optional_tensor("x_scales"),
-                           arguments.optional_tensor("weight_scales")});
+                           arguments.optional_tensor("x_scales"), arguments.optional_tensor("weight_scales"),
+                           int(arguments.scalar_or("activation", -1)), arguments.optional_tensor("base"),
+                           float(arguments.scalar_or("scale", 1))});
     projections.back().check();
   }
   return [projections](Team& team) {

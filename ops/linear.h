@@ -8,6 +8,9 @@ namespace ascend {
 struct Linear {
   Tensor out, x, weight, bias;
   Tensor x_scales, weight_scales;  // of int8 operands: one for each row of x, and of the weight
+  int activation = -1;
+  Tensor base;  // where it is given, the result is base + scale * the product
+  float scale = 1;
 
   void check() const;
 };

@@ -87,12 +87,26 @@ ASCEND_INLINE void store(float* target, Vec values) { std::memcpy(target, &value
 ASCEND_INLINE void store(BFloat16* target, Vec values) {
   const Bits bits = (Bits)values;
   const Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  const Shorts narrow = __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Shorts);
+  const Bits wide = values == values ? nearest_even : Bits{} + 0x7fc0;
+#if defined(__AVX__) && !defined(__AVX512F__)
+  const __m128i narrow =
+      _mm_packus_epi32(_mm256_castsi256_si128((__m256i)wide), _mm256_extracti128_si256((__m256i)wide, 1));
+#else
+  const Shorts narrow = __builtin_convertvector(wide, Shorts);
+#endif
   std::memcpy(static_cast<void*>(target), &narrow, sizeof narrow);
 }
 
 ASCEND_INLINE void store(Half* target, Vec values) {
+#if defined(__F16C__)
+  for (int lane = 0; lane < kLanes; lane += 8) {
+    const __m128i narrow =
+        _mm256_cvtps_ph(read_as<__m256>(reinterpret_cast<const float*>(&values) + lane), 0);
+    std::memcpy(static_cast<void*>(target + lane), &narrow, sizeof narrow);
+  }
+#else
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = values[lane];
+#endif
 }
 
 // Into the second-level cache, which can wait for more lines at once than the first.
@@ -234,6 +248,14 @@ ASCEND_INLINE Vec exp(Vec x) {
   const Vec result = series * (Vec)((Bits)(half + 127) << 23) * (Vec)((Bits)(power - half + 127) << 23);
 #endif
   return x < kLowest ? Vec{} : result;
+}
+
+// Near 0 the difference would lose its digits, and the series does not.
+ASCEND_INLINE Vec tanh(Vec x) {
+  const Vec square = x * x;
+  Vec series = splat(62.f / 2835);
+  for (float term : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f}) series = series * square + term;
+  return square < 0.1f ? x * series : 1.f - 2.f / (exp(2.f * x) + 1.f);
 }
 
 // Calls `body` with a value of the C++ type of a floating-point dtype.

@@ -31,6 +31,7 @@ NPU_ONLY_OPS = (
     ops.topk_softmax,
     ops.grouped_topk,
 )
+CPU_ONLY_OPS = (ops.linear_activation,)
 CPU_OPS = [op for op in ALL_OPS if op not in NPU_ONLY_OPS]
 
 
@@ -72,8 +73,11 @@ def compilation_for(inputs, **options):
 
 
 def run(model, *args, dynamic=False, **options):
-    """Compile a model, and give its report and what a replay returns. Each call gets copies of the arguments."""
-    reports = []
+    """Compile a model, and give its report and what a replay returns. Each call gets copies of the arguments.
+
+    Unless `disable_passes` is given, what no rule takes stays as it is, where a test can see it.
+    """
+    reports, options = [], {"disable_passes": ["elementwise"], **options}
 
     def backend(module, inputs):
         compilation = compilation_for(inputs, **options)
@@ -98,7 +102,7 @@ def planned_for_npu(model, *args, **options):
     reports, fused = [], []
 
     def keep(finished):
-        if finished.name in ("canonicalise", "scaled_add"):
+        if finished.name in ("canonicalise", "scaled_add", "elementwise"):
             fused[:] = [Snapshot(finished.module)]
 
     def backend(module, inputs):

@@ -71,9 +71,11 @@ class PrivateAten:
 
     assert_scalar = torch.ops.aten._assert_scalar
     assert_tensor_metadata = torch.ops.aten._assert_tensor_metadata
+    batch_norm_for_inference = torch.ops.aten._native_batch_norm_legit_no_training
     foreach_copy_ = torch.ops.aten._foreach_copy_
     grouped_mm = torch.ops.aten._grouped_mm
     int_mm = torch.ops.aten._int_mm
+    log_softmax = torch.ops.aten._log_softmax
     softmax = torch.ops.aten._softmax
     to_copy = torch.ops.aten._to_copy
     unsafe_view = torch.ops.aten._unsafe_view

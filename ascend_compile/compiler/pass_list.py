@@ -4,15 +4,18 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from torch.fx import Node
+
 import ascend_compile.passes.fusion  # noqa: F401 - it registers our rules
 from ascend_compile.compiler import lower
 from ascend_compile.compiler.driver import Pass, Phase, State
 from ascend_compile.compiler.request import Request
 from ascend_compile.diagnostics.report import Refusal
-from ascend_compile.ops import Op
+from ascend_compile.ops import Call, Op, elementwise
 from ascend_compile.options import Options
 from ascend_compile.passes import addressed
 from ascend_compile.passes.canonical import canonicalise
+from ascend_compile.passes.chains import fuse_chains
 from ascend_compile.passes.late import reinplace, scalars
 from ascend_compile.passes.late.counters import batch_counters
 from ascend_compile.passes.late.hoist import hoist
@@ -23,8 +26,10 @@ from ascend_compile.registration import load_extensions
 from ascend_compile.rewrite.nodes import source_line
 from ascend_compile.rewrite.rule import RULES, Rule, Stage, apply_rule, rules_of
 from ascend_compile.rewrite.sizes import materialise
+from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.npu import NpuTarget, attention_routes
 from ascend_compile.targets.npu.passes import query_and_key, scaled_add
+from ascend_compile.targets.npu.passes.dense_heads import copy_heads_that_have_gaps
 
 PRE_AOT, FUSION, LATE = Phase
 
@@ -49,6 +54,8 @@ def pass_list() -> list[Pass]:
         *_rules(Stage.JOIN),
         *_rules(None),
         Pass("scaled_add", FUSION, lambda state: scaled_add.fold_scales(state.context), applies=_shares_launches),
+        Pass("dense_heads", FUSION, _dense_heads, applies=_copies_heads_together),
+        Pass("elementwise", FUSION, _fuse_chains, applies=lambda request: request.target.has_lowering(elementwise)),
         Pass("reinplace", LATE, _reinplace),
         required("write_to_copies", LATE, lambda state: reinplace.write_to_copies(state.graph)),
         Pass(
@@ -130,6 +137,26 @@ def _write_inputs_last(state: State) -> None:
 def _copy_addressed_values(state: State) -> bool:
     state.addressed_copies = addressed.copy_addressed_values(state.graph)
     return bool(state.addressed_copies)
+
+
+def _copies_heads_together(request: Request) -> bool:
+    return isinstance(request.target, NpuTarget) and request.target.has_lowering(elementwise)
+
+
+def _dense_heads(state: State) -> bool:
+    return copy_heads_that_have_gaps(state.context, state.request.target)
+
+
+def _fuse_chains(state: State) -> bool:
+    def is_kept(node: Node) -> bool:
+        """An extension's kernel for one of our ops stays in use."""
+        route = (call := Call.of(node)) and state.request.target.choose(call)
+        return node in state.addressed_copies or (isinstance(route, Lowering) and not route.is_built_in)
+
+    fused, refused = fuse_chains(state.context, is_kept)
+    state.report.fused.update(["elementwise"] * fused)
+    state.report.refused += [Refusal("elementwise", reason, source_line(node)) for node, reason in refused]
+    return fused > 0
 
 
 def _reinplace(state: State) -> None:

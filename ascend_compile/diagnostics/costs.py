@@ -199,7 +199,7 @@ def _written(launched: Any) -> set[str]:
 
 def _new_results(launch: Launch) -> list[Tensor]:
     results = _tensors(launch.result)
-    if launch.operator in OPS:
+    if launch.operator in OPS and OPS[launch.operator].writes:
         return results[: OPS[launch.operator].result_count]
     returns_operand = isinstance(launch.operator, OpOverload) and any(
         each.alias_info for each in schema(launch.operator).returns

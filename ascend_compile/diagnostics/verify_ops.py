@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_compile._torch.tensors import tree_map_only
 from ascend_compile.errors import VerificationError
 from ascend_compile.ops import Call, Op, results_of
 
@@ -13,7 +14,7 @@ from ascend_compile.ops import Call, Op, results_of
 def relative_error(op: Op, run: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, float]:
     """What `run` returns, and its worst error in a result or a written cache, as a share of the largest value."""
     args = op.bind(*args)
-    copies = [each.detach().to("cpu", copy=True) if isinstance(each, Tensor) else each for each in args]
+    copies = tree_map_only(Tensor, lambda each: each.detach().to("cpu", copy=True), args)
     returned = run(*args)
     expected = (*results_of(op.reference(*copies)), *(copies[index] for index in op.written))
     actual = (*results_of(returned), *(args[index] for index in op.written))

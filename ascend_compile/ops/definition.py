@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ascend_compile._torch.tensors import tree_leaves
 from ascend_compile.ops.cost import COSTS, Cost
 from ascend_compile.ops.library import BODIES, as_returned, define, results_of, with_new_results
 from ascend_compile.ops.operands import FLOAT, DtypeKind, by_name
@@ -62,7 +63,7 @@ class Op(DeclaredOp):
         self.written = [self.parameters.index(name) for name in writes]
         self.schema = torch.library.infer_schema(reference, mutates_args=writes)
         returns = self.schema.split(" -> ")[1]
-        if not set(returns.strip("()").split(", ")) <= {"Tensor", ""}:
+        if not self.is_built_in and not set(returns.strip("()").split(", ")) <= {"Tensor", ""}:
             raise TypeError(f"{self.name} returns {returns}, and an op returns a tensor, a tuple of tensors or None.")
         self.result_count = returns.count("Tensor")
 
@@ -237,7 +238,7 @@ class Call:
         """That of its first tensor, or of the floats that it makes from integers."""
         if "dtype" in self.op.parameters and isinstance(self["dtype"], torch.dtype):
             return self["dtype"]
-        return next((each.dtype for each in self.args if isinstance(each, Tensor)), torch.float32)
+        return next((each.dtype for each in tree_leaves(self.args) if isinstance(each, Tensor)), torch.float32)
 
     @property
     def tolerance(self) -> float:

@@ -21,17 +21,22 @@ def attention_result(query: Tensor, value: Tensor) -> Tensor:
     return query.new_empty((batch, tokens, heads, value.shape[-1])).transpose(1, 2)
 
 
-def _written_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+def _scores(
+    query: Tensor, key: Tensor, mask: Tensor | None, scale: float, causal: bool, softcap: float, is_plain: bool
+) -> Tensor:
     scores = query @ key.mT * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
     if causal:
         mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
     if mask is not None and mask.is_floating_point():
         biased = scores + mask
-        scores = torch.where(mask.abs() > ABSORBING_BIAS, biased.to(mask.dtype), biased).to(scores.dtype)
+        scores = torch.where(
+            mask.abs() > ABSORBING_BIAS, biased.to(mask.dtype if is_plain else biased.dtype), biased
+        ).to(scores.dtype)
     elif mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf)
-    return scores.softmax(-1) @ value
+    return scores
 
 
 def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
@@ -43,6 +48,9 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     yield heads(4, 9), heads(4, 9), heads(4, 9), None, 0.2, True
     yield heads(4, 5), heads(1, 11), heads(1, 11), None, 0.125, False
     yield heads(2, 3), heads(2, 7), heads(2, 7), torch.randn(1, 2, 3, 7, dtype=dtype), 0.125, False
+    yield heads(4, 1), heads(2, 32), heads(2, 32), seen, 0.125, False, True, 2 * torch.randn(4, dtype=dtype)
+    yield heads(4, 3), heads(2, 32), heads(2, 32), seen, 0.5, False, False, None, 2.0
+    yield *(heads(9, 4).transpose(1, 2) for _ in range(3)), None, 0.2, True
 
 
 @op(
@@ -61,17 +69,26 @@ def attention(
     scale: float,
     causal: bool,
     plain_softmax: bool = False,
+    sinks: Tensor | None = None,
+    softcap: float = 0.0,
 ) -> Tensor:
     """torch's scaled_dot_product_attention with GQA. The mask has four dimensions and broadcasts.
 
     With `plain_softmax` it is attention as written out, which differs in three ways. A row whose keys are all hidden
     gives NaN, not zeros. A bool mask replaces hidden scores, so a NaN among them is lost. A score with a large bias
     is rounded to the mask's dtype.
+
+    `sinks` has for each head a logit that takes weight and has no value. A `softcap` bounds the scores by tanh.
     """
-    if plain_softmax:
-        return attention_result(query, value).copy_(
-            _written_out(wide(query), wide(key), wide(value), mask, scale, causal)
-        )
+    if plain_softmax or softcap or sinks is not None:
+        key, value = (wide(each).repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+        scores = _scores(wide(query), key, mask, scale, causal, softcap, plain_softmax)
+        if sinks is not None:
+            scores = torch.cat((scores, sinks[:, None, None].expand(*scores.shape[:3], 1)), dim=-1)
+        weights = scores.softmax(-1)[..., : key.shape[2]]
+        if not plain_softmax:
+            weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+        return attention_result(query, value).copy_(weights @ value)
     if mask is not None and mask.is_floating_point():
         mask = mask.to(wide(query).dtype)
     attended = F.scaled_dot_product_attention(
@@ -144,8 +161,12 @@ def attention_kv_write(
     scale: float,
     causal: bool,
     plain_softmax: bool = False,
+    sinks: Tensor | None = None,
+    softcap: float = 0.0,
 ) -> Tensor:
     """`dense_write`, then `attention` to the caches."""
     dense_write.reference(key, value, key_cache, value_cache, positions)
-    attended: Tensor = attention.reference(query, key_cache, value_cache, mask, scale, causal, plain_softmax)
+    attended: Tensor = attention.reference(
+        query, key_cache, value_cache, mask, scale, causal, plain_softmax, sinks, softcap
+    )
     return attended

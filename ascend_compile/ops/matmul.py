@@ -1,12 +1,14 @@
 """Matmuls."""
 
 from collections.abc import Iterator
+from itertools import cycle
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ascend_compile.ops.activation import ACTIVATIONS
 from ascend_compile.ops.definition import op, wide
 
 
@@ -17,12 +19,38 @@ def linear_result(x: Tensor, weight: Tensor) -> Tensor:
 def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     yield torch.randn(1, 128, dtype=dtype), torch.randn(96, 128, dtype=dtype), None
     yield torch.randn(2, 9, 70, dtype=dtype), torch.randn(53, 70, dtype=dtype), torch.randn(53, dtype=dtype)
+    for rows in (2, 29):
+        yield torch.randn(rows, 270, dtype=dtype), torch.randn(270, 75, dtype=dtype).T, torch.randn(75, dtype=dtype)
 
 
 @op(fake=linear_result, samples=_samples, x="... K", weight="N K", bias="N")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x @ weight.T + bias."""
     return F.linear(wide(x), wide(weight), None if bias is None else wide(bias)).to(x.dtype).contiguous()
+
+
+EPILOGUES = {**ACTIVATIONS, "relu": torch.relu}
+
+
+def _activation_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    yield from ((*sample, activation) for activation, sample in zip(EPILOGUES, cycle(_samples(dtype))))
+
+
+@op(fake=linear_result, samples=_activation_samples, x="... K", weight="N K", bias="N")
+def linear_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    """An activation of `linear`."""
+    return EPILOGUES[activation](linear.reference(wide(x), weight, bias)).to(x.dtype)
+
+
+def _add_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for x, weight, _ in _samples(dtype):
+        yield 5 * torch.randn(*x.shape[:-1], len(weight), dtype=dtype), x, weight, 0.75
+
+
+@op(fake=linear_result, samples=_add_samples, base="... N", x="... K", weight="N K")
+def add_linear(base: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:
+    """base + scale * x @ weight.T, as the second matmul of a LoRA adapter is."""
+    return (linear.reference(wide(x), weight, None) * scale + base).to(x.dtype).contiguous()
 
 
 def joint_result(x: Tensor, first: Tensor, second: Tensor, third: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""RMSNorm."""
+"""RMSNorm and LayerNorm."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -36,3 +36,29 @@ def add_rms_norm(
     """The norm of x + residual, and that sum."""
     total = wide(x) + residual
     return rms_norm.reference(total, weight, eps, weight_offset).to(x.dtype), total.to(x.dtype).contiguous()
+
+
+def _layer_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    yield 3 + torch.randn(5, 128, dtype=dtype), *torch.randn(2, 128, dtype=dtype), 1e-5
+    yield torch.randn(3, 2, 70, dtype=dtype)[..., 3:36], None, None, 0.1
+
+
+@op(fake=like_input, samples=_layer_samples, x="... D", weight="D", bias="D")
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """LayerNorm over the last dimension."""
+    normed = rms_norm.reference(wide(x) - wide(x).mean(-1, keepdim=True), weight, eps, 0.0)
+    return (normed if bias is None else normed + bias).to(x.dtype).contiguous()
+
+
+def _add_layer_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for x, *rest in _layer_samples(dtype):
+        yield x, torch.randn_like(x), *rest
+
+
+@op(fake=lambda x: (like_input(x), like_input(x)), samples=_add_layer_samples, x="... D", weight="D", bias="D")
+def add_layer_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The LayerNorm of x + residual, and that sum."""
+    total = wide(x) + residual
+    return layer_norm.reference(total, weight, bias, eps).to(x.dtype), total.to(x.dtype).contiguous()

@@ -299,6 +299,17 @@ class Viewed(Pattern):
 
 
 @dataclass(frozen=True)
+class Kept(Pattern):
+    """An operand that must look like the pattern, and is no part of what is replaced."""
+
+    pattern: Pattern
+
+    def match(self, subject: Any, match: Match) -> Iterator[Match]:
+        if any(not each.flaws for each in self.pattern.match(subject, Match())):
+            yield match
+
+
+@dataclass(frozen=True)
 class Either(Pattern):
     choices: tuple[Pattern, ...]
 

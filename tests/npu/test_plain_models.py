@@ -13,13 +13,16 @@ from ascend_compile.ops.cost import COSTS
 from ascend_compile.targets.npu.lowerings.attention import sdpa
 from tests.models import tiny
 from tests.npu.support import environment_without_a_card
-from tests.support import compiled, counting
+from tests.support import compiled, counting, with_triton_ascend
 from tests.test_models import decode, decode_report
 
 MODELS = {
     "llama": lambda: tiny("llama", torch.bfloat16, initializer_range=0.08),
     "llama, attention written out": lambda: tiny("llama", torch.bfloat16, attention="eager", initializer_range=0.08),
     "gemma3": lambda: tiny("gemma3_text", torch.bfloat16, layer_types=["full_attention"] * 2, initializer_range=0.08),
+    "gpt_oss": lambda: tiny(
+        "gpt_oss", torch.float16, attention="eager", layer_types=["full_attention"] * 2, initializer_range=0.08
+    ),
     "qwen3_moe": lambda: tiny("qwen3_moe", torch.float16, initializer_range=0.08),
     "deepseek_v3": lambda: tiny("deepseek_v3", torch.float16, initializer_range=0.08),
     "deepseek_v2, attention written out": lambda: tiny(
@@ -74,5 +77,5 @@ def test_the_report_counts_what_torch_npu_s_attention_launches(dtype):
 
 if __name__ == "__main__":
     assert not hasattr(torch, "npu")
-    with torch.no_grad():
+    with torch.no_grad(), with_triton_ascend():
         print(json.dumps({name: plan(make()) for name, make in MODELS.items()}))

@@ -22,12 +22,13 @@ MOST_SAMPLES = 40
 
 _ELEMENTWISE = {
     *("add", "sub", "rsub", "mul", "div", "reciprocal", "pow", "sqrt", "rsqrt", "exp", "sigmoid", "tanh", "silu"),
-    *("gelu", "leaky_relu", "index_add", "accumulate", "doubled"),
+    *("gelu", "leaky_relu", "index_add", "accumulate", "doubled", "erf", "softplus", "sin", "log1p", "lerp"),
 }
 # Their terms may cancel, so their error is in proportion to their operands and not to their result.
 _SUMMING = {
     *("sum", "mean", "cumsum", "mm", "bmm", "addmm", "mv", "addmv", "dot", "convolution", "_grouped_mm"),
     *("_softmax", "_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu"),
+    *("native_layer_norm", "var", "var_mean", "_log_softmax", "linalg_vector_norm"),
 }
 _CASTS = {"_to_copy": 0, "copy": 1}
 """With the position of the source."""

@@ -103,6 +103,83 @@ def add_rms_norm(draft):
     return draft.pick([normed], [normed, total])
 
 
+def _layer_normed(draft, x, width):
+    weight, bias, eps = draft.weight(width), draft.weight(width), draft.constant(1e-5, 0.5, 0.0)
+    if draft.chance(40):
+        return f"F.layer_norm({x}, [{width}], {draft.pick(weight, 'None')}, {draft.pick(bias, 'None')}, {eps})"
+    over = f"{draft.detail(-1, 0, -2)}, keepdim=True"
+    centred = draft.let(f"{x} {draft.detail('-', '+')} {x}.mean({over})")
+    variance = draft.pick(f"{x}.var({over}, correction={draft.detail(0, 1)})", f"{centred}.pow(2).mean({over})")
+    normed = draft.pick(f"{centred} / ({variance} + {eps}).sqrt()", f"{centred} * torch.rsqrt({variance} + {eps})")
+    return draft.pick(f"({normed}) * {weight} + {bias}", f"{weight} * ({normed})", normed)
+
+
+def layer_norm(draft):
+    x, shape = draft.activation()
+    return [_layer_normed(draft, x, shape[-1])]
+
+
+def add_layer_norm(draft):
+    x, shape = draft.activation()
+    total = draft.let(f"{x} {draft.detail('+', '-')} {draft.operand(shape)}")
+    normed = _layer_normed(draft, total, shape[-1])
+    return draft.pick([normed], [normed, total])
+
+
+def gelu(draft):
+    x, _ = draft.activation()
+    cubic, slope = draft.constant(0.044715, 0.04), draft.constant(0.7978845608, 0.8)
+    inner = draft.pick(
+        lambda: f"torch.erf({x} / {draft.constant(2**0.5, 1.4)})",
+        lambda: f"torch.tanh({slope} * ({x} + {cubic} * {x}.pow({draft.constant(3, 2)})))",
+        lambda: f"torch.tanh({x} * {slope} * (1 + {cubic} * {x} * {x}))",
+    )()
+    return [
+        _commuted(draft, f"({draft.constant(0.5, 0.4)} * {x})", "*", draft.let(f"1 {draft.detail('+', '-')} {inner}"))
+    ]
+
+
+def linear_activation(draft):
+    (x, shape), width = draft.activation(), draft.size(8, 5)
+    product = draft.pick(f"F.linear({x}, {draft.weight(width, shape[-1])})", f"{x} @ {draft.weight(shape[-1], width)}")
+    biased = draft.let(product + draft.pick("", f" + {draft.weight(width)}"))
+    return [f"{draft.detail(draft.pick('F.gelu', 'F.relu', 'F.silu'), 'torch.tanh')}({biased})"]
+
+
+def lora(draft):
+    x, shape = draft.activation()
+    base, down = (draft.let(f"F.linear({x}, {draft.weight(width, shape[-1])})") for width in (8, 2))
+    up = draft.let(f"F.linear({down}, {draft.weight(8, 2)})")
+    return [f"{base} {draft.detail('+', '-', '*')} {up} * {draft.constant(2.0, 0.0)}"]
+
+
+CHAIN_STEPS = (
+    *("{a} + {b}", "{a} * {b}", "{a} - 0.5 * {b}", "{a} / (1.5 + {b}.abs())", "torch.maximum({a}, {b})"),
+    *("torch.where({b} > 0, {a}, -{b})", "{a}.masked_fill({b} < -0.5, 2.0)", "torch.lerp({a}, {a} * {b}, 0.3)"),
+    *("torch.tanh({a})", "F.silu({a})", "F.gelu({a})", "F.leaky_relu({a})", "F.softplus({a})", "{a}.sin()"),
+    *("{a}.clamp(-1, 1)", "{a}.float().square().to({a}.dtype)", "{a}.softmax(-1)", "{a}.log_softmax(-1)"),
+    *("{a} - {a}.amax(-1, keepdim=True)", "{a} * {a}.mean(-1).unsqueeze(-1)", "{a} + {b}.sum(-1, keepdim=True)"),
+    *("{a} * {a}.norm(dim=-1).sigmoid()[..., None]", "F.layer_norm({a}, {a}.shape[-1:])"),
+    *(
+        "{a} * ({a} + 1)[..., :1]",
+        "{a} + ({a} * 2)[:1]",
+        "({a} * 2).mT.mT + {b}",
+        "{a} + ({a} - 1).select(-1, 0)[..., None]",
+    ),
+    "(({a} + 1).unflatten(-1, (2, -1)) * 3).flatten(-2)",
+)
+
+
+def chain(draft):
+    """Elementwise ops, casts, broadcasts, views and reductions over the last dimension, which no rule names."""
+    x, shape = draft.activation()
+    values = [x]
+    for _ in range(draft.pick(2, 3, 5)):
+        other = draft.pick(lambda: draft.pick(*values), lambda: draft.operand(shape), lambda: draft.weight(shape[-1]))()
+        values.append(draft.let(draft.pick(*CHAIN_STEPS).format(a=values[-1], b=other)))
+    return draft.pick(values[-1:], values[-2:])
+
+
 def _rotated(draft, x, tokens, width):
     half, last = width // 2, draft.detail(-1, 0, -2)
     halves, interleaved = (f"{x}[..., :{half}]", f"{x}[..., {half}:]"), (f"{x}[..., ::2]", f"{x}[..., 1::2]")
@@ -374,5 +451,11 @@ FORMULAS = {
     "activation_quant": (activation_quant,),
     "mla_prolog": (mla_prolog,),
     "joint_linear": (joint_linear,),
+    "layer_norm": (layer_norm,),
+    "add_layer_norm": (add_layer_norm,),
+    "gelu": (gelu,),
+    "linear_activation": (linear_activation,),
+    "lora": (lora,),
+    "elementwise": (chain,) * 4,
 }
-"""By the name of the rule. A formula is listed as often as it should be drawn."""
+"""By the name of the rule or pass. A formula is listed as often as it should be drawn."""

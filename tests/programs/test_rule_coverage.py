@@ -11,14 +11,15 @@ from tests.programs.draws import for_each_program
 from tests.programs.formulas import FORMULAS
 from tests.programs.oracle import check
 
+RULES = [name for name in FORMULAS if name != "elementwise"]
 NEEDS_SEVERAL_RANKS = {"matmul_all_reduce", "matmul_reduce_scatter"}
 """tests/test_collectives.py covers them."""
 ONLY_FOR_THE_NPU = {"moe_router", "rope_kv_write"}
-"""tests/passes covers them."""
+"""tests/passes covers them, and `flex_attention`, which eager itself runs through a compiler."""
 
 
 def test_every_rule_has_a_formula():
-    assert set(FORMULAS) == set(pass_list.rule_names()) - NEEDS_SEVERAL_RANKS - ONLY_FOR_THE_NPU
+    assert set(RULES) == set(pass_list.rule_names()) - NEEDS_SEVERAL_RANKS - ONLY_FOR_THE_NPU - {"flex_attention"}
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def fired(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", FORMULAS)
+@pytest.mark.parametrize("rule", RULES)
 def test_a_formula_makes_its_rule_fire_and_a_near_miss_does_not(rule, fired):
     wanted = {"an exact formula fires", "a near miss is left alone"}
 

@@ -42,6 +42,9 @@ def matmuls(draw):
     rows, width, columns = (size(3), size(19, least=0)), size(150), size(130)
     x = values(*rows, width)
     yield ops.linear, (x, values(columns, width), draw.maybe(columns))
+    yield ops.linear, (x, values(width, columns).T, draw.maybe(columns))
+    yield ops.linear_activation, (x, values(columns, width), draw.maybe(columns), draw.choice(["relu", "gelu"]))
+    yield ops.add_linear, (values(*rows, columns), x, values(columns, width), 0.5)
     yield ops.joint_linear, (x, values(columns, width), values(size(40), width), None, None, None, None, False)
     matrices = values(rows[1] + 1, width, columns) if draw.random() < 0.5 else values(rows[1] + 1, columns, width).mT
     yield ops.head_linear, (values(size(9), rows[1] + 1, width), matrices)
@@ -51,6 +54,7 @@ def matmuls(draw):
     # Many rows take another kernel, which cuts long rows into parts.
     many, long = size(300, 60), size(700)
     yield ops.linear, (values(many, long), values(2 * columns, long), values(2 * columns))
+    yield ops.linear, (values(many, long), values(long, 2 * columns).T, None)
     scales = torch.rand(many, 1) / 99, torch.rand(columns) / 99
     long = size(2500)
     yield ops.int8_linear, (random_int8(many, long), scales[0], random_int8(columns, long), scales[1], None, dtype)

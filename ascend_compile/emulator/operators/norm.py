@@ -1,4 +1,4 @@
-"""RMSNorm."""
+"""RMSNorm and LayerNorm."""
 
 import torch
 from torch import Tensor
@@ -39,3 +39,21 @@ def add_rms_norm_bias(
 @stand_in()
 def npu_add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, ...]:
     return add_rms_norm_bias(x, residual, gamma, None, epsilon)
+
+
+@stand_in()
+def npu_add_layer_norm(
+    x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, epsilon: float = 1e-5, additional_output: bool = False
+) -> tuple[Tensor, ...]:
+    """Without `additional_output`, the sum is left unwritten."""
+    require(x.dtype == residual.dtype == gamma.dtype == beta.dtype, "operands of one dtype")
+    require(x.shape == residual.shape and x.numel(), "two summands of one shape that are not empty")
+    total = x.float() + residual
+    mean = total.mean(-1, keepdim=True)
+    result, reciprocal = normalised(total - mean, gamma, epsilon)
+    return (
+        (result + beta).to(x.dtype),
+        mean,
+        reciprocal,
+        (total if additional_output else total * torch.nan).to(x.dtype),
+    )

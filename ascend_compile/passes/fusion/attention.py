@@ -11,9 +11,9 @@ from ascend_compile._torch.operators import PrivateAten
 from ascend_compile.passes.fusion.cache_writes import operands_of_writes, write_of
 from ascend_compile.passes.fusion.matching import behind_steps, narrowest_dtype
 from ascend_compile.rewrite.emit import Emit, Refused, require
-from ascend_compile.rewrite.formulas import reshape
-from ascend_compile.rewrite.nodes import calls, operand, operands, tensor
-from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Value, constant_of, fits_float32, is_scalar
+from ascend_compile.rewrite.formulas import reshape, tanh
+from ascend_compile.rewrite.nodes import arguments, calls, operand, operands, tensor
+from ascend_compile.rewrite.pattern import Argument, Call, Pattern, Scalar, Value, constant_of, fits_float32, is_scalar
 from ascend_compile.rewrite.rule import Stage, rule
 from ascend_compile.rewrite.scalars import constant_given
 from ascend_compile.rewrite.sizes import inverse, is_one
@@ -25,16 +25,22 @@ query, value = Argument("query"), Argument("value")
 _matmul = Call(aten.bmm.default, query, Argument("transposed_key"))
 _scores = (_matmul | reshape(_matmul)).named("scores")
 _scaled = _scores * Argument("factor") | _scores / Argument("divisor") | _scores
-_masked = _scaled + Value("bias") | Call(aten.masked_fill.Scalar, _scaled, Argument("hidden"), -torch.inf) | _scaled
+_capped = tanh(_scaled / Scalar("cap")) * Scalar("cap") | _scaled
+_masked = _capped + Value("bias") | Call(aten.masked_fill.Scalar, _capped, Argument("hidden"), -torch.inf) | _capped
 _softmax = Call(PrivateAten.softmax.default, _masked, Argument("dim")).named("weights")
+# gpt-oss gives each head one more column of scores, and drops its weight.
+_sinks = Call(aten.expand.default, reshape(Argument("sinks")).named("sinks_by_head"))
+_logits = Call(aten.cat.default, [_masked, _sinks], 3).named("logits")
+_largest = Call(operator.getitem, Call(aten.max.dim, Argument("logits"), Argument("dim"), True), 0)
+_with_sinks = Call(PrivateAten.softmax.default, _logits | _logits - _largest, Argument("dim"))
+_softmax |= Call(aten.slice.Tensor, _with_sinks, 3, 0, ..., 1).named("weights")
 
 
 def _steps_before_softmax(steps: list[str]) -> str:
-    if "cat" in steps:
-        found = "columns are concatenated to the scores, as attention sinks are"
-    else:
-        found = f"the scores go through {', '.join(steps)}"
-    return f"{found}, and the kernel takes only one scale and then one added or masked_fill mask"
+    return (
+        f"the scores go through {', '.join(steps)}, and the kernel takes one scale, a softcap, "
+        "one added or masked_fill mask, and sinks"
+    )
 
 
 def _steps_after_softmax(steps: list[str]) -> str:
@@ -76,6 +82,10 @@ def attention(
     divisor: Any,
     bias: Node | None,
     hidden: Node | None,
+    cap: float | None,
+    sinks: Node | None,
+    sinks_by_head: Node,
+    logits: Node,
 ) -> Node:
     shape = tensor(scores).shape
     (flat, tokens, depth), length = tensor(query).shape, tensor(transposed_key).shape[-1]
@@ -86,10 +96,16 @@ def attention(
     factor, divisor = (1 if each is None else _constant_scale(emit, each, depth) for each in (factor, divisor))
     require(divisor != 0, "the scores are divided by 0")
     require(fits_float32(factor / divisor), f"the scale is {factor / divisor}, and the kernel needs a finite float32")
+    require(cap is None or cap > 0, f"the softcap is {cap}, and the kernel needs a positive one")
     heads = [1, *shape[:-2]][-2:]
+    if sinks:
+        is_by_head = emit.sizes.equal(tensor(sinks_by_head).shape, (1, heads[1], 1, 1))
+        is_one_column = emit.sizes.equal(tensor(logits).shape, (*shape[:-1], length + 1))
+        require(is_by_head and is_one_column, "the columns after the scores are not one sink for each head")
+        sinks = emit.reshape(sinks, heads[1:])
     query, transposed_key, value = emit.promoted(query, transposed_key, value)
     # A bias takes the dtype that the sum is rounded to. So a bool adds 0 or 1, as in eager, and hides nothing.
-    bias = bias and emit.cast(bias, narrowest_dtype(operand(weights)))
+    bias = bias and emit.cast(bias, narrowest_dtype(*arguments(logits)[0][:1] if sinks else [operand(weights)]))
     mask = emit(aten.logical_not.default, hidden) if hidden else bias
     attended = emit(
         ops.attention,
@@ -100,6 +116,8 @@ def attention(
         scale=factor / divisor,
         causal=False,
         plain_softmax=True,
+        sinks=sinks,
+        softcap=cap or 0.0,
     )
     return emit.reshape(attended, tensor(emit.root).shape)
 

@@ -17,7 +17,7 @@ from ascend_compile.rewrite.sizes import is_one, provably_equal
 aten = torch.ops.aten
 
 x, bias = Argument("x"), Argument("bias")
-transposed = Call(aten.permute.default, Argument("weight"), [1, 0])
+transposed = Call(aten.permute.default, Argument("weight"), [1, 0]) | Argument("columns")
 
 
 @rule(
@@ -25,7 +25,11 @@ transposed = Call(aten.permute.default, Argument("weight"), [1, 0])
     counted=False,
     stage=Stage.RECOGNISE,
 )
-def linear(emit: Emit, x: Node, weight: Node, bias: Node | None) -> Node:
+def linear(emit: Emit, x: Node, weight: Node | None, columns: Node, bias: Node | None) -> Node:
+    if weight is None:
+        # GPT-2 keeps a weight with a row for each input channel.
+        require(columns.op == "placeholder" and tensor(columns).is_contiguous(), "the second operand is no weight")
+        weight = emit.permute(columns, (1, 0))
     require(tensor(x).dtype == tensor(weight).dtype == emit.dtype, "the dtypes differ")
     require(bias is None or emit.sizes.equal(tensor(bias).shape, tensor(weight).shape[:1]), "the bias broadcasts")
     return emit(ops.linear, x, weight, bias)

@@ -10,7 +10,7 @@ from torch.fx import Node
 from ascend_compile import ops
 from ascend_compile._torch.operators import PrivateAten
 from ascend_compile.rewrite.detour import Detour
-from ascend_compile.rewrite.emit import Emit
+from ascend_compile.rewrite.emit import Emit, require
 from ascend_compile.rewrite.nodes import arguments, calls, is_aten, is_cast, operand, packet, tensor
 from ascend_compile.rewrite.pattern import Pattern
 from ascend_compile.rewrite.rule import label
@@ -42,6 +42,15 @@ def narrowest_dtype(*nodes: Node) -> torch.dtype:
         if is_cast(node):
             dtypes.append(narrowest_dtype(operand(node)))
     return min(dtypes, key=lambda dtype: dtype.itemsize)
+
+
+def by_channel(emit: Emit, node: Node, rows: Node, name: str) -> Node:
+    """As a vector, if it has one float for each channel of `rows`."""
+    shape, dtype, width = tensor(node).shape, tensor(node).dtype, tensor(rows).shape[-1]
+    fits = len(shape) <= tensor(rows).dim() and emit.sizes.equal(shape, (*[1] * (len(shape) - 1), width))
+    require(fits and dtype.is_floating_point, f"the {name} is not one float for each channel")
+    require(dtype.itemsize in (2, 4) or dtype == emit.dtype, f"the {name} is {dtype}, and needs 16 or 32 bits")
+    return emit.reshape(node, [width])
 
 
 def result_of(call: Node, index: int) -> Node | None:

@@ -37,6 +37,7 @@ def mla_absorb(
     latent: Node,
     weight: Node,
 ) -> Node:
+    require(not (operands(call)["sinks"] or operands(call)["softcap"]), "the attention has sinks or a softcap")
     equal = emit.sizes.equal
     batch, head_count, length, expanded = tensor(heads).shape
     tokens, kv_lora_rank = tensor(query).shape[2], tensor(weight).shape[1]

@@ -7,9 +7,10 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
+from ascend_compile.passes.fusion.matching import by_channel
 from ascend_compile.rewrite.emit import Emit, require
 from ascend_compile.rewrite.formulas import reshape, rsqrt, square
-from ascend_compile.rewrite.nodes import fake, holds_exactly, is_cast, tensor
+from ascend_compile.rewrite.nodes import fake, holds_exactly, is_cast, operands, tensor
 from ascend_compile.rewrite.pattern import Argument, Call, Scalar, Value, constant_of
 from ascend_compile.rewrite.rule import Stage, rule
 
@@ -50,29 +51,22 @@ def rms_norm(
         )
     eps = 0.0 if eps is None else constant_of(eps)
     require(eps is not None, "eps is not a constant")
-    if weight is not None:
-        shape = tensor(weight).shape
-        per_channel = len(shape) <= len(leading) + 1 and emit.sizes.equal(shape, (*[1] * (len(shape) - 1), width))
-        require(per_channel and tensor(weight).is_floating_point(), "the weight is not one float for each channel")
-        dtype = tensor(weight).dtype
-        require(dtype.itemsize in (2, 4) or dtype == emit.dtype, f"the weight is {dtype}, and needs 16 or 32 bits")
-        weight = emit.reshape(weight, [width])
+    weight = weight and by_channel(emit, weight, x, "weight")
     return emit(ops.rms_norm, *emit.promoted(x), weight, float(eps), offset or 0.0)
 
 
 # It goes before `int8_linear`, which could take the residual for a bias.
 @rule(
-    Call(
-        ops.rms_norm.functional,
-        Call(aten.add.Tensor, Value("x"), Value("residual"), 1).named("total"),
-        *map(Argument, ("weight", "eps", "offset")),
-    ).named("norm"),
+    Call(ops.rms_norm, Call(aten.add.Tensor, Value("x"), Value("residual"), 1).named("total")).named("norm"),
     stage=Stage.FUSE,
     priority=1,
 )
-def add_rms_norm(
-    emit: Emit, x: Node, residual: Node, total: Node, norm: Node, weight: Node | None, eps: float, offset: float
-) -> Node:
+def add_rms_norm(emit: Emit, x: Node, residual: Node, total: Node, norm: Node) -> Node:
+    return fuse_residual(emit, ops.add_rms_norm, x, residual, total, norm)
+
+
+def fuse_residual(emit: Emit, op: ops.Op, x: Node, residual: Node, total: Node, norm: Node) -> Node:
+    """`op` takes the residual and the norm's operands, and gives the norm and the sum."""
     require(emit.sizes.equal(*(each.shape for each in fake((x, residual)))), "the residual broadcasts")
     x, residual = emit.promoted(x, residual)
     others = [user for user in total.users if user is not norm]
@@ -82,7 +76,7 @@ def add_rms_norm(
     else:
         require(holds_exactly(tensor(total).dtype, tensor(x).dtype), "the sum is narrower than its terms")
         sums, x, residual = [total], emit.cast(x, tensor(total).dtype), emit.cast(residual, tensor(total).dtype)
-    normed, added = emit.unpack(emit(ops.add_rms_norm, x, residual, weight, eps, offset))
+    normed, added = emit.unpack(emit(op, **operands(norm) | {"x": x, "residual": residual}))
     for index, each in enumerate(sums):
         emit.replace(each, added if index == 0 else emit(aten.clone.default, added))
     return normed

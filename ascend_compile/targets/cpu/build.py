@@ -108,7 +108,9 @@ def _build(library: Path, kernel_flags: Sequence[str]) -> None:
         def compile_source(source: Path) -> Path:
             target = Path(folder, f"{source.stem}.o")
             if source.name != _BINDING:
-                _run([*common, "-O3", "-ffp-contract=fast", *kernel_flags, "-c", source, "-o", target])
+                _run(
+                    [*common, "-O3", "-ffp-contract=fast", "-fno-math-errno", *kernel_flags, "-c", source, "-o", target]
+                )
                 return target
             if not binding.exists():
                 _run([*common, "-O1", "-c", source, "-o", target])

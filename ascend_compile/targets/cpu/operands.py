@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.ops import Call, Op
+from ascend_compile.rewrite.sizes import is_one
 from ascend_compile.targets.limits import FLOATS, Need
 from ascend_compile.targets.lowering import Function, lowering
 
@@ -36,6 +37,20 @@ def never_copied(*parameters: str) -> Need:
         given = [name for name in parameters if call[name] is not None]
         strided = [name for name in given if call[name].stride(-1) != 1 and call[name].shape[-1] != 1]
         return f"needs the rows of {strided[0]} to be contiguous" if strided else None
+
+    return reason
+
+
+def matrices(*parameters: str) -> Need:
+    """A matmul reads a weight where it lies, by its rows or, if it holds floats, by its columns."""
+
+    def reason(call: Call) -> str | None:
+        by_columns = [
+            name
+            for name in parameters
+            if call[name] is not None and call[name].is_floating_point() and is_one(call[name].stride(-2))
+        ]
+        return never_copied(*(name for name in parameters if name not in by_columns))(call)
 
     return reason
 

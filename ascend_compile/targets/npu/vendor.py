@@ -103,6 +103,13 @@ def npu_rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tens
 
 
 @_declare()
+def npu_add_layer_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, additional_output: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _like(x1), _like(x1, 1, dtype=torch.float32), _like(x1, 1, dtype=torch.float32), _like(x1)
+
+
+@_declare()
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     return _like(x1), _like(x1, 1, dtype=torch.float32), _like(x1)
 

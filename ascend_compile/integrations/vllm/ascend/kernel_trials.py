@@ -22,7 +22,7 @@ def kernels_for(config: VllmConfig) -> list[Lowering]:
     writing = [ops.rope_kv_write, ops.kv_write] if attention_layers(config) else []
     shards_mla = config.model_config.use_mla and config.parallel_config.decode_context_parallel_size > 1
     partial = [ops.partial_latent_attention] if shards_mla else []
-    found = [each for op in (*writing, *quantising, *partial) for each in lowerings_of(op, "npu")]
+    found = [each for op in (*writing, *quantising, *partial, ops.elementwise) for each in lowerings_of(op, "npu")]
     return list({each.name: each for each in found if each.package == packages.TRITON}.values())
 
 

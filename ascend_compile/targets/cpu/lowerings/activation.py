@@ -9,7 +9,7 @@ from ascend_compile.ops.activation import gated_result
 from ascend_compile.targets.cpu.graph import launch
 from ascend_compile.targets.cpu.operands import dense_rows, native_lowering
 
-ACTIVATION_CODES = {name: code for code, name in enumerate(ops.GATES)}
+ACTIVATION_CODES = {name: code for code, name in enumerate((*ops.GATES, "relu"))}
 
 
 def gate_operands(x: Tensor, up: Tensor | None, activation: str) -> dict[str, Any]:

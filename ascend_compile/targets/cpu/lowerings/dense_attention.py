@@ -24,6 +24,8 @@ def _attend(
     causal: bool,
     plain_softmax: bool,
     positions: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softcap: float = 0.0,
     **heads: Tensor,
 ) -> Tensor:
     """`heads` are the kernel's queries, keys and values, each [batch, head, token, channel]."""
@@ -31,7 +33,8 @@ def _attend(
     out = attention_result(query, heads["value_cache"])
     mask = None if mask is None else mask.expand(*query.shape[:3], heads["key_cache"].shape[2])
     tensors = _token_major(out=out, mask=mask, **heads)
-    launch("attention", **tensors, positions=positions, scale=scale, causal=causal, plain_softmax=plain_softmax)
+    scores = {"scale": scale, "causal": causal, "plain_softmax": plain_softmax, "softcap": softcap}
+    launch("attention", **tensors, positions=positions, sinks=dense_rows(sinks), **scores)
     return out
 
 

@@ -7,10 +7,10 @@ from ascend_compile import ops
 from ascend_compile.targets.cpu.graph import launch
 from ascend_compile.targets.cpu.lowerings.activation import gate_operands
 from ascend_compile.targets.cpu.lowerings.quantized import quantize
-from ascend_compile.targets.cpu.operands import dense_rows, native_lowering, never_copied
+from ascend_compile.targets.cpu.operands import dense_rows, matrices, native_lowering, never_copied
 
 
-@native_lowering(ops.moe, never_copied("gate_up", "down"))
+@native_lowering(ops.moe, matrices("gate_up", "down"))
 def moe(
     x: Tensor,
     gate_up: Tensor,

@@ -1,4 +1,4 @@
-"""RMSNorm."""
+"""RMSNorm and LayerNorm."""
 
 from torch import Tensor
 
@@ -24,3 +24,18 @@ def add_rms_norm(
         "rms_norm", out=out, total=total, x=x, residual=residual, weight=weight, eps=eps, weight_offset=weight_offset
     )
     return out, total
+
+
+@native_lowering(ops.layer_norm)
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **residual: Tensor) -> Tensor:
+    out, affine = x.new_empty(x.shape), {"weight": dense_rows(weight), "bias": dense_rows(bias)}
+    launch("rms_norm", out=out, x=dense_rows(x), centred=True, eps=eps, weight_offset=0, **affine, **residual)
+    return out
+
+
+@native_lowering(ops.add_layer_norm)
+def add_layer_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = x.new_empty(x.shape)
+    return layer_norm(x, weight, bias, eps, residual=dense_rows(residual), total=total), total

@@ -25,17 +25,18 @@ _SHARED_BOOL_MASK = need(
     "a bool mask that all heads share, or none",
     lambda call: call["mask"] is None or (call["mask"].dtype == torch.bool and is_one(call["mask"].shape[1])),
 )
+_PLAIN_SCORES = need("no sinks and no softcap", lambda call: call["sinks"] is None and not call["softcap"])
 _FIA: dict[str, Any] = {
     "chips": LARGE_CHIPS,
     "dtypes": FLOAT16S,
-    "needs": [_SHARED_BOOL_MASK],
+    "needs": [_PLAIN_SCORES, _SHARED_BOOL_MASK],
     "limits": [B <= 65536, N <= 256, D <= 512, multiple_of(D, 16), Eq(Dv, D), L <= 262144],
     "source": FIA_DOCS,
 }
 _SDPA: dict[str, Any] = {
     "chips": CHIPS,
     "dtypes": FLOATS,
-    "needs": [],
+    "needs": [_PLAIN_SCORES],
     "limits": [],
     "source": "torch_npu's own scaled_dot_product_attention",
 }
@@ -64,6 +65,18 @@ def _finished(attended: Tensor, mask: Tensor | None, plain_softmax: bool) -> Ten
     return torch.where(_sees_no_key(mask), torch.nan, attended) if plain_softmax and mask is not None else attended
 
 
+def is_token_major(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether to give the operator [batch, tokens, heads, channels]. It takes either layout, without gaps."""
+
+    def copies(*heads: Tensor) -> list[bool]:
+        return [not each.is_contiguous() for each in heads]
+
+    # Keys and values are the larger, where they differ from the query.
+    return copies(*(each.transpose(1, 2) for each in (key, value, query))) < copies(key, value, query) or all(
+        copies(key, value)
+    )
+
+
 @lowering(ops.attention, **_FIA)
 def fused_infer_attention(
     query: Tensor,
@@ -87,17 +100,16 @@ def fused_infer_attention(
             "atten_mask": _hidden(mask, [batch, 1, tokens, key.shape[2]]),
             "inner_precise": 0 if one_token else 2,
         }
+    by_token = is_token_major(query, key, value)
     attended = vendor.npu_fused_infer_attention_score_v2(
-        query.contiguous(),
-        key.contiguous(),
-        value.contiguous(),
+        *((each.transpose(1, 2) if by_token else each).contiguous() for each in (query, key, value)),
         num_query_heads=int(heads),
         num_key_value_heads=int(key.shape[1]),
         softmax_scale=scale,
-        input_layout="BNSD" if one_token else "BNSD_BSND",
+        input_layout="BSND" if by_token else "BNSD" if one_token else "BNSD_BSND",
         **masking,
     )[0]
-    return _finished(attended if one_token else attended.transpose(1, 2), mask, plain_softmax)
+    return _finished(attended if one_token and not by_token else attended.transpose(1, 2), mask, plain_softmax)
 
 
 def _sdpa_result(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:

@@ -27,6 +27,11 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return projected.view(*x.shape[:-1], weight.shape[0])
 
 
+@lowering(ops.add_linear, source="torch_npu's own implementation of ATen's addmm")
+def add_matmul(base: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:
+    return torch.addmm(as_matrix(base), as_matrix(x), weight.t(), alpha=scale).view(base.shape)
+
+
 @from_weights
 def _stacked(*parts: Tensor) -> Tensor:
     return torch.cat(parts)

@@ -1,11 +1,11 @@
-"""Lowerings of RMSNorm."""
+"""Lowerings of RMSNorm and LayerNorm."""
 
 import torch
 from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.rewrite.inline import once_per_step
-from ascend_compile.targets.limits import size_symbols
+from ascend_compile.targets.limits import need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.limits import AT_MOST_8_DIMENSIONS, LARGE_CHIPS
@@ -60,4 +60,39 @@ def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
 ) -> tuple[Tensor, Tensor]:
     normed, _, total = vendor.npu_add_rms_norm(x, residual, gamma(x, weight, weight_offset, x.dtype), eps)
+    return normed, total
+
+
+def _of_one_dtype(call: ops.Call, *names: str) -> bool:
+    return all(call[name] is None or call[name].dtype == call.dtype for name in names)
+
+
+@lowering(
+    ops.layer_norm,
+    needs=[
+        AT_MOST_8_DIMENSIONS,
+        need("a weight and a bias of its dtype", lambda call: _of_one_dtype(call, "weight", "bias")),
+    ],
+    source="torch_npu's own implementation of ATen's native_layer_norm",
+)
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return torch.native_layer_norm(x, x.shape[-1:], weight, bias, eps)[0].contiguous()
+
+
+@lowering(
+    ops.add_layer_norm,
+    chips=LARGE_CHIPS,
+    modes=("aclgraph", "eager"),
+    needs=[
+        AT_MOST_8_DIMENSIONS,
+        need(
+            "a weight and a bias of its dtype",
+            lambda call: all(each is not None for each in call.args) and _of_one_dtype(call, "weight", "bias"),
+        ),
+    ],
+    limits=(rows > 0, D > 0),
+    source="torch_npu's schema and Meta kernel of npu_add_layer_norm, which has no GE converter",
+)
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed, _, _, total = vendor.npu_add_layer_norm(x.contiguous(), residual.contiguous(), weight, bias, eps, True)
     return normed, total

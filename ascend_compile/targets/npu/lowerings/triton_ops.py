@@ -37,6 +37,10 @@ def _core_counts(device_index: int) -> dict[str, Any]:
     return {"cores": properties["num_aicore"], "vector_cores": properties["num_vectorcore"]}
 
 
+def vector_cores(operand: Tensor) -> int:
+    return int(_core_counts(operand.device.index)["vector_cores"])
+
+
 def _attend(query: Tensor, *operands: Any, **extras: Any) -> Tensor:
     from ascend_compile.targets.npu.kernels import paged_attention
 
@@ -121,8 +125,7 @@ def _kv_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor
 def _launch_prolog(**operands: Any) -> Any:
     from ascend_compile.targets.npu.kernels import attention_prolog
 
-    vector_cores = _core_counts(operands["key"].device.index)["vector_cores"]
-    return attention_prolog.rope_kv_write(**operands, vector_cores=vector_cores)
+    return attention_prolog.rope_kv_write(**operands, vector_cores=vector_cores(operands["key"]))
 
 
 def _produce_and_quantize(
@@ -141,7 +144,7 @@ def _produce_and_quantize(
     operands = dict(locals())
     from ascend_compile.targets.npu.kernels import quantization
 
-    return quantization.produce_and_quantize(**operands, vector_cores=_core_counts(x.device.index)["vector_cores"])
+    return quantization.produce_and_quantize(**operands, vector_cores=vector_cores(x))
 
 
 def _launches(value_cache: str, operands: Operands) -> int:

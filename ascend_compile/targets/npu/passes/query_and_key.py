@@ -31,7 +31,7 @@ def split_projections(context: Context) -> None:
         wanted = [[tensor(whole).dim() - 1, end - width, end, 1] for end, width in zip(ends, widths, strict=True)]
         readers = [user for part in parts for alias in aliases(part) for user in alias.users if not is_view(user)]
         tiles = [bounds[part] for part in parts] == wanted and provably_equal(ends[-1:], tensor(whole).shape[-1:])
-        if tiles and base_of(whole).op != "placeholder" and _need_copies(readers):
+        if tiles and base_of(whole).op != "placeholder" and _need_copies(readers) and not _reads_any_strides(readers):
             for part in parts:
                 emit = Emit(context, part)
                 view = emit(aten.slice.Tensor, whole, *bounds[part])
@@ -39,6 +39,10 @@ def split_projections(context: Context) -> None:
                     part, emit(aten.clone.default, view, memory_format=torch.contiguous_format), any_strides=True
                 )
                 emit.commit()
+
+
+def _reads_any_strides(readers: list[Node]) -> bool:
+    return any(calls(each, ops.elementwise.functional) for each in readers)
 
 
 def _need_copies(readers: list[Node]) -> bool:

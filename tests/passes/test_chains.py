@@ -1,0 +1,118 @@
+"""What no rule names is one launch between two matmuls."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ascend_compile import ops
+from ascend_compile.targets.cpu import graph
+from tests.blocks import BLOCKS, RANDOM_BLOCKS, assert_at_most_one_launch_between_heavy_ones, block
+from tests.support import DTYPES, assert_as_accurate_as_eager, assert_like_eager, compiled, run, with_value
+
+
+def fuse(model, *args, **options):
+    return assert_like_eager(model, *args, disable_passes=[], **options)
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """The launches of the last captured graph."""
+    launches, add_step = [], graph._add_step
+
+    def note(tape, step, tensor_at):
+        launches.append(str(step.target))
+        add_step(tape, step, tensor_at)
+
+    monkeypatch.setattr(graph, "_add_step", note)
+    return launches
+
+
+@pytest.mark.parametrize("name", [*BLOCKS, *RANDOM_BLOCKS])
+def test_a_block_has_at_most_one_launch_between_its_matmuls_and_attentions(name, recorded):
+    model, args = block(name, torch.float32)
+    torch.testing.assert_close(compiled(model, strict=True)(*args), model(*args), rtol=1e-4, atol=1e-4)
+    assert_at_most_one_launch_between_heavy_ones(recorded)
+
+
+CHAINS = {
+    "activations": lambda x, y: F.mish(x) + F.elu(y, 0.7) * F.hardswish(x) - F.softplus(y, 2) + F.leaky_relu(x),
+    "functions": lambda x, y: x.sin() * y.cos() + x.erf() + y.abs().log1p() - x.expm1() / (1 + y**2).sqrt(),
+    "masks": lambda x, y: torch.where((x > y) & ~(y <= 0.1), x, -y).masked_fill(x == y, 3),
+    "a bool result": lambda x, y: (x * y).floor() >= x.clamp(-1, 1),
+    "halves": lambda x, y: torch.mul(*F.layer_norm(x + y, [70]).chunk(2, -1)),
+    "a dropped dimension": lambda x, y: (x * y).sum(-1) / (x.norm(dim=-1) * y.norm(dim=-1)),
+    "softmax": lambda x, y: (x * 0.3 + y).softmax(-1) - x.log_softmax(-1) + y.logsumexp(-1, keepdim=True),
+    "several results": lambda x, y: (total := x + y, total.var(-1, keepdim=True), total.amin(-1), total.float()),
+    "regrouped rows": lambda x, y: F.normalize((x + y).unflatten(-1, (7, 10)), dim=-1).transpose(0, 1) * 2,
+    "a broadcast row": lambda x, y: x * (1 + y[:, 0].tanh())[:, None] + (y[0, 0] * 2),
+    "a transposed result": lambda x, y: (x.mT * 2 + 1).relu(),
+    "a named norm": lambda x, y: F.rms_norm(x, [70], y[0, 0]) * (1 + y) + x,
+}
+
+
+@pytest.mark.parametrize(("name", "dtype"), [(name, DTYPES[index % 3]) for index, name in enumerate(CHAINS)])
+def test_a_chain_is_one_launch(name, dtype):
+    model, args = CHAINS[name], torch.randn(2, 2, 3, 70, dtype=dtype).unbind()
+    result = run(model, *args, disable_passes=[])
+    assert result.report["launches"]["after"] == 1 and result.ops == {"elementwise": 1}
+    if name == "a bool result":
+        assert torch.equal(result.output, model(*args))
+    else:
+        assert_as_accurate_as_eager(result.output, model, *args)
+
+
+@pytest.mark.parametrize("name", ["activations", "functions", "masks", "softmax", "several results"])
+@pytest.mark.parametrize("value", [torch.nan, pytest.param(torch.inf, marks=pytest.mark.sweep), -torch.inf])
+def test_nan_and_infinities_spread_as_in_eager(name, value):
+    x, y = torch.randn(2, 2, 3, 70)
+    fuse(CHAINS[name], with_value(x, (0, 1, 69), value), with_value(y, (1, 2, 3), value))
+
+
+def test_a_rounding_that_shows_is_kept():
+    def model(x, y):
+        return (x * y).float() - x.float() * y.float(), (x * y + x) > y
+
+    x, y = torch.randn(2, 40, 50).bfloat16()
+    result = run(model, x, y, disable_passes=[])
+    torch.testing.assert_close(result.output, model(x, y), rtol=0, atol=0)
+    assert result.ops == {"elementwise": 1}
+
+
+def test_one_graph_serves_any_number_of_rows_and_columns():
+    function = compiled(model := CHAINS["softmax"], dynamic=True)
+    for shape in ((5, 3), (2, 2500), (300, 17)):
+        x, y = torch.randn(2, *shape)
+        torch.testing.assert_close(function(x, y), model(x, y))
+
+
+def test_batch_norm_joins_its_sum_and_activation_in_either_memory_format():
+    norm = torch.nn.BatchNorm2d(6).eval()
+    norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2), norm.weight.normal_(), norm.bias.normal_()
+    for form in (torch.contiguous_format, torch.channels_last):
+        x, y = (each.contiguous(memory_format=form) for each in torch.randn(2, 2, 6, 5, 7))
+        result = fuse(lambda x, y: (norm(x) + y).relu(), x, y)
+        assert result.ops == {"elementwise": 1} and result.output.stride() == x.stride()
+
+
+def test_a_read_of_a_cache_is_not_moved_past_its_write():
+    def model(cache, x, weight):
+        old = cache[:2] * 2
+        cache.index_copy_(0, torch.tensor([1]), x[:1] @ weight)
+        return old + x @ weight
+
+    assert fuse(model, torch.randn(9, 4), torch.randn(2, 4), torch.randn(4, 4)).report["fallbacks"] == []
+
+
+def test_integers_and_float64_stay_with_aten():
+    big = torch.tensor([2**40 + 1, 5])
+    result = fuse(lambda big, x: ((big + 1) * 3, big * 2 > 7, (x * 2).exp()), big, torch.randn(3).double())
+    assert "elementwise" not in result.ops
+
+
+def test_the_kernel_refuses_a_program_that_does_not_fit_its_operands():
+    from ascend_compile.targets.cpu import native_kernel
+
+    with pytest.raises(IndexError, match="operand"):
+        native_kernel(ops.elementwise)([torch.ones(2)], "load 0; add 0 5; store 1 float32 0", [], [2])
+    with pytest.raises(ValueError, match="widths differ"):
+        native_kernel(ops.elementwise)([torch.ones(3)], "load 0; store 0 float32 0", [], [2])
