@@ -11,13 +11,13 @@ NATIVE_SOURCES := $(wildcard ops/*.cpp ops/*.h ascend_compile/emulator/*.[ch])
 .PHONY: demo demo-npu emulator test test-npu test-quick test-full test-torch-2.14 test-asan check-arm lint format docs benchmark
 
 demo: .venv/.installed
-	$(BIN)/python examples/vllm_chat.py
+	@$(BIN)/python examples/vllm_chat.py
 
 demo-npu: emulator
-	$(EMULATE) -- $(BIN)/python examples/vllm_ascend_chat.py
+	@$(EMULATE) -- $(BIN)/python examples/vllm_ascend_chat.py
 
 emulator: .venv/.installed
-	$(EMULATE) --install
+	@$(EMULATE) --install
 
 # The linters and each installation keep only one core busy.
 test:
@@ -33,6 +33,7 @@ test-quick: .venv/.installed
 	$(PYTEST) -m "not slow and not sweep"
 
 test-full: test test-kernels-full test-torch-2.14
+	command -v chromium || (apt-get update && apt-get install --yes chromium)
 	$(EMULATE) -- $(BIN)/pytest -n 2 -m sweep tests/npu
 	$(BIN)/pytest -n 2 -m sweep
 
@@ -72,16 +73,18 @@ benchmark: .venv/.installed
 
 # vLLM's wheel pins another torch and brings CUDA. Its source package, built for no device, does neither.
 .venv/.vllm:
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --upgrade pip
-	$(BIN)/pip install $(TORCH) "setuptools>=78,<81" setuptools-scm setuptools-rust wheel cmake
-	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM) \
-		$(BIN)/pip install --no-binary vllm --no-build-isolation vllm==$(VLLM) $(TORCH)
-	touch $@
+	@echo "Installing torch and building vLLM in .venv, which takes a few minutes..."
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --upgrade pip
+	@$(BIN)/pip install --quiet $(TORCH) "setuptools>=78,<81" setuptools-scm setuptools-rust wheel cmake
+	@VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM) \
+		$(BIN)/pip install --quiet --no-binary vllm --no-build-isolation vllm==$(VLLM) $(TORCH)
+	@touch $@
 
 .venv/.installed: .venv/.vllm pyproject.toml
-	$(BIN)/pip install --editable ".[vllm,dev]" $(TORCH)
-	touch $@
+	@echo "Installing ascend_compile in .venv..."
+	@$(BIN)/pip install --quiet --editable ".[vllm,dev]" $(TORCH)
+	@touch $@
 
 # This one has vLLM's own wheel, as most users do. That wheel's GPU kernels are packages of their own, and stay out.
 .venv-torch-2.14/.installed: .venv/.installed

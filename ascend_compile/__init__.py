@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ascend_compile.diagnostics.counters import stats
+from ascend_compile.diagnostics.pass_times import PassTimes
 from ascend_compile.diagnostics.report import Report
 
-__all__ = ["Report", "explain", "stats"]
+__all__ = ["Report", "benchmark_passes", "explain", "stats"]
 
 
 def explain(model: Callable[..., Any], options: Mapping[str, Any] | None = None) -> Callable[..., Report]:
@@ -15,3 +16,10 @@ def explain(model: Callable[..., Any], options: Mapping[str, Any] | None = None)
     from ascend_compile.backend import explainer
 
     return explainer(model, options)
+
+
+def benchmark_passes(model: Callable[..., Any], options: Mapping[str, Any] | None = None) -> Callable[..., PassTimes]:
+    """Wrap `model` so that a call times each pass that fires on it, on against off. The model is left as it was."""
+    from ascend_compile.tools.pass_benchmark import benchmarker
+
+    return benchmarker(model, options)

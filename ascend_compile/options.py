@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -14,9 +15,10 @@ GRAPH_MODES = ("aclgraph", "ge", "eager")
 EMULATED_CHIP_VARIABLE = "ASCEND_COMPILE_EMULATED_CHIP"
 """Set in every process that runs under `ascend-compile emulate`."""
 
+# What the names on the cards begin with, after "Ascend".
+_CHIP_PREFIXES = {"910B": "A2", "910C": "A3", "910_93": "A3", "950": "A5", "910_95": "A5", "310P": "310P"}
 _CHOICES = {
     "target": ("auto", "cpu", "npu"),
-    "chip": CHIPS,
     "graph_mode": GRAPH_MODES,
 }
 _FOLDERS = ("cache_dir", "dump_dir", "ge_dump_dir")
@@ -53,6 +55,8 @@ class Options:
 def _checked(name: str, value: Any, passes: Collection[str], routes: Collection[str]) -> Any:
     if value is None and name in ("chip", *_FOLDERS):
         return None
+    if name == "chip":
+        return require_chip(value)
     if name in _CHOICES:
         return require_choice(name, value, _CHOICES[name])
     if name == "attention_route":
@@ -69,6 +73,23 @@ def _checked(name: str, value: Any, passes: Collection[str], routes: Collection[
     if not isinstance(value, bool):
         raise TypeError(f"Option {name} must be True or False, not {value!r}")
     return value
+
+
+def chip_of(name: str) -> str | None:
+    """The family of a chip that is named as `npu-smi` or torch_npu names it, or by the family itself."""
+    bare = re.sub(r"^(ASCEND|ATLAS)[-_ ]*", "", name.strip().upper())
+    families = (chip for prefix, chip in _CHIP_PREFIXES.items() if re.fullmatch(rf"{prefix}[-\w]*", bare))
+    return bare if bare in CHIPS else next(families, None)
+
+
+def require_chip(name: Any) -> str:
+    # A YAML file makes a number of 950.
+    if isinstance(name, str | int) and (chip := chip_of(str(name))):
+        return chip
+    raise ValueError(
+        f"Unknown chip {name!r}. The choices are A2 (910B), A3 (910C or 910_93), A5 (950) and 310P, "
+        "or a card's whole name, such as Ascend910B3."
+    )
 
 
 def require_choice(kind: str, value: Any, choices: Collection[str]) -> str:

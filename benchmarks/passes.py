@@ -26,7 +26,6 @@ def measure(rule: str, step: str, device: str, rounds: int) -> dict[str, Any]:
     functions = {
         "eager": function,
         **({"inductor": compile_apart(options={"max_autotune": True})} if device == "cpu" else {}),
-        "off": compile_apart(backend="ascend", options={"disable_passes": [rule]}),
         "on": compile_apart(backend="ascend"),
     }
 
@@ -40,12 +39,14 @@ def measure(rule: str, step: str, device: str, rounds: int) -> dict[str, Any]:
     if (error := (outputs["on"] - outputs["eager"]).norm() / outputs["eager"].norm()) > 0.05:
         raise RuntimeError(f"With {rule}, the result differs from eager's by {error:.0%}")
     times = interleaved(contestants, rounds)
+    alone = ascend_compile.benchmark_passes(function)(*args).to_dict().get(rule)
     return {
         "pass": rule,
         "step": step,
-        "fired": ascend_compile.explain(function)(*args).to_dict()["fused"].get(rule, 0),
+        "fired": alone["fired"] if alone else 0,
         **{f"{name} ms": time for name, time in times.items()},
         **{f"over {name}": time / times["on"] for name, time in times.items() if name != "on"},
+        **({"off ms": alone["off_ms"], "over off": alone["off_ms"] / alone["on_ms"]} if alone else {}),
     }
 
 

@@ -46,6 +46,43 @@ def add_rms_norm(tokens: int) -> Subgraph:
     return lambda x, residual, weight: _norm(x + residual, weight), _random((tokens, 4096), (tokens, 4096), (4096,))
 
 
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.layer_norm(x, weight.shape, weight, bias)
+
+
+@_listed
+def layer_norm(tokens: int) -> Subgraph:
+    return _layer_norm, _random((tokens, 4096), (4096,), (4096,))
+
+
+@_listed
+def add_layer_norm(tokens: int) -> Subgraph:
+    return lambda x, residual, *rest: _layer_norm(x + residual, *rest), _random((tokens, 4096)) + layer_norm(tokens)[1]
+
+
+@_listed
+def linear_activation(tokens: int) -> Subgraph:
+    return lambda x, weight, bias: F.gelu(F.linear(x, weight, bias)), _random((tokens, 384), (1536, 384), (1536,))
+
+
+@_listed
+def lora(tokens: int) -> Subgraph:
+    def adapt(base: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        return base + F.linear(F.linear(x, down), up) * 2.0
+
+    return adapt, _random((tokens, 4096), (tokens, 4096), (16, 4096), (4096, 16))
+
+
+@_listed
+def elementwise(tokens: int) -> Subgraph:
+    """A diffusion transformer's gated residual, and the modulated norm after it."""
+
+    def modulate(x: Tensor, update: Tensor, gate: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return F.layer_norm(x + gate * update, gate.shape) * (1 + scale) + shift
+
+    return modulate, _random((tokens, 1152), (tokens, 1152), (1152,), (1152,), (1152,))
+
+
 @_listed
 def gated_activation(tokens: int) -> Subgraph:
     return lambda x: F.silu(x[:, :14336]) * x[:, 14336:], _random((tokens, 2 * 14336))

@@ -2,26 +2,25 @@
 
 import json
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ascend_compile.tools.timing import in_turns
+
 RESULTS = Path(__file__).parent / "results"
 
 
 def interleaved(contestants: Mapping[str, Callable[[], Any]], rounds: int, calls: int = 3) -> dict[str, float]:
-    """Median milliseconds a call. Taking turns gives each contestant the same share of the machine's noise."""
-    times: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(rounds):
-        for name, run in contestants.items():
-            run()  # wakes the threads, and brings this contestant's code back into the caches
-            started = time.perf_counter()
-            for _ in range(calls):
-                run()
-            times[name].append((time.perf_counter() - started) * 1e3 / calls)
+    """Median milliseconds a call."""
+
+    def timed(run: Callable[[], Any]) -> Callable[[], float]:
+        return lambda: timeit.timeit(run, number=1)
+
+    times = in_turns({name: timed(run) for name, run in contestants.items()}, rounds, calls)
     return {name: statistics.median(each) for name, each in times.items()}
 
 

@@ -2,6 +2,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/record_function.h>
 #include <c10/core/InferenceMode.h>
 #include <pthread.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
@@ -34,24 +35,27 @@ Tensor describe(const at::Tensor& tensor) {
 struct Prepared {
   Task task;
   int64_t bytes;
+  std::vector<c10::IValue> tensors;
 };
 
 // Each operand is a tensor, a number or None.
 Prepared prepare(const std::string& kernel, const py::dict& operands) {
   Arguments arguments;
   int64_t bytes = 0;
+  std::vector<c10::IValue> tensors;
   for (const auto& [name, value] : operands) {
     if (THPVariable_Check(value.ptr())) {
       const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
       arguments.add(name.cast<std::string>(), describe(tensor));
       bytes += tensor.nbytes();
+      tensors.emplace_back(tensor);
     } else if (!value.is_none()) {
       arguments.add(name.cast<std::string>(), value.cast<double>());
     }
   }
   Task task = find_kernel(kernel)(arguments);
   arguments.require_all_read();
-  return {std::move(task), bytes};
+  return {std::move(task), bytes, std::move(tensors)};
 }
 
 // OpenMP's threads do not survive a fork, and the child would wait for them for ever.
@@ -62,6 +66,7 @@ int threads_for(int64_t bytes) { return forked || bytes < (48 << 10) ? 1 : at::g
 
 void launch(const std::string& kernel, const py::dict& operands) {
   const Prepared prepared = prepare(kernel, operands);
+  RECORD_FUNCTION("ascend::" + kernel, prepared.tensors);
   py::gil_scoped_release released;
   run(&prepared.task, 1, threads_for(prepared.bytes));
 }
@@ -98,9 +103,11 @@ struct OperatorCall {
 
 class Tape {
  public:
-  void add_kernel(const std::string& kernel, const py::dict& operands) {
-    Prepared prepared = prepare(kernel, operands);
-    add_task(std::move(prepared.task), prepared.bytes);
+  // A profile shows the steps that are added from now on under this module's name.
+  void enter_module(std::string module) { module_ = std::move(module); }
+
+  void add_kernel(const std::string& kernel, const py::dict& operands, const std::string& op) {
+    add_task(op, prepare(kernel, operands));
   }
 
   // Each replay will return copies of these, which fill their storages. A thread copies the part that it is
@@ -109,16 +116,16 @@ class Tape {
     outputs_ = std::move(outputs);
     int64_t bytes = 0;
     for (const at::Tensor& output : outputs_) bytes += output.nbytes();
-    add_task(
-        [this](Team& team) {
-          for (size_t index = 0; index < outputs_.size(); ++index) {
-            const Range share = team.share(outputs_[index].nbytes(), 64);
-            std::copy_n(static_cast<const char*>(outputs_[index].const_data_ptr()) + share.begin,
-                        share.end - share.begin,
-                        static_cast<char*>(copies_[index].mutable_data_ptr()) + share.begin);
-          }
-        },
-        bytes);
+    const auto copy = [this](Team& team) {
+      for (size_t index = 0; index < outputs_.size(); ++index) {
+        const Range share = team.share(outputs_[index].nbytes(), 64);
+        std::copy_n(static_cast<const char*>(outputs_[index].const_data_ptr()) + share.begin,
+                    share.end - share.begin,
+                    static_cast<char*>(copies_[index].mutable_data_ptr()) + share.begin);
+      }
+    };
+    module_.clear();
+    add_task("copy_outputs", {copy, bytes, {outputs_.begin(), outputs_.end()}});
   }
 
   void add_operator(const std::string& name, const std::string& overload, const py::args& args,
@@ -131,6 +138,7 @@ class Tape {
 
   void add_callback(const py::function& callback) {
     add_call([callback] {
+      RECORD_FUNCTION("ascend::python_callback", c10::ArrayRef<const c10::IValue>());
       const py::gil_scoped_acquire acquired;
       callback();
     });
@@ -142,10 +150,7 @@ class Tape {
       copies_.emplace_back(at::detail::empty_strided_cpu(like.sizes(), like.strides(), like.scalar_type()));
     const c10::InferenceMode no_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    for (const Segment& segment : segments_) {
-      if (!segment.tasks.empty()) run(segment.tasks.data(), segment.tasks.size(), threads_for(segment.bytes));
-      for (const auto& call : segment.calls) call();
-    }
+    at::hasCallbacks() ? run_with_events() : run_segments();
     return std::move(copies_);
   }
 
@@ -157,18 +162,53 @@ class Tape {
     std::vector<std::function<void()>> calls;
   };
 
-  void add_task(Task task, int64_t bytes) {
+  // What a profiler is told of a step. The dispatcher reports an operator's call itself, so that has no name.
+  struct Event {
+    std::string name, module;
+    std::vector<c10::IValue> tensors;
+  };
+
+  void add_task(const std::string& op, Prepared prepared) {
     if (segments_.empty() || !segments_.back().calls.empty()) segments_.emplace_back();
-    segments_.back().tasks.push_back(std::move(task));
-    segments_.back().bytes += bytes;
+    segments_.back().tasks.push_back(std::move(prepared.task));
+    segments_.back().bytes += prepared.bytes;
+    events_.push_back({"ascend::" + op, module_, std::move(prepared.tensors)});
   }
 
   void add_call(std::function<void()> call) {
     if (segments_.empty()) segments_.emplace_back();
     segments_.back().calls.push_back(std::move(call));
+    events_.push_back({"", module_, {}});
+  }
+
+  void run_segments() const {
+    for (const Segment& segment : segments_) {
+      if (!segment.tasks.empty()) run(segment.tasks.data(), segment.tasks.size(), threads_for(segment.bytes));
+      for (const auto& call : segment.calls) call();
+    }
+  }
+
+  // Each kernel has a parallel region of its own here, with as many threads as its segment would have.
+  void run_with_events() const {
+    auto event = events_.begin();
+    const auto record = [&](const auto& step) {
+      const c10::ArrayRef<const c10::IValue> tensors(event->tensors.data(), event->tensors.size());
+      const std::unordered_map<std::string, c10::IValue> keywords{{"module", event->module}};
+      at::RecordFunction module(at::RecordScope::USER_SCOPE), op(at::RecordScope::FUNCTION);
+      if (!event->module.empty()) module.before(event->module);
+      if (!event->name.empty()) op.before(event->name, tensors, &keywords);
+      step();
+      ++event;
+    };
+    for (const Segment& segment : segments_) {
+      for (const Task& task : segment.tasks) record([&] { run(&task, 1, threads_for(segment.bytes)); });
+      for (const auto& call : segment.calls) record(call);
+    }
   }
 
   std::vector<Segment> segments_;
+  std::vector<Event> events_;
+  std::string module_;
   std::vector<at::Tensor> outputs_, copies_;
 };
 
@@ -191,6 +231,7 @@ PYBIND11_MODULE(ascend_kernels, module) {
   module.def("launch", &ascend::launch);
   py::class_<Tape>(module, "Tape", py::module_local())
       .def(py::init())
+      .def("enter_module", &Tape::enter_module)
       .def("add_kernel", &Tape::add_kernel)
       .def("add_operator",
            [](Tape& tape, const std::string& name, const std::string& overload, const py::tuple& args,

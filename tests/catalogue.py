@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed._functional_collectives import all_reduce, reduce_scatter_tensor
 from torch.fx import Node
+from torch.nn.attention.flex_attention import flex_attention
 
 import ascend_compile
 from ascend_compile._torch.distributed import fake_process_group
@@ -36,6 +37,14 @@ def _gated_mlp(x, gate_weight, up_weight):
     return F.silu(F.linear(x, gate_weight)) * F.linear(x, up_weight)
 
 
+def _written_out_gelu(x):
+    return 0.5 * x * (1 + torch.erf(x / 2**0.5))
+
+
+def _capped_flex_attention(query, key, value):
+    return flex_attention(query, key, value, lambda score, batch, head, i, j: 30 * torch.tanh(score / 30) + (j - i))
+
+
 def _example(rule, group):
     """A rule's benchmark subgraph for one token, where it has one."""
     if rule in SUBGRAPHS:
@@ -45,8 +54,11 @@ def _example(rule, group):
     if rule == "rope_kv_write":
         with torch.device("cpu"):
             return test_attention_prolog.layer(test_attention_prolog.normed), test_attention_prolog.inputs()
+    if rule == "flex_attention":
+        return _capped_flex_attention, [torch.zeros(1, 8, 128, 64, device="cpu") for _ in range(3)]
     function, *shapes = {
         "attention": (_written_out_attention, (1, 8, 1, 64), (1, 8, 512, 64), (1, 8, 512, 64), (1, 1, 1, 512)),
+        "gelu": (_written_out_gelu, (1, 3072)),
         "grouped_heads": (_attention_with_repeated_heads, (1, 32, 1, 128), (1, 8, 512, 128), (1, 8, 512, 128)),
         "joint_linear": (_gated_mlp, (1, 4096), (14336, 4096), (14336, 4096)),
         "linear": (lambda x, weight: x @ weight.T, (1, 4096), (1024, 4096)),
@@ -63,7 +75,7 @@ def _example(rule, group):
 def _type_of(value):
     if isinstance(value, Tensor):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return f"({', '.join(map(_type_of, value))})"
+    return f"({', '.join(map(_type_of, value))})" if isinstance(value, list | tuple) else type(value).__name__
 
 
 def _listing(graph, input_names):
@@ -72,7 +84,7 @@ def _listing(graph, input_names):
     def spell(value):
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(spell, value))}]"
-        return names[value] if isinstance(value, Node) else repr(value)
+        return names.get(value, value.target) if isinstance(value, Node) else repr(value)
 
     lines = [f"{name}: {_type_of(fake(node))}" for node, name in names.items()]
     for number, node in enumerate(each for each in graph.nodes if each.op == "call_function"):
@@ -98,7 +110,8 @@ def _graphs_around(rule):
     with fake_process_group(2) as group, mock.patch.object(pipeline, "Progress", lambda: watch):
         with torch.device("meta"):
             function, args = _example(rule, group)
-        target = "npu" if any(each.only_for for each in RULES if each.name == rule) else "cpu"
+        has_one_target = any(each.only_for for each in RULES if each.name == rule)
+        target = "npu" if has_one_target and rule != "linear_activation" else "cpu"
         with torch.no_grad(), with_triton_ascend():
             ascend_compile.explain(function, {"target": target})(*args)
     assert around, f"{rule} does not fire on its example"

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ascend_compile
 from ascend_compile import ops
-from ascend_compile.backend import select_target
 from ascend_compile.compiler import pipeline
 from ascend_compile.compiler.pass_list import parse_options
 from ascend_compile.compiler.pipeline import Compilation
@@ -20,6 +19,7 @@ from ascend_compile.compiler.request import Request
 from ascend_compile.rewrite.snapshot import Snapshot
 from ascend_compile.targets import packages
 from ascend_compile.targets.cpu.graph import CpuGraph
+from ascend_compile.targets.selection import select_target
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ALL_OPS = [op for op in ops.all_ops() if op not in (ops.linear_all_reduce, ops.linear_reduce_scatter)]
@@ -66,18 +66,23 @@ class Result:
         return [each["reason"] for each in self.report["refused"] if each["rule"] == rule]
 
 
+def named_fusions(report):
+    """What the rules fused. How many chains lie between those depends on how a model makes its masks and angles."""
+    return {rule: times for rule, times in report["fused"].items() if rule != "elementwise"}
+
+
 def compilation_for(inputs, **options):
     """As the backend makes one, but with the counts that `explain` has."""
     target = select_target(parse_options({"cache_dir": None, **options}), inputs, guarded=True)
     return Compilation(Request(target, counts=True))
 
 
-def run(model, *args, dynamic=False, **options):
+def run(model, *args, dynamic=False, chains=False, disable_passes=(), **options):
     """Compile a model, and give its report and what a replay returns. Each call gets copies of the arguments.
 
-    Unless `disable_passes` is given, what no rule takes stays as it is, where a test can see it.
+    Without `chains`, what no rule takes stays as it is, where a test can see it.
     """
-    reports, options = [], {"disable_passes": ["elementwise"], **options}
+    reports, options = [], {"disable_passes": [*disable_passes, *["elementwise"] * (not chains)], **options}
 
     def backend(module, inputs):
         compilation = compilation_for(inputs, **options)

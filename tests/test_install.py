@@ -71,10 +71,29 @@ def test_an_install_carries_the_kernels_and_runs_the_example(tmp_path, requireme
         "py.typed",
         "LICENSE",
         "runtime.c",
+        "page.css",
         "sitecustomize.py",
         *(path.name for path in (ROOT / "ops").iterdir()),
     }
-    assert "2 x attention_kv_write" in python("import gpt_fast; gpt_fast.main()")
+    timing = "print(ascend_compile.benchmark_passes(torch.nn.RMSNorm(8))(torch.ones(2, 8)))"
+    output = python(f"import ascend_compile, gpt_fast, torch; gpt_fast.main(); {timing}")
+    assert "2 x attention_kv_write" in output and re.search(r"rms_norm +1 .*x +±", output)
+
+
+_ON_THE_CARD = """
+import ascend_compile, torch, torch_npu
+model, x = torch.nn.RMSNorm(64).npu().half(), torch.ones(2, 64).npu().half()
+print(ascend_compile.__file__, ascend_compile.benchmark_passes(model)(x))
+"""
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("requirement", [from_a_wheel, from_git])
+def test_an_install_runs_the_emulator(tmp_path, requirement):
+    install(tmp_path, requirement)
+    command = [tmp_path / "site" / "bin" / "ascend-compile", "emulate", "--install", "--chip", "910b", "--"]
+    output = run(tmp_path, *command, sys.executable, "-c", _ON_THE_CARD)
+    assert str(tmp_path / "site") in output and "npu (A2, aclgraph)" in output and "these times mean nothing" in output
 
 
 @pytest.mark.sweep

@@ -45,7 +45,7 @@ def test_a_missing_compiler_gets_a_clear_message(tmp_path):
 
 
 def test_the_public_surface():
-    assert ascend_compile.__all__ == ["Report", "explain", "stats"]
+    assert ascend_compile.__all__ == ["Report", "benchmark_passes", "explain", "stats"]
     assert list(ascend_compile.stats()) == ["compiles", "cache_hits", "captures", "replays", "host_updates"]
 
 
@@ -54,7 +54,7 @@ def test_the_public_surface():
     [
         ({"graphmode": "eager"}, "Did you mean 'graph_mode'"),
         ({"graph_mode": "acl_graph"}, "Did you mean 'aclgraph'"),
-        ({"chip": "a3"}, "Did you mean 'A3'"),
+        ({"chip": "910A"}, "Unknown chip '910A'. The choices are A2"),
         ({"target": "cuda"}, "Unknown target 'cuda'"),
         ({"disable_passes": ["rmsnorm"]}, "Did you mean 'rms_norm'"),
         ({"strict": "false"}, "strict must be True or False"),

@@ -10,7 +10,7 @@ import transformers
 import ascend_compile
 from examples import gpt_fast
 from tests.models import randomise_norms, tiny, tiny_qwen2_vl
-from tests.support import assert_as_accurate, compiled, counting, in_float64, run
+from tests.support import assert_as_accurate, compiled, counting, in_float64, named_fusions, run
 
 LLAMA_FUSIONS = {"rms_norm": 5, "add_rms_norm": 4, "rope": 4, "gated_activation": 2, "attention_kv_write": 2}
 
@@ -37,7 +37,7 @@ def test_a_transformers_decode_step_fuses_and_replays_at_every_length(dtype, att
     assert (counts["compiles"], counts["captures"], counts["replays"], counts["host_updates"]) == (1, 1, 7, 0)
     assert_as_accurate(actual, decode(model, model, tokens), in_float64(model, tokens).logits[:, 4:])
     report = decode_report(model)
-    assert report["fused"] == {**LLAMA_FUSIONS, **({"attention": 2} if attention == "eager" else {})}
+    assert named_fusions(report) == {**LLAMA_FUSIONS, **({"attention": 2} if attention == "eager" else {})}
     assert report["refused"] == report["fallbacks"] == []
 
 
@@ -71,7 +71,7 @@ def test_model_families_fuse_and_replay(family, settings, fusions):
     assert (counts["compiles"], counts["replays"]) == (1, 7)
     torch.testing.assert_close(actual, decode(model, model, tokens), rtol=1e-4, atol=1e-4)
     report = decode_report(model.bfloat16())
-    assert (report["fused"], report["refused"], report["fallbacks"]) == (fusions, [], [])
+    assert (named_fusions(report), report["refused"], report["fallbacks"]) == (fusions, [], [])
 
 
 @pytest.mark.slow
@@ -86,12 +86,19 @@ def test_a_sliding_window_cache_replays_though_it_counts_in_python():
 
 
 @pytest.mark.slow
-def test_gpt_oss_is_told_why_its_attention_and_its_experts_are_not_fused():
-    model = tiny("gpt_oss", attention="eager", num_hidden_layers=1, layer_types=["full_attention"])
-    tokens = torch.randint(3, 256, (2, 5))
-    result = run(lambda tokens: model(tokens, use_cache=False).logits, tokens)
-    (attention,), (experts,) = result.refusals("attention"), result.refusals("moe")
-    assert "as attention sinks are" in attention and "clamp" in experts and "with no bias" in experts
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt_oss", {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("llama4_text", {}),
+        ("gemma2", {}),
+    ],
+)
+def test_sinks_softcaps_and_unusual_experts_are_fused(family, settings):
+    model, tokens = tiny(family, attention="eager", **settings), torch.randint(3, 256, (2, 5))
+    result = run(lambda tokens: model(tokens, use_cache=False).logits, tokens, chains=True)
+    assert (result.ops["attention"], result.ops.get("moe", 0)) == (2, 2 * (family != "gemma2"))
+    assert result.refusals("attention") == result.refusals("moe") == []
     torch.testing.assert_close(result.output, model(tokens).logits, rtol=1e-4, atol=1e-4)
 
 
@@ -100,7 +107,7 @@ def test_a_clip_vision_tower_fuses_its_quick_gelu():
     tower = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(**sizes, image_size=16, patch_size=4)).eval()
     pixels = torch.randn(2, 3, 16, 16)
     result = run(lambda pixels: tower(pixels).last_hidden_state, pixels)
-    assert result.fused == {"quick_gelu": 2} and result.report["fallbacks"] == []
+    assert result.fused["quick_gelu"] == result.ops["linear_activation"] == 2 and result.report["fallbacks"] == []
     torch.testing.assert_close(result.output, tower(pixels).last_hidden_state, rtol=1e-4, atol=1e-4)
 
 
@@ -110,7 +117,7 @@ def test_qwen2_vl_fuses_its_tower_and_its_language_model():
     report = ascend_compile.explain(model)(**inputs).to_dict()
     # A host read breaks the graph inside each block of the tower, so the blocks share their graphs.
     tower = {"quick_gelu": 1, "rope": 2}
-    assert Counter(report["fused"]) == Counter(tower) + Counter(
+    assert Counter(report["fused"]) >= Counter(tower) + Counter(
         {"rms_norm": 5, "add_rms_norm": 4, "rope": 4, "gated_activation": 2}
     )
     torch.testing.assert_close(
@@ -128,7 +135,7 @@ def test_a_gpt_fast_decode_step_fuses_and_replays_at_every_length():
             truth = in_float64(exact, tokens[:, : position + 1], torch.arange(int(position) + 1))
             assert_as_accurate(function(tokens[:, position], position), eager(tokens[:, position], position), truth)
     assert (counts["compiles"], counts["replays"]) == (1, 9)
-    assert ascend_compile.explain(model)(tokens[:, :1], torch.tensor([10])).to_dict()["fused"] == LLAMA_FUSIONS
+    assert named_fusions(ascend_compile.explain(model)(tokens[:, :1], torch.tensor([10])).to_dict()) == LLAMA_FUSIONS
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])

@@ -37,7 +37,7 @@ def test_a_graph_is_right_without_any_optional_pass(disabled):
 
 
 def test_without_reinplace_a_write_is_a_copy():
-    assert "aten.select_scatter.default" in run(step, *arguments(), disable_passes="reinplace").ops
+    assert "aten.select_scatter.default" in run(step, *arguments(), disable_passes=["reinplace"]).ops
     assert "aten.select_scatter.default" not in run(step, *arguments()).ops
 
 
@@ -59,7 +59,7 @@ def test_dump_dir_gets_the_graph_after_each_pass_even_if_the_cache_has_it(tmp_pa
         compiled(step, cache_dir=tmp_path, dump_dir=dump_dir, disable_passes=["rope"])(*arguments())
     (folder,) = dump_dir.iterdir()
     dumps = [(path.stem.partition("_")[2], path.read_text()) for path in sorted(folder.iterdir())]
-    only_on_the_npu = ("matmul_reduce_scatter", "moe_router", "rope_kv_write", "scaled_add")
+    only_on_the_npu = ("matmul_reduce_scatter", "moe_router", "rope_kv_write", "scaled_add", "dense_heads")
     skipped = ("rope", "split_projections", "rotate_together", *only_on_the_npu)
     ran = [each.name for each in pass_list.pass_list() if each.name not in skipped]
     assert [name for name, _ in dumps] == ["dynamo", *ran[:3], "aot_autograd", *ran[3:]]

@@ -252,7 +252,7 @@ def test_data_dependent_shapes_fall_back_correct_and_reported(traced):
         for x in torch.randn(4, 20):
             torch.testing.assert_close(function(x), model(x))
         report = ascend_compile.explain(model)(x).to_dict()
-    assert report["fused"] == {"quick_gelu": 1}
+    assert report["fused"] == {"quick_gelu": 1, "elementwise": 1}
     assert any("ynamic shape" in each["reason"] or "depends on data" in each["reason"] for each in report["fallbacks"])
 
 

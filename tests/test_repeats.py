@@ -121,5 +121,7 @@ def test_layers_that_share_a_state_see_each_other_s_writes(folded):
 def test_autocast_inside_the_model_reaches_its_layers(folded):
     model, x = Stack(lambda _, x, y: y, keep), torch.randn(6, 6)
     function = torch.autocast("cpu")(lambda x: model(x))
-    torch.testing.assert_close(compiled(lambda x: function(x))(x), function(x))
+    # A fused op would round once where eager rounds twice, and hide whether the layers ran in bfloat16.
+    unfused = compiled(lambda x: function(x), disable_passes=["elementwise", "linear_activation", "lora"])
+    torch.testing.assert_close(unfused(x), function(x))
     assert folded == [0]

@@ -1,11 +1,14 @@
 """Tensors, real and fake, and their storages."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._functorch import config as functorch_config
 from torch._guards import detect_fake_mode
 from torch._prims_common import compute_required_storage_length
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -26,6 +29,7 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "version_of",
+    "without_logging_fake_errors",
 ]
 
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
@@ -74,3 +78,13 @@ def strict_fake_mode() -> FakeTensorMode:
     """A mode without symbolic sizes, in which reading a tensor's values or its address raises."""
     with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
         return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+@contextlib.contextmanager
+def without_logging_fake_errors() -> Iterator[None]:
+    """A call that fails on fake tensors logs its traceback before it raises, even if the caller expects that."""
+    was_disabled, fake_tensor.log.disabled = fake_tensor.log.disabled, True
+    try:
+        yield
+    finally:
+        fake_tensor.log.disabled = was_disabled

@@ -46,7 +46,8 @@ class CompiledGraph:
 def _take_apart(module: GraphModule) -> tuple[Any, ...]:
     """FX's own pickling stores source code, and traces it again to load."""
     nodes = [
-        (node.name, node.op, node.target, _by_name(node.args), _by_name(node.kwargs)) for node in module.graph.nodes
+        (node.name, node.op, node.target, node.meta.get("module", ""), _by_name(node.args), _by_name(node.kwargs))
+        for node in module.graph.nodes
     ]
     return nodes, {target: getattr(module, target) for _, kind, target, *_ in nodes if kind == "get_attr"}
 
@@ -54,9 +55,10 @@ def _take_apart(module: GraphModule) -> tuple[Any, ...]:
 def _put_together(nodes: list[Any], constants: dict[str, Any]) -> GraphModule:
     graph = Graph()
     made: dict[str, Node] = {}
-    for name, kind, target, *operands in nodes:
+    for name, kind, target, module, *operands in nodes:
         args, kwargs = map_aggregate(operands, lambda each: made[each.name] if isinstance(each, _Name) else each)
         made[name] = graph.create_node(kind, target, args, kwargs, name)
+        made[name].meta["module"] = module
     return GraphModule(constants, graph)
 
 

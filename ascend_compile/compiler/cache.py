@@ -27,6 +27,7 @@ from ascend_compile._torch.operators import (
     is_traced_through,
     schema,
 )
+from ascend_compile._torch.precompile import loaded_artifacts, offer_artifact
 from ascend_compile._torch.symbolic import expression_of, guard_scalar, hint_of, shape_env_of, symbolic_item, symbols_of
 from ascend_compile._torch.tensors import detect_fake_mode, is_plain, storage_id, tree_leaves
 from ascend_compile.compiler.artifact import CompiledGraph
@@ -87,7 +88,7 @@ class CompileCache:
     def of(cls, module: GraphModule, request: Request) -> "CompileCache | None":
         """None if the cache is off, or if the graph calls code that may change without the graph changing."""
         options, target = request.options, request.target
-        if options.cache_dir is None or options.verify or options.dump_dir or not _is_stable_graph(module):
+        if options.cache_dir is None or options.verify or options.dump_dir or not is_stable_graph(module):
             return None
         if (extensions := extensions_key()) is None:
             return None
@@ -108,7 +109,7 @@ class CompileCache:
         return cls(options.cache_dir / "graphs" / _digest(key), module)
 
     def load(self) -> CompiledGraph | None:
-        payload = (self._floats and _read(self._path_by_floats)) or _read(self._path)
+        payload = (self._floats and _find(self._path_by_floats)) or _find(self._path)
         if payload is None:
             return None
         assumptions, refused_nodes, data = pickle.loads(payload)
@@ -164,13 +165,14 @@ class CompileCache:
             return
         payload = pickle.dumps((assumptions, self._refused_nodes(compiled), compiled.to_bytes()))
         path = self._path_by_floats if assumptions.constant_floats else self._path
-        folder = path.parent
+        folder, entry = path.parent, hashlib.sha256(payload).digest() + payload
+        offer_artifact(path.name, entry)
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not _is_private(folder):
                 return
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-                file.write(hashlib.sha256(payload).digest() + payload)
+                file.write(entry)
             Path(file.name).replace(path)
             _trim(folder)
         except OSError as error:
@@ -181,9 +183,18 @@ def _digest(key: Any) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()
 
 
-def _read(path: Path) -> bytes | None:
+def _find(path: Path) -> bytes | None:
+    """An entry's payload, from our own folder or else from what `torch.compiler.load_cache_artifacts` has brought."""
+    # torch makes its folders with the user's umask, which often lets the user's own group write.
+    entry = _read(path, 0o022) or next(filter(None, (_read(each, 0o002) for each in loaded_artifacts(path.name))), None)
+    if entry:
+        offer_artifact(path.name, entry)
+    return entry and entry[32:]
+
+
+def _read(path: Path, forbidden_modes: int) -> bytes | None:
     try:
-        if not path.exists() or not _is_private(path.parent):
+        if not path.exists() or not _is_private(path.parent, forbidden_modes):
             return None
         data = path.read_bytes()
         if os.access(path, os.W_OK):
@@ -195,13 +206,13 @@ def _read(path: Path) -> bytes | None:
     if hashlib.sha256(payload).digest() != checksum:
         logger.warning("The compile cache's entry %s is damaged; compiling again", path)
         return None
-    return payload
+    return data
 
 
-def _is_private(folder: Path) -> bool:
+def _is_private(folder: Path, forbidden_modes: int = 0o022) -> bool:
     """Entries are pickles, so whoever can write them can run code here."""
     status = folder.stat()
-    private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    private = status.st_uid == os.geteuid() and not status.st_mode & forbidden_modes
     if not private:
         _warn_once(folder, "other users can write to it")
     return private
@@ -261,7 +272,7 @@ def _overloads(target: Any) -> list[OpOverload]:
     return [target] if isinstance(target, OpOverload) else []
 
 
-def _is_stable_graph(module: GraphModule) -> bool:
+def is_stable_graph(module: GraphModule) -> bool:
     nodes = module.graph.nodes
     # Under autocast or a transform, tracing runs the rule that a custom op's author has registered for it.
     if any(each.namespace not in ("aten", "ascend") for node in nodes for each in _overloads(node.target)) and (

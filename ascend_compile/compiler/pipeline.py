@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ from ascend_compile.options import Options
 from ascend_compile.passes.layout import ignores_layout
 from ascend_compile.passes.pre_aot.repeats import unfold
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import base_of, fake, is_tensor, written_operands
+from ascend_compile.rewrite.nodes import base_of, fake, is_tensor, module_of, written_operands
 from ascend_compile.rewrite.sizes import Sizes
 from ascend_compile.rewrite.snapshot import Snapshot
 from ascend_compile.runtime.guard import GuardError
@@ -54,6 +54,10 @@ class Compilation:
         self.report = Report(target=request.target.name, graphs=1)
         self.from_cache = False
         self.compiled: CompiledGraph | None = None
+        self.exported: bytes | None = None
+        """If the request exports, and the graph runs without AOTAutograd's wrappers."""
+        self.written_inputs: Collection[int] | None = None
+        """Positions among Dynamo's inputs. None if they are not known."""
         self._verifier: GraphVerifier | None = None
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
@@ -69,7 +73,13 @@ class Compilation:
             self._fall_back("the whole graph", f"runs in eager PyTorch: {error}")
             self.report.launches_after, self.report.bytes_after = self.report.launches_before, self.report.bytes_before
             return eager
+        return self._unless_eager_must_run(compiled, eager)
 
+    def load(self, exported: bytes, eager: Function, inputs: Sequence[Any]) -> Function:
+        """In place of `compile`, with what another compilation of the same request has exported."""
+        return self._unless_eager_must_run(self._resume(CompiledGraph.from_bytes(exported), inputs), eager)
+
+    def _unless_eager_must_run(self, compiled: Function | None, eager: Function) -> Function:
         def call(*args: Any) -> Any:
             try:
                 if compiled and not inside_transform():
@@ -91,13 +101,9 @@ class Compilation:
         return eager
 
     def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
-        devices = [each.device for each in inputs if isinstance(each, Tensor)]
-        device_index = next((each.index for each in devices if each.type == self._target.device_type), None)
         cache = CompileCache.of(module, self._request)
         if cache and (cached := cache.load()):
-            count("cache_hits")
-            self.compiled, self.report, self.from_cache = cached, cached.report, True
-            return self._runner(cached, device_index)
+            return self._resume(cached, inputs)
         if self._options.verify:
             self._verifier = GraphVerifier(module, self._target, self.report)
         direct: list[Function] = []
@@ -105,7 +111,11 @@ class Compilation:
         def make_runner(compiled: CompiledGraph, convention: Convention) -> Function:
             if convention.direct and cache:
                 cache.store(compiled, guarded=self._target.guarded)
-            run = self._runner(compiled, device_index, convention)
+            if convention.direct and self._request.exports:
+                self.exported = compiled.to_bytes()
+            if convention.same_inputs:
+                self.written_inputs = {*compiled.written_inputs, *convention.written_by_wrappers}
+            run = self._runner(compiled, inputs, convention)
             if convention.direct:
                 direct.append(run)
             return run
@@ -113,6 +123,12 @@ class Compilation:
         wrapped = self._run_passes(module, inputs, make_runner)
         run = direct[0] if direct else wrapped
         return self._verifier.outer(run) if self._verifier else run
+
+    def _resume(self, stored: CompiledGraph, inputs: Sequence[Any]) -> Function:
+        count("cache_hits")
+        self.compiled, self.report, self.from_cache = stored, stored.report, True
+        self.written_inputs, self.exported = stored.written_inputs, stored.to_bytes() if self._request.exports else None
+        return self._runner(stored, inputs)
 
     def _leave_to_eager(self, module: GraphModule) -> Function:
         self._fall_back("the whole graph", _TRAINING)
@@ -183,6 +199,8 @@ class Compilation:
 
         run_later_passes()
         state.module.recompile()
+        for node in graph.nodes:
+            node.meta["module"] = module_of(node).removeprefix("self.")
 
         survey, hoisted, roles = capturability.survey(state.context, self._request), state.hoisted, None
         if survey.can_capture and self._request.captures:
@@ -202,11 +220,9 @@ class Compilation:
         if self._request.counts:
             totals = costs.lowered_totals(state.graph, self._counted_size, opens_bodies=not self._target.replays_python)
             report.launches_after = totals.launches + sum(map(is_tensor, hoisted.each_step))
-            report.bytes_after, report.aten_ops = totals.bytes_moved, totals.left_to_aten
+            report.bytes_after, report.unfused = totals.bytes_moved, totals.unfused
 
-    def _runner(
-        self, compiled: CompiledGraph, device_index: int | None, convention: Convention | None = None
-    ) -> Function:
+    def _runner(self, compiled: CompiledGraph, inputs: Sequence[Any], convention: Convention | None = None) -> Function:
         forbid_if_strict(self._options, self.report.fallbacks)
 
         def after_prologue(run: Function) -> Function:
@@ -214,7 +230,9 @@ class Compilation:
 
         run = executable = self._target.executable(compiled.module)
         if compiled.inputs is not None:
-            device = self._target.device(device_index)
+            devices = [each.device for each in inputs if isinstance(each, Tensor)]
+            index = next((each.index for each in devices if each.type == self._target.device_type), None)
+            device = self._target.device(index)
             run = Replayer(run, compiled.inputs, compiled.guard, device, self._not_captured, self.report.note)
         elif compiled.guard:
             run = compiled.guard.before(run)
@@ -222,8 +240,7 @@ class Compilation:
         if compiled.host_updates:
             run = _counting_host_updates(run, compiled.host_updates)
         if self._verifier and convention:
-            written = {*compiled.written_inputs, *convention.written_by_wrappers} if convention.same_inputs else None
-            run = self._verifier.inner(run, after_prologue(executable), compiled.guard, written)
+            run = self._verifier.inner(run, after_prologue(executable), compiled.guard, self.written_inputs)
         return _called_directly(run, compiled.written_inputs)
 
     def _not_captured(self, reason: str) -> None:

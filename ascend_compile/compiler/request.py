@@ -19,6 +19,8 @@ class Request:
     """Whether the report counts launches and bytes. That takes a dry run, so it is for callers that show a report."""
     draws: bool = False
     """Whether the report keeps a layer as each pass leaves it."""
+    exports: bool = False
+    """Whether the compilation keeps the compiled graph as bytes, for another process."""
 
     @property
     def options(self) -> Options:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import operator
-from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -19,9 +18,10 @@ from ascend_compile._torch.dynamo import enters_autocast, leaves_autocast
 from ascend_compile._torch.operators import OpOverload, schema
 from ascend_compile._torch.symbolic import hint_of
 from ascend_compile._torch.tensors import is_plain, tree_leaves
+from ascend_compile.diagnostics.report import Unfused
 from ascend_compile.ops import OPS
 from ascend_compile.ops.cost import COSTS, Cost, Operands, expert_reads
-from ascend_compile.rewrite.nodes import calls, example, fake, is_aten, is_tensor, launches_kernel
+from ascend_compile.rewrite.nodes import calls, example, fake, is_aten, is_tensor, launches_kernel, source_line
 from ascend_compile.rewrite.storage import current_value
 from ascend_compile.targets.dry_run import DryRun, Launch
 
@@ -40,7 +40,7 @@ _GROUPED_MATMULS = {"_grouped_mm": ("self", "mat2"), "grouped_mm_fallback": ("in
 class Totals:
     launches: int = 0
     bytes_moved: int = 0
-    left_to_aten: Counter[str] = field(default_factory=Counter)
+    unfused: list[Unfused] = field(default_factory=list)
 
 
 def eager_totals(graph: Graph, size: int | None) -> Totals:
@@ -75,7 +75,7 @@ def lowered_totals(graph: Graph, size: int | None, *, opens_bodies: bool) -> Tot
             totals.launches += launches
             totals.bytes_moved += moved
             if launches and is_aten(node) and "lowering" not in node.meta:
-                totals.left_to_aten[str(node.target)] += launches
+                totals.unfused.append(Unfused(str(node.target), source_line(node), launches, moved))
     return totals
 
 

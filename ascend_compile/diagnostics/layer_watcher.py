@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ascend_compile._torch.tensors import tree_leaves
-from ascend_compile.diagnostics.page import Launch, Step
+from ascend_compile.diagnostics.drawing import Launch, Step
 from ascend_compile.rewrite.nodes import fake, launches_kernel, layer_of
 
 _MOST_LAUNCHES = 300
@@ -20,9 +20,10 @@ class LayerWatcher:
         self._last = self._launches()
 
     def __call__(self, change: str) -> None:
-        before, self._last = self._last, self._launches()
-        if [each.label for each in before] != [each.label for each in self._last]:
-            self._steps.append(Step(self._layer or "the whole graph", change, before, self._last))
+        now = self._launches()
+        if [(each.op, each.shape) for each in now] != [(each.op, each.shape) for each in self._last]:
+            self._steps.append(Step((self._layer or "the whole graph").removeprefix("self."), change, self._last, now))
+            self._last = now
 
     def _launches(self) -> list[Launch]:
         launches: list[Launch] = []
@@ -34,6 +35,6 @@ class LayerWatcher:
             if self._layer in (None, layer_of(node)):
                 name = getattr(node.target, "__name__", str(node.target)).split(".")[0]
                 shapes = [list(each.shape) for each in tree_leaves(fake(node)) if isinstance(each, Tensor)]
-                launches.append(Launch(node.name, f"{name} {shapes[0] if shapes else ''}", sorted(sources[node])))
+                launches.append(Launch(node.name, name, str(shapes[0]) if shapes else "", sorted(sources[node])))
             sources[node] = {node.name}
         return launches[:_MOST_LAUNCHES]

@@ -4,7 +4,11 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ascend_compile.diagnostics.page import Step, render
+from ascend_compile.diagnostics import page
+from ascend_compile.diagnostics.drawing import Step
+from ascend_compile.diagnostics.units import readable_bytes
+
+_MOST_UNFUSED_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -20,17 +24,29 @@ class Fallback:
     reason: str
 
 
+@dataclass(frozen=True)
+class Unfused:
+    """The launches of one ATen operator that come from one source line."""
+
+    op: str
+    source: str
+    launches: int
+    bytes_moved: int
+
+
 @dataclass
 class Report:
     """Use `str(report)`, `report.to_dict()` or `report.to_html()`. The attributes are not public."""
 
+    model: str = ""
+    workload: str = ""
     target: str = ""
     graphs: int = 0
     fused: Counter[str] = field(default_factory=Counter)
     refused: list[Refusal] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     routes: Counter[str] = field(default_factory=Counter)
-    aten_ops: Counter[str] = field(default_factory=Counter)
+    unfused: list[Unfused] = field(default_factory=list)
     launches_before: int = 0
     launches_after: int = 0
     bytes_before: int = 0
@@ -55,7 +71,7 @@ class Report:
         self.fused += other.fused
         self.refused += other.refused
         self.routes += other.routes
-        self.aten_ops += other.aten_ops
+        self.unfused += other.unfused
         self.launches_before += other.launches_before
         self.launches_after += other.launches_after
         self.bytes_before += other.bytes_before
@@ -68,9 +84,23 @@ class Report:
         for text in other.notes:
             self.note(text)
 
+    @property
+    def aten_ops(self) -> Counter[str]:
+        return Counter(each.op for each in self.unfused for _ in range(each.launches))
+
+    def ranked_unfused(self) -> list[Unfused]:
+        """Summed over the layers that share a source line, with the most bytes first."""
+        launches, moved = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+        for each in self.unfused:
+            launches[each.op, each.source] += each.launches
+            moved[each.op, each.source] += each.bytes_moved
+        return [Unfused(*key, launches[key], size) for key, size in moved.most_common()]
+
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data."""
         return {
+            "model": self.model,
+            "workload": self.workload,
             "target": self.target,
             "graphs": self.graphs,
             "fused": dict(self.fused),
@@ -78,6 +108,7 @@ class Report:
             "fallbacks": [asdict(fallback) for fallback in self.fallbacks],
             "routes": dict(self.routes),
             "aten_ops": dict(self.aten_ops),
+            "unfused": [asdict(each) for each in self.ranked_unfused()],
             "launches": {"before": self.launches_before, "after": self.launches_after},
             "bytes_moved": {"before": self.bytes_before, "after": self.bytes_after},
             "host_updates": self.host_updates,
@@ -87,7 +118,9 @@ class Report:
 
     def to_html(self) -> str:
         """The report as a page that needs no other file."""
-        return render(str(self), self.steps)
+        parts = [page.cards(self._figures()), page.passes(self.steps)]
+        parts += [page.section(title, rows) for title, rows in self._sections().items()]
+        return page.document(self.model or "ascend_compile report", self._subtitle(), parts)
 
     def summary(self) -> str:
         fused = ", ".join(f"{name} x{times}" for name, times in self.fused.items()) or "nothing"
@@ -97,26 +130,48 @@ class Report:
         )
 
     def __str__(self) -> str:
-        refusals = Counter(f"{each.rule}: {each.reason} ({each.source})" for each in self.refused)
-        sections = {
-            "Fused": _counted(self.fused),
-            "Refused": _counted(refusals),
-            "Fallbacks": [f"{each.op}: {each.reason}" for each in self.fallbacks],
-            "Lowered to": _counted(self.routes),
-            "Run by ATen": _counted(self.aten_ops),
-            "Notes": self.notes,
-        }
-        lines = [
-            f"ascend_compile: {self.graphs} graph{'s' * (self.graphs != 1)} for {self.target or 'no target'}",
-            f"Launches: {self.launches_before} before, {self.launches_after} after",
-            f"Bytes moved: {self.bytes_before:,} before, {self.bytes_after:,} after",
-            f"Host updates per replay: {self.host_updates}",
-        ]
-        for title, rows in sections.items():
-            if rows:
-                lines += [f"{title}:", *(f"  {row}" for row in rows)]
+        lines = [f"{self.model or 'ascend_compile'}: {self._subtitle()}"]
+        lines += [f"{label}: {value}" for label, value in self._figures().items()]
+        for title, rows in self._sections().items():
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            lines += ["", f"{title}:"]
+            lines += [f"  {' '.join([*map(str.rjust, row[:-1], widths), row[-1]])}" for row in rows]
         return "\n".join(lines)
 
+    def _subtitle(self) -> str:
+        graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)} for {self.target or 'no target'}"
+        return "; ".join(filter(None, (self.workload, graphs)))
 
-def _counted(counts: Counter[str]) -> list[str]:
-    return [f"{times:>4} x {name}" for name, times in counts.items()]
+    def _figures(self) -> dict[str, str]:
+        return {
+            "Launches": f"{self.launches_before:,} before, {self.launches_after:,} after",
+            "Bytes moved": f"{readable_bytes(self.bytes_before)} before, {readable_bytes(self.bytes_after)} after",
+            "Host updates per replay": str(self.host_updates),
+            "Fallbacks": str(len(self.fallbacks)),
+        }
+
+    def _sections(self) -> dict[str, list[tuple[str, ...]]]:
+        """Those that have rows, with what most needs a reader's attention first."""
+        refusals = Counter(f"{each.rule}: {each.reason} ({each.source})" for each in self.refused)
+        sections: dict[str, list[tuple[str, ...]]] = {
+            "Why it falls back": [(f"{each.op}: {each.reason}",) for each in self.fallbacks],
+            "Fused": _counted(self.fused),
+            "Refused": _counted(refusals),
+            "Left unfused, by bytes moved": self._unfused_rows(),
+            "Lowered to": _counted(self.routes),
+            "Notes": [(each,) for each in self.notes],
+        }
+        return {title: rows for title, rows in sections.items() if rows}
+
+    def _unfused_rows(self) -> list[tuple[str, ...]]:
+        ranked = self.ranked_unfused()
+        shown, rest = ranked[:_MOST_UNFUSED_ROWS], ranked[_MOST_UNFUSED_ROWS:]
+        rows = [(each.bytes_moved, each.launches, f"{each.op} ({each.source})") for each in shown]
+        if rest:
+            totals = sum(each.bytes_moved for each in rest), sum(each.launches for each in rest)
+            rows.append((*totals, "others, which to_dict() lists"))
+        return [(readable_bytes(moved), f" {launches} x", what) for moved, launches, what in rows]
+
+
+def _counted(counts: Counter[str]) -> list[tuple[str, ...]]:
+    return [(f"{times} x", name) for name, times in counts.items()]

@@ -89,7 +89,7 @@ def _make_once(folder: Path, fill: Callable[[Path], None]) -> Path:
 
 
 def _install_wheels(folder: Path) -> None:
-    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--only-binary=:all:", f"--target={folder}"]
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--only-binary=:all:", f"--target={folder}"]
     if subprocess.run([*command, *_WHEELS], check=False).returncode:
         raise AscendCompileError(
             f"pip could not install {', '.join(_WHEELS[:3])} for this Python. Its reason is above."

@@ -1,5 +1,6 @@
 """Questions about single nodes."""
 
+import functools
 import operator
 import re
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ ALLOCATIONS = {
     aten.new_empty,
     aten.new_empty_strided,
 }
+_OUR_FOLDER, _TORCH_FOLDER = f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/"
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -153,18 +155,31 @@ def _is_assertion(node: Node) -> bool:
 
 
 def source_line(node: Node) -> str:
-    """The innermost line of the model's own code that made this node."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not Path(frame[0]).is_relative_to(Path(torch.__file__).parent)] or frames
+    """The innermost line of the model's own code that made this node; torch's, if the model has no code of its own."""
+    frames = [
+        each for each in _FRAME.findall(node.meta.get("stack_trace") or "") if not each[0].startswith(_OUR_FOLDER)
+    ]
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return f"{own[-1][0]}:{own[-1][1]}" if own else "unknown"
+
+
+@functools.lru_cache(maxsize=4096)
+def _dotted(path: str) -> str:
+    """Dynamo's expression for a module, as `named_modules` would spell it after the variable's name."""
+    return re.sub(r"\['?(\w+)'?\]", r".\1", re.sub(r"^[LG]\['(\w+)'\]|\[slice.*?\]|\._modules", r"\1", path))
+
+
+def _module_paths(node: Node) -> list[str]:
+    return [_dotted(path) for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+
+
+def module_of(node: Node) -> str:
+    """The innermost module that the node comes from. Empty if there is none."""
+    return next(reversed(_module_paths(node)), "")
 
 
 def layer_of(node: Node) -> str | None:
     """The outermost numbered module that the node comes from, such as `model.layers.3`."""
-    paths = (
-        re.sub(r"^L\['(\w+)'\]|\[slice.*?\]|\._modules", r"\1", path)
-        for path, _ in (node.meta.get("nn_module_stack") or {}).values()
-    )
     # A model that is called through a wrapper is named args.0.
-    numbered = (re.match(r".*?(?<!^args)\.\d+(?=\.|$)", re.sub(r"\['?(\w+)'?\]", r".\1", path)) for path in paths)
+    numbered = (re.match(r".*?(?<!^args)\.\d+(?=\.|$)", path) for path in _module_paths(node))
     return next((found[0] for found in numbered if found), None)

@@ -20,7 +20,12 @@ from ascend_compile._torch.operators import (
     schema,
 )
 from ascend_compile._torch.symbolic import expression_of, hint_of
-from ascend_compile._torch.tensors import compute_required_storage_length, strict_fake_mode, tree_leaves
+from ascend_compile._torch.tensors import (
+    compute_required_storage_length,
+    strict_fake_mode,
+    tree_leaves,
+    without_logging_fake_errors,
+)
 from ascend_compile.ops.library import BODIES
 from ascend_compile.rewrite.nodes import ALLOCATIONS
 
@@ -99,6 +104,7 @@ class DryRun:
         with (
             outside_dispatch_modes(),
             apart_from_tracing(),
+            without_logging_fake_errors(),
             torch.inference_mode(False),
             torch.no_grad(),
             self._fake_mode,

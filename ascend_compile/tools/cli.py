@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ascend_compile.errors import AscendCompileError
-from ascend_compile.options import CHIPS, EMULATED_CHIP_VARIABLE, GRAPH_MODES, Options
+from ascend_compile.options import CHIPS, EMULATED_CHIP_VARIABLE, GRAPH_MODES, Options, chip_of, require_chip
 
 _EMULATED_CHIPS = ("A2", "A3", "A5")
+_CHIP_HELP = f"{', '.join(CHIPS)}, or a card's name such as 910B3; by default the card's, else A2"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,12 +24,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     doctor.add_argument(
         "--target", choices=("auto", "cpu", "npu"), default="auto", help="auto: the NPU if there is one"
     )
-    doctor.add_argument("--chip", choices=CHIPS, help="by default the card's, else A2")
+    doctor.add_argument("--chip", type=_chip, help=_CHIP_HELP)
     doctor.set_defaults(command=_doctor)
     explain = commands.add_parser("explain", help="plan a language model's decode step from its configuration alone")
-    explain.add_argument("model", help="a hub name or a folder")
+    explain.add_argument("model", help="a hub name, a folder, or a config.json")
     explain.add_argument("--target", choices=("cpu", "npu"), default="cpu")
-    explain.add_argument("--chip", choices=CHIPS, help="by default the card's, else A2")
+    explain.add_argument("--chip", type=_chip, help=_CHIP_HELP)
     explain.add_argument("--graph-mode", choices=GRAPH_MODES, default="aclgraph")
     explain.add_argument("--freeze-weights", action="store_true", help="plan with the freeze_weights option")
     explain.add_argument("--batch", type=_positive, default=1, help="requests in the step (default: 1)")
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     compare.add_argument("--batch", type=_positive, default=1, help="requests in the step (default: 1)")
     compare.add_argument("--context", type=_positive, help="positions of each (default: 2048, or the model's most)")
-    compare.add_argument("--chip", choices=_EMULATED_CHIPS, help="by default the card's, else A2")
+    compare.add_argument("--chip", type=_chip, choices=_EMULATED_CHIPS, help=_CHIP_HELP)
     compare.add_argument("--json", action="store_true", help="print JSON in place of text")
     compare.add_argument("--html", type=Path, metavar="FILE", help="also write the comparison as a page")
     compare.set_defaults(command=_compare)
@@ -56,7 +57,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         usage="%(prog)s [--install] [--chip CHIP] [--record FILE] [-- COMMAND ...]",
     )
     emulate.add_argument("--install", action="store_true", help="install the vendor's wheels in the user's cache")
-    emulate.add_argument("--chip", choices=_EMULATED_CHIPS, default="A2", help="default: A2")
+    emulate.add_argument(
+        "--chip", type=_chip, choices=_EMULATED_CHIPS, default="A2", help="or a card's name; default: A2"
+    )
     emulate.add_argument("--record", type=Path, metavar="FILE", help="write what the card does there, as JSON lines")
     emulate.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="any command, with its arguments")
     emulate.set_defaults(command=_emulate)
@@ -69,12 +72,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (AscendCompileError, OSError) as error:
         print(f"ascend-compile: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _chip(name: str) -> str:
+    try:
+        return require_chip(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _require_a_place_for(page: Path | None) -> None:
+    """Checked first, so that minutes of work are not lost."""
+    if page and not page.parent.is_dir():
+        raise AscendCompileError(f"There is no folder {page.parent} for the page.")
+    if page and page.is_dir():
+        raise AscendCompileError(f"--html needs a file's name, and {page} is a folder.")
 
 
 def _emulate(given: argparse.Namespace) -> int:
@@ -102,8 +122,7 @@ def _compare(given: argparse.Namespace) -> int:
 
     if not given.engine_flags:
         raise AscendCompileError("compare needs a model, as in: ascend-compile compare Qwen/Qwen3-8B")
-    if given.html and not given.html.parent.is_dir():
-        raise AscendCompileError(f"There is no folder {given.html.parent} for the page.")
+    _require_a_place_for(given.html)
     card_chip = _chip_of_a_real_card()
     chip = given.chip or card_chip or os.environ.get(EMULATED_CHIP_VARIABLE, "A2")
     if chip not in _EMULATED_CHIPS:
@@ -123,19 +142,22 @@ def _compare(given: argparse.Namespace) -> int:
 def _chip_of_a_real_card() -> str | None:
     if EMULATED_CHIP_VARIABLE in os.environ or not importlib.util.find_spec("torch_npu"):
         return None
-    from ascend_compile.targets.npu import card_name, chip_of, vendor
+    from ascend_compile.targets.npu import card_name, vendor
 
     vendor.load_torch_npu()
     return (card := card_name()) and (chip_of(card) or card)
 
 
 def _explain(given: argparse.Namespace) -> int:
+    if not importlib.util.find_spec("transformers"):
+        raise AscendCompileError("Explaining a model by name needs transformers: pip install transformers")
     import torch
 
     from ascend_compile.tools.planning import explain_decode
 
     if given.target == "cpu" and (given.chip or given.graph_mode == "ge"):
         raise AscendCompileError("--chip and --graph-mode ge need --target npu")
+    _require_a_place_for(given.html)
     options = {
         "target": given.target,
         "chip": given.chip,
@@ -175,7 +197,7 @@ def _doctor(given: argparse.Namespace) -> int:
         facts[f"NPU attention, {target.options.graph_mode}"] = routes
     print("\n".join(f"- {name}: {value}" for name, value in facts.items()))
     if given.target == "npu" and card is None:
-        raise AscendCompileError("No NPU was found, so no lowering was run. See docs/npu.md for the install steps.")
+        raise AscendCompileError("No NPU was found, so no lowering was run. See docs/first-day.md for the install steps.")
 
     on_card = card is not None and given.target != "cpu"
     print("\n| Target | Op | Route | Outcome | Detail |\n| --- | --- | --- | --- | --- |")

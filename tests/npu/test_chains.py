@@ -1,7 +1,10 @@
 """Chains, and the attention that they complete, on the emulated card."""
 
+import copy
+
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ascend_compile import emulator
 from tests.blocks import BLOCKS, RANDOM_BLOCKS, assert_at_most_one_launch_between_heavy_ones, block
@@ -12,12 +15,12 @@ from tests.support import assert_as_accurate_as_eager, compiled
 
 @pytest.mark.parametrize("name", [*BLOCKS, *RANDOM_BLOCKS])
 def test_a_block_has_at_most_one_launch_between_its_matmuls_and_attentions(name):
-    model, args = block(name, torch.float16)
-    expected, function = model(*args), compiled(model.npu(), chip="A3", strict=True)
+    model, args = block(name, torch.bfloat16)
+    function = compiled(copy.deepcopy(model).npu(), chip="A3", strict=True)
     function(*on_card(args))
     with emulator.recording() as events:
         actual = function(*on_card(args))
-    torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02, check_device=False)
+    assert_as_accurate_as_eager(tree_map_only(torch.Tensor, torch.Tensor.cpu, actual), model, *args)
     assert_at_most_one_launch_between_heavy_ones([each.name for each in events if each.kind == "replayed_launch"])
 
 

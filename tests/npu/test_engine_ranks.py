@@ -88,13 +88,16 @@ from tests.npu.test_engine_speculation import with_mtp
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     folder, (family, drafts, settings) = Path(sys.argv[1]), json.loads(sys.argv[2])
-    model, drafting = with_mtp(family, folder) if drafts else (engines.model_of(family), None)
+    model, drafting = with_mtp(family, folder) if drafts else (engines.model_of(family, **settings.pop("sizes", {})), None)
     settings = {"tensor_parallel_size": 2, "max_num_seqs": 2, "speculative_config": drafting, **settings}
     with engines.engine(model, folder, **settings) as llm:
         error = engines.worst_error(engines.generate(llm, [[(1, 8), (290, 8)]]), model)
         fallbacks = [report["fallbacks"] for report in llm.collective_rpc("ascend_report")]
     assert error < engines.TOLERANCE and fallbacks == [[], []], (error, fallbacks)
 """
+_SEQUENCE_PARALLEL = {"enable_expert_parallel": True, "additional_config": {"enable_flashcomm1": True}}
+# Only a layer with experts scatters its attention's result, and the operator needs 256 channels on each rank.
+_WITH_EXPERTS = {"first_k_dense_replace": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
 _QUANTISED_ALL_REDUCE = {"quantized_all_reduce_config": {"enable": True, "min_numel": 4096}}
 
 
@@ -105,11 +108,7 @@ _QUANTISED_ALL_REDUCE = {"quantized_all_reduce_config": {"enable": True, "min_nu
         ("qwen3", {"max_num_batched_tokens": 320}, "npu::npu_mm_all_reduce_base"),
         ("qwen3", {"max_num_batched_tokens": 320, "additional_config": _QUANTISED_ALL_REDUCE}, None),
         ("qwen3_moe", {"enable_expert_parallel": True}, None),
-        (
-            "qwen3_moe",
-            {"enable_expert_parallel": True, "additional_config": {"enable_flashcomm1": True}},
-            "npu::npu_mm_reduce_scatter_base",
-        ),
+        ("deepseek_v3", {**_SEQUENCE_PARALLEL, "sizes": _WITH_EXPERTS}, "npu::npu_mm_reduce_scatter_base"),
     ],
     ids=["prefill", "quantised all-reduce", "expert parallelism", "sequence parallelism"],
 )

@@ -30,7 +30,7 @@ def test_its_kernel_is_replayed_and_it_can_be_disabled(tmp_path):
             "triton::squared_relu_kernel",
             "aten::add.Tensor",
         ]
-        assert "aten::relu" in replayed_kernels(compiled(model, disable_passes=["squared_relu"]), model)
+        assert "aten::relu" in replayed_kernels(compiled(model, disable_passes=["squared_relu", "elementwise"]), model)
 
 
 @pytest.mark.parametrize("reads_on_the_host", [False, True])

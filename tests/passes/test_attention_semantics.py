@@ -10,7 +10,7 @@ from tests.passes.test_attention import WRITE, operands, step_with, written_out
 from tests.support import assert_like_eager, compiled, run, with_value
 
 FUTURE = torch.ones(6, 6, dtype=torch.bool).triu(1)
-ONLY_A_SCALE_AND_A_MASK = ", and the kernel takes only one scale and then one added or masked_fill mask"
+ONLY_A_SCALE_AND_A_MASK = ", and the kernel takes one scale, a softcap, one added or masked_fill mask, and sinks"
 
 
 def heads(dtype=torch.float32, tokens=6, head_size=16):
@@ -153,7 +153,7 @@ def _with_sinks(scores):
         (lambda s: s.div(4, rounding_mode="floor").softmax(-1), "the scores go through div"),
         (lambda s: s.add(FUTURE, alpha=2).softmax(-1), "a term is scaled by 2"),
         (lambda s: s.masked_fill(FUTURE, -1e9).softmax(-1), "a constant is -1000000000.0, not -inf"),
-        (_with_sinks, "columns are concatenated to the scores, as attention sinks are" + ONLY_A_SCALE_AND_A_MASK),
+        (_with_sinks, "the scores go through new_ones, cat" + ONLY_A_SCALE_AND_A_MASK),
         (lambda s: s.softmax(-1).square(), "the softmax's result goes through pow"),
         (lambda s: (e := s.exp()) / e.sum(-1, keepdim=True), "the softmax is spelled with exp"),
     ],

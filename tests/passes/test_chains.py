@@ -11,7 +11,7 @@ from tests.support import DTYPES, assert_as_accurate_as_eager, assert_like_eager
 
 
 def fuse(model, *args, **options):
-    return assert_like_eager(model, *args, disable_passes=[], **options)
+    return assert_like_eager(model, *args, chains=True, **options)
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ CHAINS = {
 @pytest.mark.parametrize(("name", "dtype"), [(name, DTYPES[index % 3]) for index, name in enumerate(CHAINS)])
 def test_a_chain_is_one_launch(name, dtype):
     model, args = CHAINS[name], torch.randn(2, 2, 3, 70, dtype=dtype).unbind()
-    result = run(model, *args, disable_passes=[])
+    result = run(model, *args, chains=True)
     assert result.report["launches"]["after"] == 1 and result.ops == {"elementwise": 1}
     if name == "a bool result":
         assert torch.equal(result.output, model(*args))
@@ -73,7 +73,7 @@ def test_a_rounding_that_shows_is_kept():
         return (x * y).float() - x.float() * y.float(), (x * y + x) > y
 
     x, y = torch.randn(2, 40, 50).bfloat16()
-    result = run(model, x, y, disable_passes=[])
+    result = run(model, x, y, chains=True)
     torch.testing.assert_close(result.output, model(x, y), rtol=0, atol=0)
     assert result.ops == {"elementwise": 1}
 

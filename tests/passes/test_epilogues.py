@@ -38,5 +38,5 @@ def test_a_lora_adapter_is_added_by_its_second_matmul():
 
     args = [torch.randn(shape).bfloat16() for shape in ((2, 5, 32), (48, 32), (4, 32), (48, 4))]
     result, planned = run(model, *args), planned_for_npu(model, *args)
-    assert result.ops == {"linear": 2, "add_linear": 1} and planned.report["launches"]["after"] == 3
+    assert result.ops == {"joint_linear": 1, "add_linear": 1} and planned.report["launches"]["after"] == 3
     assert_as_accurate_as_eager(result.output, model, *args)

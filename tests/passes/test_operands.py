@@ -122,4 +122,5 @@ def test_a_projection_that_is_read_by_its_strides_is_not_joined():
         later_rows = F.linear(x, first).as_strided((2, 8), (8, 1), 8)
         return [ops.quick_gelu.functional(each) for each in (later_rows, F.linear(x, second))]
 
-    assert assert_like_eager(model, torch.randn(3, 4), *torch.randn(2, 8, 4)).ops["linear"] == 2
+    result = assert_like_eager(model, torch.randn(3, 4), *torch.randn(2, 8, 4))
+    assert result.ops["linear"] == result.ops["linear_activation"] == 1

@@ -75,15 +75,19 @@ def append(cache, position, value):
     return cache[:8].sum(0)
 
 
+# A cache that was freed could give its address to a later one, which would then find a graph ready.
+_every_cache = []
+
+
 def decode(function, rows, steps, reorder):
     """Like beam search, `reorder` makes a new cache after each step."""
-    ours, theirs, old = torch.zeros(rows, 4), torch.zeros(rows, 4), []
+    ours, theirs = torch.zeros(rows, 4), torch.zeros(rows, 4)
     with counting() as counts:
         for position in torch.arange(steps)[:, None] % 8:
             value = torch.randn(1, 4)
             assert_close((function(ours, position, value), ours), (append(theirs, position, value), theirs))
             if reorder:
-                old.append(ours)
+                _every_cache.append(ours)
                 ours, theirs = ours.flip(1), theirs.flip(1)
     return counts["captures"], counts["replays"]
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from tests.models import SIZES, randomise_norms, tiny_qwen2_vl
 from tests.support import counting
@@ -34,6 +35,13 @@ def llava():
     return randomise_norms(transformers.LlavaForConditionalGeneration(config)).eval(), processor, "w9 <image> w10 w11"
 
 
+def with_published_names(folder):
+    """LLaVA's checkpoints have one more level in the tower's names than transformers saves today."""
+    weights = load_file(file := folder / "model.safetensors")
+    save_file({name.replace("vision_tower.", "vision_tower.vision_model."): weights[name] for name in weights}, file)
+    return folder
+
+
 @pytest.mark.parametrize("family", [qwen2_vl, llava])
 def test_an_image_passes_the_fused_tower_and_its_answer_is_replayed(family, tmp_path):
     from vllm import SamplingParams
@@ -42,7 +50,10 @@ def test_an_image_passes_the_fused_tower_and_its_answer_is_replayed(family, tmp_
     random = np.random.default_rng(0)
     images = [Image.fromarray(random.integers(0, 255, (*size, 3), dtype="uint8")) for size in ((56, 84), (112, 56))]
     settings = {"skip_tokenizer_init": False, "limit_mm_per_prompt": {"image": 1, "video": 0}}
-    with engine(saved(processor, saved(model, tmp_path)), **settings) as llm, counting() as counts:
+    with (
+        engine(saved(processor, with_published_names(saved(model, tmp_path))), **settings) as llm,
+        counting() as counts,
+    ):
         requests = [{"prompt": prompt, "multi_modal_data": {"image": image}} for image in images]
         outputs = llm.generate(requests, SamplingParams(temperature=0, max_tokens=8, logprobs=0, ignore_eos=True))
         found = report(llm)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -71,6 +72,10 @@ def test_a_streamed_chat_is_answered_and_a_second_start_uses_the_caches(chat_mod
             request = {"messages": CHAT, "temperature": 0, "max_tokens": 8, "stream": True}
             with client.stream("POST", "/v1/chat/completions", json=request) as response:
                 events = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
+            metrics = dict(
+                re.findall(r'^ascend_compile_(\w+)_total{worker="0"} (.*)', client.get("/metrics").text, re.M)
+            )
+        assert float(metrics["replays"]) >= 7 and metrics["host_updates"] == metrics["fallbacks"] == "0.0"
         assert len(events) > 1
         assert "".join(event["choices"][0]["delta"].get("content", "") for event in events) == expected
         assert f"ascend_compile {origin} for cpu, every step: fused" in log.read_text()
@@ -84,3 +89,5 @@ def test_the_demo(chat_model):
     assert finished.returncode == 0, finished.stderr
     for text in ("attention_kv_write x2", "host updates: 0", "tokens a second"):
         assert text in finished.stdout
+    assert finished.stderr == "" and "INFO" not in finished.stdout
+    assert "INFO" in Path(finished.stdout.splitlines()[0].partition(" log to ")[2]).read_text()

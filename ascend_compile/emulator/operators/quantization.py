@@ -44,6 +44,13 @@ def npu_quantize(
 
 
 @stand_in()
+def npu_anti_quant(x: Tensor, scale: Tensor, *, dst_dtype: int | torch.dtype) -> Tensor:
+    covers_only(x.dtype == torch.int8, "int8")
+    require(scale.shape in ((1,), x.shape[-1:]), "a scale for each channel")
+    return (x * scale.float()).to(dst_dtype if isinstance(dst_dtype, torch.dtype) else DTYPE_OF_CODE[dst_dtype])
+
+
+@stand_in()
 def npu_add_rms_norm_dynamic_quant(
     x: Tensor,
     residual: Tensor,

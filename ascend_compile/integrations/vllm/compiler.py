@@ -12,7 +12,6 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.logger import init_logger
 
-from ascend_compile.backend import require_device
 from ascend_compile.compiler.pipeline import Compilation, forbid_if_strict
 from ascend_compile.compiler.request import Request
 from ascend_compile.diagnostics.report import Report
@@ -21,6 +20,7 @@ from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.engine_state import report_of
 from ascend_compile.integrations.vllm.lift import Lifter, has_attention
 from ascend_compile.rewrite.nodes import example
+from ascend_compile.targets.selection import require_device
 
 logger = init_logger(f"vllm.{__name__}")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
@@ -39,6 +40,11 @@ def apply_defaults(config: VllmConfig, graphs: CUDAGraphMode = CUDAGraphMode.FUL
     """For backend "ascend": whole decode steps as one graph, with attention inside it."""
     compilation, options = config.compilation_config, options_of(config)
     warn_if_untested("vllm")
+    # Only a server has loaded this module. No other process should pay for importing a web framework.
+    if "vllm.entrypoints.launchers.app" in sys.modules:
+        from ascend_compile.integrations.vllm.metrics import publish_counters
+
+        publish_counters()
     if reason := why_uncompiled(config):
         logger.warning('Backend "ascend" will compile nothing, because %s.', reason)
         return

@@ -38,4 +38,6 @@ def report_of(config: VllmConfig) -> Report:
 
 def ascend_report(worker: Any) -> dict[str, Any]:
     """For `LLM.collective_rpc("ascend_report")`: this worker's report, with its process's counters under `stats`."""
-    return {**report_of(worker.vllm_config).to_dict(), "stats": stats()}
+    config = worker.vllm_config
+    heading = {"model": config.model_config.model, "workload": "one decode step of one token"}
+    return {**report_of(config).to_dict(), **heading, "stats": stats()}

@@ -11,12 +11,12 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.activation import QuickGELU
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from ascend_compile.backend import select_target
 from ascend_compile.compiler.pipeline import Compilation
 from ascend_compile.compiler.request import Request
 from ascend_compile.integrations.vllm.config import options_of, why_uncompiled
 from ascend_compile.integrations.vllm.engine_state import report_of
 from ascend_compile.integrations.vllm.lift import COLLECTIVES
+from ascend_compile.targets.selection import select_target
 
 logger = init_logger(f"vllm.{__name__}")
 

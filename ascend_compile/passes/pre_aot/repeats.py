@@ -20,7 +20,7 @@ from ascend_compile._torch.aot import Convention, Decompositions, extract_val, f
 from ascend_compile._torch.dynamo import changes_no_setting
 from ascend_compile._torch.operators import OpOverload
 from ascend_compile._torch.tensors import is_plain, storage_id
-from ascend_compile.rewrite.nodes import calls, example, fake, layer_of, operand
+from ascend_compile.rewrite.nodes import calls, example, fake, layer_of, module_of, operand
 
 aten = torch.ops.aten
 
@@ -97,7 +97,7 @@ class _Layer:
         given = dict.fromkeys(each for node in nodes for each in node.all_input_nodes if each not in self._own)
         self.inputs = sorted(given, key=lambda node: not isinstance(example(node), Tensor))
         self.outputs = [node for node in nodes if not self.alone_uses(node)]
-        self.module_stack = nodes[0].meta["nn_module_stack"]
+        self.name = layer_of(nodes[0])
 
     def alone_uses(self, node: Node) -> bool:
         return self._own.issuperset(node.users)
@@ -229,7 +229,8 @@ def unfold(module: GraphModule, traces: Sequence[Trace]) -> None:
                 continue
             with graph.inserting_before(graph.output_node() if calls(node, aten.copy_.default) else call):
                 copy = copies[node] = graph.node_copy(node, copies.__getitem__)
-            copy.meta["nn_module_stack"] = trace.layers[layer].module_stack
+            inner = module_of(node).removeprefix(traced) if (traced := layer_of(node)) else ""
+            copy.meta["nn_module_stack"] = {"": (f"{trace.layers[layer].name}{inner}", None)}
             if "val" in node.meta:
                 copy.meta["val"] = extract_val(node.meta["val"])
             if node.op == "get_attr":

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ascend_compile.ops import Op
 from ascend_compile.registration import import_modules_of
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import arguments
 from ascend_compile.runtime.device import Device
-from ascend_compile.targets.cpu.graph import DEVICE
+from ascend_compile.targets.cpu.graph import DEVICE, run_lowered
 from ascend_compile.targets.lowering import Lowering, lowerings_of
 from ascend_compile.targets.target import Target
 
@@ -33,6 +33,9 @@ class CpuTarget(Target):
             node.args, node.kwargs = tuple(arguments(node)), {}
             node.meta.update(op=node.target, lowering=lowering)
             node.target = lowering.run
+
+    def executable(self, module: GraphModule) -> Callable[..., Any]:
+        return functools.partial(run_lowered, module)
 
     def device(self, index: int | None) -> Device:
         return DEVICE

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
 
 from ascend_compile._torch.operators import (
     OpOverload,
@@ -28,7 +29,7 @@ from ascend_compile.runtime.device import Capture
 from ascend_compile.runtime.memory import Lifetime, plan
 from ascend_compile.targets.cpu.build import native
 from ascend_compile.targets.cpu.pool import Pool, Reservation
-from ascend_compile.targets.cpu.recorder import Buffer, Place, Recorder, Step
+from ascend_compile.targets.cpu.recorder import Buffer, Origin, Place, Recorder, Step
 from ascend_compile.targets.dry_run import Launch, launches_of_dry_run
 
 aten = torch.ops.aten
@@ -68,6 +69,27 @@ def launch_python(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def is_capturing() -> bool:
     return _capturing.recorder is not None
+
+
+class _NamingSteps(Interpreter):
+    def __init__(self, module: GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self._recorder, self.extra_traceback = recorder, False
+
+    def run_node(self, node: Node) -> Any:
+        self._recorder.origin = Origin(getattr(node.target, "__name__", ""), node.meta.get("module", ""))
+        return super().run_node(node)
+
+
+def run_lowered(module: GraphModule, *args: Any) -> Any:
+    """A capture goes node by node, so that each step that it records knows its op and its module."""
+    if (recorder := _capturing.recorder) is None:
+        return module.forward(*args)
+    outer = recorder.origin
+    try:
+        return _NamingSteps(module, recorder).run(*args)
+    finally:
+        recorder.origin = outer
 
 
 @functools.cache
@@ -168,8 +190,9 @@ class CpuGraph:
 def _add_step(tape: Any, step: Step, tensor_at: Callable[[Place], Tensor]) -> None:
     args, kwargs, results = tree_map_only(Place, tensor_at, (step.args, step.kwargs, step.results))
     op = step.target
+    tape.enter_module(step.origin.module)
     if isinstance(op, str):
-        tape.add_kernel(op, kwargs)
+        tape.add_kernel(op, kwargs, step.origin.op if step.origin.op.isidentifier() else op)
         return
     if not isinstance(op, OpOverload):
         tape.add_callback(functools.partial(_call_again, op, args, kwargs, results))

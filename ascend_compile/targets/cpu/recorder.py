@@ -52,10 +52,19 @@ class Place:
     offset: int
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where in a compiled graph a step comes from, for profiles."""
+
+    op: str = ""
+    module: str = ""
+
+
 @dataclass
 class Step:
     """A native kernel by name, an operator or a Python function, with places for its tensors."""
 
+    origin: Origin
     target: str | Callable[..., Any]
     args: Sequence[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -71,7 +80,7 @@ class Recorder(TorchDispatchMode):
         self.steps: list[Step] = []
         self.buffers: dict[int, Buffer] = {}
         self.held: list[torch.UntypedStorage] = []
-        self.failure, self.paused = "", False
+        self.failure, self.paused, self.origin = "", False, Origin()
         self._borrowed, self._opens = set(map(storage_id, borrowed or ())), opens
         self._owns_the_rest = borrowed is not None
 
@@ -112,7 +121,7 @@ class Recorder(TorchDispatchMode):
 
     def add_kernel(self, name: str, operands: dict[str, Any]) -> None:
         placed = {key: self.place(each) if isinstance(each, Tensor) else each for key, each in operands.items()}
-        self.steps.append(Step(name, (), placed))
+        self.steps.append(Step(self.origin, name, (), placed))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -159,7 +168,7 @@ class Recorder(TorchDispatchMode):
         returned = tree_leaves(result)
         places = [self.place(each, allocated=True) if isinstance(each, Tensor) else None for each in returned]
         results = [place if place and place.buffer not in operands else None for place in places]
-        self.steps.append(Step(op, args, kwargs, results if any(results) else ()))
+        self.steps.append(Step(self.origin, op, args, kwargs, results if any(results) else ()))
 
 
 def _private_copy(result: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from ascend_compile._torch.aot import make_fx
 from ascend_compile._torch.operators import OpOverload
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.ops import OPS, Call, Op, results_of
+from ascend_compile.options import chip_of
 from ascend_compile.registration import import_modules_of
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.inline import Inliner
@@ -22,10 +23,10 @@ from ascend_compile.runtime.device import Device
 from ascend_compile.targets import packages
 from ascend_compile.targets.lowering import LOWERINGS, Lowering, lowerings_of
 from ascend_compile.targets.npu import extensions, vendor
-from ascend_compile.targets.npu.lowerings import flash, host_lengths
+from ascend_compile.targets.npu.lowerings import attention, flash, host_lengths
 from ascend_compile.targets.npu.passes.decompositions import decompositions
 from ascend_compile.targets.npu.runtime import derived
-from ascend_compile.targets.npu.runtime.device import NpuDevice, card_name, chip_of
+from ascend_compile.targets.npu.runtime.device import NpuDevice, card_name
 from ascend_compile.targets.npu.runtime.ge import GeGraphs
 from ascend_compile.targets.target import Target
 
@@ -48,7 +49,7 @@ class NpuTarget(Target):
     device_type = "npu"
     replays_python = False
     outside_graph = (flash.schedule,)
-    derivations = (derived.derive,)
+    derivations = (derived.derive, attention.kept_causal_mask)
 
     @functools.cached_property
     def chip(self) -> str:

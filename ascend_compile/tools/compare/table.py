@@ -1,14 +1,12 @@
 """Show a comparison as text, or as a page."""
 
 from collections.abc import Callable, Mapping, Sequence
-from html import escape
 from itertools import zip_longest
 from typing import Any
 
-from ascend_compile.diagnostics.page import page
+from ascend_compile.diagnostics import page
+from ascend_compile.diagnostics.drawing import Launch, draw
 from ascend_compile.tools.compare import Figures
-
-Rows = Sequence[Sequence[str]]
 
 
 def _megabytes(count: int) -> str:
@@ -25,7 +23,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def _tables(sides: Mapping[str, Figures]) -> list[Rows]:
+def _tables(sides: Mapping[str, Figures]) -> list[page.Rows]:
     baseline, ours = sides["baseline"], sides["ours"]
     matched = (
         {"with its QK-norm pass matching": baseline["with_qk_norm_pass"]} if "with_qk_norm_pass" in baseline else {}
@@ -69,15 +67,28 @@ def as_text(title: str, sides: Mapping[str, Figures]) -> str:
     return "\n\n".join(blocks)
 
 
-def as_html(title: str, sides: Mapping[str, Figures]) -> str:
-    def each_in(tag: str, texts: Sequence[str]) -> str:
-        return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
-
-    parts = []
-    for heading, *rows in _tables(sides):
-        cells = [each_in("th", heading), *(each_in("td", row) for row in rows)]
-        parts.append(f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>")
-    parts += [
-        f"{each_in('h2', [heading])}<ul>{each_in('li', lines)}</ul>" for heading, lines in _remarks(sides).items()
+def _drawing(layer: Sequence[str], other: Sequence[str], mark: str) -> str:
+    """A replay runs its launches in one order, so they are drawn as a chain."""
+    launches = [
+        Launch(str(number), *reversed(name.rpartition("::")[::2]), [str(number - 1)])
+        for number, name in enumerate(layer)
     ]
-    return page(title, "".join(parts))
+    return draw(launches, {str(number) for number, name in enumerate(layer) if name not in other}, mark)
+
+
+def as_html(title: str, sides: Mapping[str, Figures]) -> str:
+    ((heading, *rows), _), ours = _tables(sides), sides["ours"]
+    best = sides["baseline"].get("with_qk_norm_pass", sides["baseline"])
+    figures = {
+        label: f"{show(best[key])} stock, {show(ours[key])} ours"
+        for key, (label, show) in _FIGURES.items()
+        if key in ("launches", "host_launches", "host_updates")
+    }
+    drawings = {
+        f"vllm-ascend at its best: {len(best['layer'])} launches": _drawing(best["layer"], ours["layer"], "gone"),
+        f'Backend "ascend": {len(ours["layer"])} launches': _drawing(ours["layer"], best["layer"], "new"),
+    }
+    parts = [page.cards(figures), "<h2>One layer, in the order of its launches</h2>", page.side_by_side(drawings)]
+    parts.append(page.section("All figures", rows, heading))
+    parts += [page.section(name, [[each] for each in lines]) for name, lines in _remarks(sides).items()]
+    return page.document(title, "One decode step of the real engine, counted on an emulated card", parts)

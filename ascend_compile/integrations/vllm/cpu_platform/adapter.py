@@ -7,7 +7,6 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionType
 
-from ascend_compile.backend import select_target
 from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.compiler import Compiler
 from ascend_compile.integrations.vllm.config import has_sparse_attention
@@ -15,6 +14,7 @@ from ascend_compile.integrations.vllm.cpu_platform.attention import Impl, chunk_
 from ascend_compile.integrations.vllm.cpu_platform.mla import MlaImpl
 from ascend_compile.integrations.vllm.cpu_platform.platform import INDEXER_OP
 from ascend_compile.integrations.vllm.layers import AttentionLayer
+from ascend_compile.targets.selection import select_target
 from ascend_compile.targets.target import Target
 
 

@@ -1,5 +1,6 @@
 """Lowerings of attention over dense keys and values. What is seen is a mask, which is on the device already."""
 
+import functools
 from typing import Any
 
 import torch
@@ -49,6 +50,28 @@ def compressed_causal_mask(dtype: torch.dtype, device: torch.device) -> Tensor:
     return (positions[None] > positions[:, None]).to(dtype)
 
 
+@functools.cache
+def _mask_of_card(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return compressed_causal_mask(torch.bool, device)
+
+
+def _causal_mask_on(device: torch.device) -> Tensor:
+    return _mask_of_card(device)
+
+
+kept_causal_mask = vendor.define(
+    "causal_mask", lambda device: torch.empty(2048, 2048, dtype=torch.bool, device=device), _causal_mask_on
+)
+"""It is made once for each card, and enters a graph as an input."""
+
+
+@once_per_step
+def _causal_mask(device: torch.device) -> Tensor:
+    mask: Tensor = kept_causal_mask(device)
+    return mask
+
+
 @once_per_step
 def _hidden(mask: Tensor, shape: list[int]) -> Tensor:
     """The vendor's masks are true where a key is *not* seen."""
@@ -93,7 +116,7 @@ def fused_infer_attention(
         # With one query the operator ignores its causal modes, and that query sees the first key alone.
         key, value = key[:, :, :1], value[:, :, :1]
     elif causal:
-        masking = {"atten_mask": compressed_causal_mask(torch.bool, query.device), "sparse_mode": 2}
+        masking = {"atten_mask": _causal_mask(query.device), "sparse_mode": 2}
     elif mask is not None:
         # Precision mode 2 gives zeros for a row that sees nothing. One query cannot ask for it.
         masking = {

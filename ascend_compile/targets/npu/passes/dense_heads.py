@@ -6,9 +6,11 @@ from torch.fx import Node
 from ascend_compile import ops
 from ascend_compile.rewrite.emit import Context, Emit
 from ascend_compile.rewrite.nodes import operand, tensor
+from ascend_compile.rewrite.sizes import is_one, provably_equal
 from ascend_compile.rewrite.storage import current_value
 from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.npu.lowerings.attention import fused_infer_attention, is_token_major
+from ascend_compile.targets.npu.lowerings.elementwise import matmuls_and_softmax
 from ascend_compile.targets.target import Target
 
 aten = torch.ops.aten
@@ -26,7 +28,19 @@ def copy_heads_that_have_gaps(context: Context, target: Target) -> bool:
             for index in (at for at, each in enumerate(heads) if not each.transpose(1, 2).is_contiguous()):
                 node.update_arg(index, _dense(Emit(context, node), operand(node, index)))
                 changed = True
+        elif isinstance(route, Lowering) and route.function is matmuls_and_softmax:
+            for index in (at for at, each in enumerate(heads) if not _is_a_batch_of_matrices(each)):
+                emit = Emit(context, node)
+                node.update_arg(
+                    index, emit(aten.clone.default, operand(node, index), memory_format=torch.contiguous_format)
+                )
+                changed = True
     return changed
+
+
+def _is_a_batch_of_matrices(heads: torch.Tensor) -> bool:
+    """A batched matmul takes any strides, if batch and heads make one dimension."""
+    return is_one(heads.shape[0]) or provably_equal([heads.stride(0)], [heads.shape[1] * heads.stride(1)])
 
 
 def _dense(emit: Emit, heads: Node) -> Node:

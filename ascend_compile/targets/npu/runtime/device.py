@@ -14,14 +14,6 @@ from ascend_compile.errors import CaptureError
 from ascend_compile.options import EMULATED_CHIP_VARIABLE
 from ascend_compile.runtime.device import Capture
 
-_CHIP_PREFIXES = {
-    "Ascend910B": "A2",
-    "Ascend910_93": "A3",
-    "Ascend910C": "A3",
-    "Ascend950": "A5",
-    "Ascend910_95": "A5",
-    "Ascend310P": "310P",
-}
 _OUT_OF_STREAMS = ("207008", "alloc sq cq fail", "stream resources are insufficient")
 _FORBIDDEN_SETTINGS = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
 
@@ -34,10 +26,6 @@ def card_name() -> str | None:
 
 def is_emulated() -> bool:
     return EMULATED_CHIP_VARIABLE in os.environ
-
-
-def chip_of(name: str) -> str | None:
-    return next((chip for prefix, chip in _CHIP_PREFIXES.items() if name.startswith(prefix)), None)
 
 
 class _AclGraph:
