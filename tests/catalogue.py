@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed._functional_collectives import all_reduce, reduce_scatter_tensor
 from torch.fx import Node
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import ascend_compile
 from ascend_compile._torch.distributed import fake_process_group
@@ -41,8 +41,13 @@ def _written_out_gelu(x):
     return 0.5 * x * (1 + torch.erf(x / 2**0.5))
 
 
-def _capped_flex_attention(query, key, value):
-    return flex_attention(query, key, value, lambda score, batch, head, i, j: 30 * torch.tanh(score / 30) + (j - i))
+def _causal_flex_attention():
+    def attend(query, key, value):
+        return flex_attention(query, key, value, lambda score, *_: 30 * torch.tanh(score / 30), mask)
+
+    with torch.device("cpu"):
+        mask = create_block_mask(lambda batch, head, i, j: i >= j, None, None, 128, 128, device="cpu")
+        return attend, [torch.zeros(1, 8, 128, 64) for _ in range(3)]
 
 
 def _example(rule, group):
@@ -55,7 +60,7 @@ def _example(rule, group):
         with torch.device("cpu"):
             return test_attention_prolog.layer(test_attention_prolog.normed), test_attention_prolog.inputs()
     if rule == "flex_attention":
-        return _capped_flex_attention, [torch.zeros(1, 8, 128, 64, device="cpu") for _ in range(3)]
+        return _causal_flex_attention()
     function, *shapes = {
         "attention": (_written_out_attention, (1, 8, 1, 64), (1, 8, 512, 64), (1, 8, 512, 64), (1, 1, 1, 512)),
         "gelu": (_written_out_gelu, (1, 3072)),

@@ -153,6 +153,8 @@ def in_float64(model, *args):
 def assert_as_accurate(actual, eager, exact):
     """Against float64, allow twice eager's own error, or one rounding of the largest value."""
     for ours, theirs, truth in zip(*map(tree_leaves, (actual, eager, exact)), strict=True):
+        if ours is None and theirs is None:
+            continue
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if not ours.is_floating_point():
             assert torch.equal(ours, theirs)

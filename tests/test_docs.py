@@ -12,6 +12,7 @@ from tests.generated_docs import ROOT, pages, refreshed
 from tests.support import run
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="the pages show the graphs of torch 2.13")
 @pytest.mark.parametrize("page", pages(), ids=lambda page: page.name)
 def test_generated_parts_are_current(page):
     assert page.read_text() == refreshed(page), "run `make docs`"

@@ -31,7 +31,7 @@ from ascend_compile.options import Options
 from ascend_compile.passes.layout import ignores_layout
 from ascend_compile.passes.pre_aot.repeats import unfold
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import base_of, fake, is_tensor, module_of, written_operands
+from ascend_compile.rewrite.nodes import base_of, fake, is_tensor, module_of, within_model, written_operands
 from ascend_compile.rewrite.sizes import Sizes
 from ascend_compile.rewrite.snapshot import Snapshot
 from ascend_compile.runtime.guard import GuardError
@@ -200,7 +200,7 @@ class Compilation:
         run_later_passes()
         state.module.recompile()
         for node in graph.nodes:
-            node.meta["module"] = module_of(node).removeprefix("self.")
+            node.meta["module"] = within_model(module_of(node))
 
         survey, hoisted, roles = capturability.survey(state.context, self._request), state.hoisted, None
         if survey.can_capture and self._request.captures:

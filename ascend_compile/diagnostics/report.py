@@ -152,7 +152,7 @@ class Report:
 
     def _sections(self) -> dict[str, list[tuple[str, ...]]]:
         """Those that have rows, with what most needs a reader's attention first."""
-        refusals = Counter(f"{each.rule}: {each.reason} ({each.source})" for each in self.refused)
+        refusals = Counter(f"{each.rule}: {each.reason} ({_short(each.source)})" for each in self.refused)
         sections: dict[str, list[tuple[str, ...]]] = {
             "Why it falls back": [(f"{each.op}: {each.reason}",) for each in self.fallbacks],
             "Fused": _counted(self.fused),
@@ -166,11 +166,16 @@ class Report:
     def _unfused_rows(self) -> list[tuple[str, ...]]:
         ranked = self.ranked_unfused()
         shown, rest = ranked[:_MOST_UNFUSED_ROWS], ranked[_MOST_UNFUSED_ROWS:]
-        rows = [(each.bytes_moved, each.launches, f"{each.op} ({each.source})") for each in shown]
+        rows = [(each.bytes_moved, each.launches, f"{each.op} ({_short(each.source)})") for each in shown]
         if rest:
             totals = sum(each.bytes_moved for each in rest), sum(each.launches for each in rest)
             rows.append((*totals, "others, which to_dict() lists"))
         return [(readable_bytes(moved), f" {launches} x", what) for moved, launches, what in rows]
+
+
+def _short(source: str) -> str:
+    """An installed package's file is named from the package on."""
+    return source.rpartition("-packages/")[2]
 
 
 def _counted(counts: Counter[str]) -> list[tuple[str, ...]]:

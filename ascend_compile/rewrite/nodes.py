@@ -174,8 +174,14 @@ def _module_paths(node: Node) -> list[str]:
 
 
 def module_of(node: Node) -> str:
-    """The innermost module that the node comes from. Empty if there is none."""
-    return next(reversed(_module_paths(node)), "")
+    """The innermost of the model's modules that the node comes from, not a global one. Empty if there is none."""
+    paths = _module_paths(node)
+    return next((each for each in reversed(paths) if each.startswith(layer_of(node) or paths[0])), "")
+
+
+def within_model(path: str) -> str:
+    """A module's path without the name of the variable that holds the model."""
+    return re.sub(r"^(self|args\.0)\.", "", path)
 
 
 def layer_of(node: Node) -> str | None:

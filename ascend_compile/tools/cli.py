@@ -197,7 +197,9 @@ def _doctor(given: argparse.Namespace) -> int:
         facts[f"NPU attention, {target.options.graph_mode}"] = routes
     print("\n".join(f"- {name}: {value}" for name, value in facts.items()))
     if given.target == "npu" and card is None:
-        raise AscendCompileError("No NPU was found, so no lowering was run. See docs/first-day.md for the install steps.")
+        raise AscendCompileError(
+            "No NPU was found, so no lowering was run. See docs/first-day.md for the install steps."
+        )
 
     on_card = card is not None and given.target != "cpu"
     print("\n| Target | Op | Route | Outcome | Detail |\n| --- | --- | --- | --- | --- |")

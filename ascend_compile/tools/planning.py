@@ -122,15 +122,16 @@ def _language_model(config: Any, dtype: torch.dtype, ranks: int) -> tuple[Any, l
 
 
 def _step_inputs(model: Any, batch: int, context: int, dtype: torch.dtype) -> dict[str, Any]:
-    """With a cache that has had its first step, in which it allocates its tensors."""
+    """With a cache that has allocated its tensors. From its second step on, its length is a tensor too."""
     tokens = torch.zeros(batch, 1, dtype=torch.int64, device="meta")
     inputs = {"input_ids": tokens, "cache": transformers.StaticCache(config=model.config, max_cache_len=context)}
     with _experts_that_run_on_meta(model, dtype):
         try:
             model(**inputs)
+            model(**inputs)
         except RuntimeError:
             # Some models size their own mask and positions by the cache's length, which a meta tensor does not hold.
-            logger.debug("The first step needs its mask and positions given", exc_info=True)
+            logger.debug("The step needs its mask and positions given", exc_info=True)
             mask = torch.ones(batch, 1, 1, context, dtype=torch.bool, device="meta")
             inputs |= {"attention_mask": mask, "position_ids": tokens.clone()}
             model(**inputs)

@@ -119,7 +119,7 @@ def capture_again(worker):
     ("family", "mode"),
     [
         ("gemma2", "FULL_DECODE_ONLY"),
-        ("gemma3_text", "FULL_AND_PIECEWISE"),
+        pytest.param("gemma3_text", "FULL_AND_PIECEWISE", marks=pytest.mark.sweep),
         pytest.param("gemma2", "FULL_AND_PIECEWISE", marks=pytest.mark.sweep),
         pytest.param("gemma3_text", "FULL_DECODE_ONLY", marks=pytest.mark.sweep),
     ],

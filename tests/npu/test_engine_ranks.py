@@ -88,7 +88,8 @@ from tests.npu.test_engine_speculation import with_mtp
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     folder, (family, drafts, settings) = Path(sys.argv[1]), json.loads(sys.argv[2])
-    model, drafting = with_mtp(family, folder) if drafts else (engines.model_of(family, **settings.pop("sizes", {})), None)
+    sizes = settings.pop("sizes", {})
+    model, drafting = with_mtp(family, folder) if drafts else (engines.model_of(family, **sizes), None)
     settings = {"tensor_parallel_size": 2, "max_num_seqs": 2, "speculative_config": drafting, **settings}
     with engines.engine(model, folder, **settings) as llm:
         error = engines.worst_error(engines.generate(llm, [[(1, 8), (290, 8)]]), model)

@@ -186,6 +186,9 @@ def host_updated_ops(monkeypatch):
     return analyse
 
 
+_WITHOUT_TRITON = ["elementwise", "gated_activation"]
+
+
 def lowered_call(compiled, *args, **kwargs):
     """The lowered graph, with the bare vendor operators in it, and the arguments it is run with."""
     compiled(*args, **kwargs)
@@ -198,14 +201,14 @@ def lowered_call(compiled, *args, **kwargs):
 
 def test_npugraph_ex_finds_nothing_to_update_in_our_graphs(host_updated_ops):
     model = PagedLlama(num_hidden_layers=1, device="npu")
-    compiled = Compiled(model, attention_route="constant_length_attention", disable_passes=["elementwise"])
+    compiled = Compiled(model, attention_route="constant_length_attention", disable_passes=_WITHOUT_TRITON)
     assert host_updated_ops(*lowered_call(compiled, *model.inputs({0: 1, 1: 1})), dynamic=False) == {}
     static = tiny("llama", torch.float16, num_hidden_layers=1).npu()
     cache = transformers.StaticCache(config=static.config, max_cache_len=16)
     static(torch.tensor([[5, 6]]).npu(), cache=cache)
     assert (
         host_updated_ops(
-            *lowered_call(Compiled(static, disable_passes=["elementwise"]), torch.tensor([[7]]).npu(), cache=cache),
+            *lowered_call(Compiled(static, disable_passes=_WITHOUT_TRITON), torch.tensor([[7]]).npu(), cache=cache),
             dynamic=False,
         )
         == {}

@@ -12,7 +12,11 @@ from tests.vllm.engines import ASCEND, assert_matches, engine, report, saved, se
 
 @pytest.mark.parametrize(
     ("mode", "replays_a_step"),
-    [("NONE", 0), pytest.param("PIECEWISE", 3, marks=pytest.mark.sweep), ("FULL_AND_PIECEWISE", 1)],
+    [
+        pytest.param("NONE", 0, marks=pytest.mark.sweep),
+        pytest.param("PIECEWISE", 3, marks=pytest.mark.sweep),
+        ("FULL_AND_PIECEWISE", 1),
+    ],
 )
 def test_each_mode_matches_also_above_the_largest_captured_size(mode, replays_a_step, tmp_path):
     model, graphs = tiny("qwen3"), {**ASCEND, "cudagraph_mode": mode, "max_cudagraph_capture_size": 2}

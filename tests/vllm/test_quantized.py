@@ -10,7 +10,7 @@ from tests.vllm.engines import engine, report, serve, workload
 from tests.vllm.w8a8 import assert_has_the_same_roundings, quantise
 
 
-@pytest.mark.parametrize(("family", "static"), [("qwen3", True), ("llama", False)])
+@pytest.mark.parametrize(("family", "static"), [("qwen3", True), pytest.param("llama", False, marks=pytest.mark.sweep)])
 def test_static_and_dynamic_checkpoints_fuse_and_replay(family, static, tmp_path):
     model = tiny(family)
     with engine(quantise(model, tmp_path, static=static)) as llm, counting() as counts:

@@ -53,10 +53,8 @@ def test_a_quantised_deepseek_under_tensor_parallelism(tmp_path):
     assert_has_the_same_roundings(served, model, tiny("deepseek_v3", initializer_range=0.08))
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [("qwen3", {"num_key_value_heads": 1}), pytest.param("deepseek_v3", {}, marks=pytest.mark.sweep)],
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize(("family", "settings"), [("qwen3", {"num_key_value_heads": 1}), ("deepseek_v3", {})])
 def test_decode_context_parallelism(family, settings, tmp_path):
     model = tiny(family, **settings)
     with engine(saved(model, tmp_path), tensor_parallel_size=2, decode_context_parallel_size=2) as llm:
