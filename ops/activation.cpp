@@ -25,6 +25,15 @@ void activate_part(int activation, const Tensor& x, const Tensor& up, int64_t ro
   }
 }
 
+// For whole vectors of one dtype, which need no copy as floats.
+template <int kActivation, typename T>
+void activate_directly(const T* x, const T* up, int64_t count, T* out) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec gate = activate(kActivation, load(x + i));
+    store(out + i, up ? gate * factor(kActivation, load(up + i)) : gate);
+  }
+}
+
 }  // namespace
 
 ASCEND_KERNEL(activation) {
@@ -35,6 +44,8 @@ ASCEND_KERNEL(activation) {
   const RowOutput output = RowOutput::of(arguments, x);
   require(!up || (up.holds_float_rows() && up.sizes == x.sizes), "activation: the shapes differ");
   require_index(activation, 0, kActivationCount, "activation");
+  const bool is_common = (activation == kSilu || activation == kQuickGelu) && out.dtype == x.dtype &&
+                         (!up || up.dtype == x.dtype);
 
   return [=](Team& team) {
     static thread_local Scratch scratch;
@@ -45,6 +56,15 @@ ASCEND_KERNEL(activation) {
       for (int64_t item = items.begin; item < items.end; ++item) {
         const int64_t row = item / chunks, first = item % chunks * kChunk,
                       count = std::min(kChunk, width - first);
+        if (is_common && count % kLanes == 0) {
+          with_float_type(x.dtype, [&]<typename T>(T) {
+            (activation == kSilu ? activate_directly<kSilu, T>
+                                 : activate_directly<kQuickGelu, T>)(x.row_as<T>(row) + first,
+                                                                     up ? up.row_as<T>(row) + first : nullptr,
+                                                                     count, out.row_as<T>(row) + first);
+          });
+          continue;
+        }
         activate_part(activation, x, up, row, first, count, values);
         narrow(values, count, out.dtype, out.row(row) + first * size_of(out.dtype));
       }

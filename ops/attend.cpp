@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "panel.h"
+#include "panel_softmax.h"
 
 namespace ascend {
 namespace {
@@ -55,39 +55,8 @@ class Worker {
 
   // `following` is the item that this worker takes next, if any.
   void accumulate(const Item& item, const Item* following, float* state) {
-    const int64_t rows = row_count(item);
-    const bool in_panels = rows >= kFewestPanelRows && depth_ > 0 && !rotary_depth_;
-    Vec* packed = in_panels ? pack_panels(item) : pack_tiles(item);
-    std::fill_n(state, rows * row_floats_, 0.f);
-    for (int64_t row = 0; row < rows; ++row) running(state, row).largest = -kInfinity;
-    // While one tile is worked on, the next is on its way from memory.
-    if (gathered_ != &item) gather(item, item.keys.begin), prefetch_more(kKeysPerTile);
-    while (gathered_ == &item && coming_->count > 0) {
-      std::swap(tile_, coming_);
-      gather(item, next_key_);
-      if (coming_->count == 0 && following) gather(*following, following->keys.begin);
-      const Vec* products = in_panels ? multiply_panels(packed, ceil_div(rows, kLanes)) : nullptr;
-      const float* const* widened = in_panels ? widen_values() : nullptr;
-      for (int64_t top = 0; top < rows; top += kTileRows) {
-        if (products && top % kLanes == 0)
-          unpack_panel(products + top / kLanes * kKeysPerTile, tile_->count, scores_[0], kScoreStride);
-        Scores* scores = scores_ + (products ? top % kLanes : 0);
-        with_tile_rows(rows - top, [&](auto tile_rows) {
-          if (!products) score<tile_rows>(packed + top * vectors_);
-          if (rotary_depth_)
-            add_rotary_scores<tile_rows>(packed + round_up(rows, kTileRows) * vectors_ +
-                                         top * rotary_vectors_);
-          for (int row = 0; row < tile_rows; ++row) {
-            prefetch_more(4);
-            weigh(item, top + row, scores[row], running(state, top + row));
-          }
-          float* sums = state + top * row_floats_;
-          widened ? add_values<tile_rows>(scores, widened, sums)
-                  : add_values<tile_rows>(scores, tile_->values, sums);
-        });
-      }
-      prefetch_more(kKeysPerTile);
-    }
+    const bool in_panels = row_count(item) >= kFewestPanelRows && depth_ > 0 && !rotary_depth_;
+    in_panels ? accumulate_panels(item, following, state) : accumulate_tiles(item, following, state);
   }
 
   // Merges the states that `parts` key ranges left, `stride` floats apart, and writes the rows out.
@@ -151,6 +120,80 @@ class Worker {
     return reinterpret_cast<const T*>(query.at(item.sequence->batch, token, head_of(item, row)));
   }
 
+  // While `visit` works on one tile of keys, the next is on its way from memory.
+  template <typename Visit>
+  ASCEND_INLINE void for_each_tile(const Item& item, const Item* following, Visit&& visit) {
+    if (gathered_ != &item) gather(item, item.keys.begin), prefetch_more(kKeysPerTile);
+    while (gathered_ == &item && coming_->count > 0) {
+      std::swap(tile_, coming_);
+      gather(item, next_key_);
+      if (coming_->count == 0 && following) gather(*following, following->keys.begin);
+      visit();
+      prefetch_more(kKeysPerTile);
+    }
+  }
+
+  void accumulate_tiles(const Item& item, const Item* following, float* state) {
+    const int64_t rows = row_count(item);
+    const Vec* packed = pack_tiles(item);
+    std::fill_n(state, rows * row_floats_, 0.f);
+    for (int64_t row = 0; row < rows; ++row) running(state, row).largest = -kInfinity;
+    for_each_tile(item, following, [&] {
+      for (int64_t top = 0; top < rows; top += kTileRows) {
+        with_tile_rows(rows - top, [&](auto tile_rows) {
+          score<tile_rows>(packed + top * vectors_);
+          if (rotary_depth_)
+            add_rotary_scores<tile_rows>(packed + round_up(rows, kTileRows) * vectors_ +
+                                         top * rotary_vectors_);
+          for (int row = 0; row < tile_rows; ++row) {
+            prefetch_more(4);
+            adjust(item, top + row, scores_[row]);
+            weigh(scores_[row], running(state, top + row));
+          }
+          add_values<tile_rows>(scores_, tile_->values, state + top * row_floats_);
+        });
+      }
+    });
+  }
+
+  void accumulate_panels(const Item& item, const Item* following, float* state) {
+    const int64_t rows = row_count(item), panels = ceil_div(rows, kLanes);
+    const Vec* packed = pack_panels(item);
+    PanelSoftmax softmax(panels, width_, kKeysPerTile, softmax_memory_);
+    for_each_tile(item, following, [&] {
+      Vec* scores = multiply_panels(packed, panels);
+      const bool only_scaled = is_only_scaled(item);
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        prefetch_more(kKeysPerTile / panels);
+        if (!only_scaled) adjust_panel(item, panel * kLanes, scores + panel * kKeysPerTile);
+        softmax.weigh(panel, scores + panel * kKeysPerTile, tile_->count, only_scaled ? a_.scale : 1);
+      }
+      softmax.add_values(scores, widen_values(), round_up(width_, kLanes), tile_->count);
+    });
+    for (int64_t row = 0; row < rows; ++row) running(state, row) = {softmax.largest(row), softmax.total(row)};
+    softmax.unpack_sums(rows, running(state, 0).sums(), row_floats_);
+  }
+
+  // Whether every query of the item sees every key of the tile, with no bias or cap.
+  bool is_only_scaled(const Item& item) const {
+    const Range first = visible_keys(a_, *item.sequence, {item.queries.begin, item.queries.begin + 1});
+    const Range last = visible_keys(a_, *item.sequence, {item.queries.end - 1, item.queries.end});
+    return !tile_->masked && !(a_.softcap > 0) && !a_.alibi_slopes && tile_->positions[0] >= last.begin &&
+           tile_->positions[tile_->count - 1] < first.end;
+  }
+
+  // Masks lie by rows, so the panel is turned into rows and back.
+  void adjust_panel(const Item& item, int64_t top, Vec* panel) {
+    unpack_panel(panel, tile_->count, scores_[0], kScoreStride);
+    for (int64_t row = top; row < std::min(top + kLanes, row_count(item)); ++row)
+      adjust(item, row, scores_[row - top]);
+    for (int64_t key = 0; key < tile_->count; key += kLanes) {
+      Vec square[kLanes];
+      for (int row = 0; row < kLanes; ++row) square[row] = load(scores_[row] + key);
+      transpose(square, panel + key);
+    }
+  }
+
   // The queries' tiles, and then those of their rotary channels.
   Vec* pack_tiles(const Item& item) const {
     const int64_t rows = row_count(item), padded = round_up(rows, kTileRows);
@@ -169,7 +212,7 @@ class Worker {
   }
 
   // For each panel, one vector of scores for each key.
-  const Vec* multiply_panels(const Vec* panels, int64_t count) {
+  Vec* multiply_panels(const Vec* panels, int64_t count) {
     Vec* products = products_memory_.get<Vec>(count * kKeysPerTile);
     PanelColumns<T> keys;
     for (int64_t key = 0; key < tile_->count; key += kPanelColumns) {
@@ -182,14 +225,12 @@ class Worker {
   }
 
   // Many rows read them, so a copy in which they lie together pays.
-  const float* const* widen_values() {
+  const float* widen_values() {
     const int64_t stride = round_up(width_, kLanes);
-    float* target = values_memory_.get<float>(kKeysPerTile * stride);
-    for (int64_t key = 0; key < tile_->count; ++key, target += stride) {
-      widen(a_.values.dtype, reinterpret_cast<const char*>(tile_->values[key]), width_, target);
-      widened_[key] = target;
-    }
-    return widened_;
+    float* values = values_memory_.get<float>(kKeysPerTile * stride + kPanelColumns);
+    for (int64_t key = 0; key < tile_->count; ++key)
+      widen(a_.query.dtype, reinterpret_cast<const char*>(tile_->values[key]), width_, values + key * stride);
+    return values;
   }
 
   float bias_at(const char* mask) const {
@@ -380,8 +421,8 @@ class Worker {
     });
   }
 
-  // Turns a row's dot products into softmax weights.
-  void weigh(const Item& item, int64_t row, float* scores, Running& state) const {
+  // Turns a row's dot products into scores.
+  void adjust(const Item& item, int64_t row, float* scores) const {
     const int64_t padded = round_up(tile_->count, kLanes), query = query_of(item, row);
     for (int64_t i = 0; i < padded; i += kLanes) store(scores + i, load(scores + i) * a_.scale);
     if (a_.softcap > 0) {
@@ -403,7 +444,11 @@ class Worker {
     for (int64_t i = tile_->count - 1; i >= 0 && tile_->positions[i] >= visible.end; --i)
       scores[i] = -kInfinity;
     std::fill(scores + tile_->count, scores + padded, -kInfinity);
+  }
 
+  // Turns a row's scores into softmax weights.
+  void weigh(float* scores, Running& state) const {
+    const int64_t padded = round_up(tile_->count, kLanes);
     Vec largest = splat(-kInfinity), total{};
     for (int64_t i = 0; i < padded; i += kLanes)
       largest = load(scores + i) > largest ? load(scores + i) : largest;
@@ -417,8 +462,8 @@ class Worker {
     state.total += sum(total);
   }
 
-  template <int kRows, int kVectors, typename Value>
-  ASCEND_INLINE void add_channels(const Scores* weights, const Value* const* values, float* state,
+  template <int kRows, int kVectors>
+  ASCEND_INLINE void add_channels(const Scores* weights, const T* const* values, float* state,
                                   int64_t first) {
     Vec sums[kRows][kVectors] = {};
     for (int64_t key = 0; key < tile_->count; ++key) {
@@ -440,8 +485,8 @@ class Worker {
     }
   }
 
-  template <int kRows, typename Value>
-  __attribute__((noinline)) void add_values(const Scores* weights, const Value* const* values, float* state) {
+  template <int kRows>
+  __attribute__((noinline)) void add_values(const Scores* weights, const T* const* values, float* state) {
     constexpr int kVectors = kRows <= 2 || kRegisters == 32 ? 4 : 2;
     int64_t first = 0;
     for (; first + kVectors * kLanes <= width_; first += kVectors * kLanes)
@@ -465,8 +510,8 @@ class Worker {
   const Item* gathered_ = nullptr;  // whose keys the coming tile has
   int64_t next_key_ = 0, prefetched_ = 0;
   alignas(64) Scores scores_[kLanes] = {};
-  static inline thread_local Scratch packed_memory_, products_memory_, values_memory_, dequantized_memory_[2];
-  const float* widened_[kKeysPerTile];
+  static inline thread_local Scratch packed_memory_, products_memory_, values_memory_, softmax_memory_,
+      dequantized_memory_[2];
 };
 
 // Says whether all of this thread's weighted sums were finite.

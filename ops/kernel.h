@@ -54,11 +54,17 @@ struct Tensor {
   // Rows are numbered as if every dimension but the last were flattened.
   char* row(int64_t index) const {
     char* address = data;
-    for (int dim = rank() - 2; dim >= 0 && index > 0; --dim) {
+    // A division takes as long as a short row's arithmetic, and the first dimension needs none.
+    for (int dim = rank() - 2; dim > 0 && index > 0; --dim) {
       address += index % sizes[dim] * strides[dim];
       index /= sizes[dim];
     }
-    return address;
+    return index > 0 ? address + index * strides[0] : address;
+  }
+
+  template <typename T>
+  T* row_as(int64_t index) const {
+    return reinterpret_cast<T*>(row(index));
   }
 
   template <typename... Index>

@@ -35,8 +35,12 @@ inline float sum_of(const float* values, int64_t count) {
   return static_cast<float>(total);
 }
 
+inline float norm_scale(const float* values, int64_t width, float eps) {
+  return 1 / std::sqrt(sum_of<true>(values, width) / width + eps);
+}
+
 inline void normalise(float* values, const float* gains, int64_t width, float eps) {
-  const float scale = 1 / std::sqrt(sum_of<true>(values, width) / width + eps);
+  const float scale = norm_scale(values, width, eps);
   for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) * scale * load(gains + i));
 }
 

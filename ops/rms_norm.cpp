@@ -5,6 +5,28 @@
 
 namespace ascend {
 
+namespace {
+
+// values = x + residual, which is stored as the total too.
+template <typename T>
+void add_row(const T* x, const T* residual, int64_t width, T* total, float* values) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec sum = load(x + i) + load(residual + i);
+    store(values + i, sum), store(total + i, sum);
+  }
+}
+
+template <typename T>
+void write_normalised(const float* values, float scale, const float* gains, const float* biases,
+                      int64_t width, T* out) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Vec scaled = load(values + i) * scale * load(gains + i);
+    store(out + i, biases ? scaled + load(biases + i) : scaled);
+  }
+}
+
+}  // namespace
+
 ASCEND_KERNEL(rms_norm) {
   const Tensor &x = arguments.tensor("x"), &weight = arguments.optional_tensor("weight");
   const Tensor &residual = arguments.optional_tensor("residual"), &total = arguments.optional_tensor("total");
@@ -20,6 +42,12 @@ ASCEND_KERNEL(rms_norm) {
   require_norm_weight(weight, x.width());
   require_norm_weight(bias, x.width());
 
+  // Rows of whole vectors in one dtype are read and written with no copy between.
+  const Tensor& out = arguments.tensor("out");
+  const bool adds_directly =
+      residual && x.width() % kLanes == 0 && residual.dtype == x.dtype && total.dtype == x.dtype;
+  const bool writes_directly = x.width() % kLanes == 0 && !output.quantizes();
+
   return [=](Team& team) {
     static thread_local Scratch scratch;
     const int64_t width = x.width(), padded = round_up(width, kLanes);
@@ -31,8 +59,14 @@ ASCEND_KERNEL(rms_norm) {
     load_gains(weight, weight_offset, width, gains);
 
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      widen(x.dtype, x.row(row), width, values);
-      if (residual) {
+      if (adds_directly) {
+        with_float_type(x.dtype, [&]<typename T>(T) {
+          add_row(x.row_as<T>(row), residual.row_as<T>(row), width, total.row_as<T>(row), values);
+        });
+      } else {
+        widen(x.dtype, x.row(row), width, values);
+      }
+      if (residual && !adds_directly) {
         widen(residual.dtype, residual.row(row), width, addend);
         for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) + load(addend + i));
         narrow(values, width, total.dtype, total.row(row));
@@ -40,6 +74,13 @@ ASCEND_KERNEL(rms_norm) {
       if (centred) {
         const float mean = sum_of(values, width) / width;
         for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) - mean);
+      }
+      if (writes_directly) {
+        with_float_type(out.dtype, [&]<typename T>(T) {
+          write_normalised(values, norm_scale(values, width, eps), gains, bias ? biases : nullptr, width,
+                           out.row_as<T>(row));
+        });
+        continue;
       }
       normalise(values, gains, width, eps);
       for (int64_t i = 0; bias && i < width; i += kLanes)

@@ -7,6 +7,16 @@ namespace ascend {
 // As in ascend_compile/ops/rotary.py.
 enum RopeStyle { kNeox, kInterleaved, kInterleavedToNeox };
 
+// NeoX style, for halves that are whole vectors.
+template <typename From, typename To>
+static void rotate_halves(const From* x, const float* cosines, const float* sines, int64_t half, To* out) {
+  for (int64_t i = 0; i < half; i += kLanes) {
+    const Vec low = load(x + i), high = load(x + half + i);
+    store(out + i, low * load(cosines + i) - high * load(sines + i));
+    store(out + half + i, high * load(cosines + half + i) + low * load(sines + half + i));
+  }
+}
+
 ASCEND_KERNEL(rope) {
   const Tensor &out = arguments.tensor("out"), &x = arguments.tensor("x");
   const Tensor &cos = arguments.tensor("cos"), &sin = arguments.tensor("sin");
@@ -19,6 +29,9 @@ ASCEND_KERNEL(rope) {
           "rope: the shapes differ");
   require(cos.width() % 2 == 0 && cos.width() <= x.width(), "rope: wrong number of rotated channels");
   require_norm_weight(weight, x.width());
+
+  const bool rotates_directly = rope_style == kNeox && cos.width() == x.width() &&
+                                x.width() % (2 * kLanes) == 0 && out.dtype == x.dtype;
 
   return [=](Team& team) {
     static thread_local Scratch scratch;
@@ -36,8 +49,15 @@ ASCEND_KERNEL(rope) {
         widen(cos.dtype, loaded_cos = next, rotated, cosines);
       if (const char* next = sin.row(row); next != loaded_sin)
         widen(sin.dtype, loaded_sin = next, rotated, sines);
-      widen(x.dtype, x.row(row), width, values);
+      if (normed || !rotates_directly) widen(x.dtype, x.row(row), width, values);
       if (normed) normalise(values, gains, width, eps);
+      if (rotates_directly) {
+        with_float_type(x.dtype, [&]<typename T>(T) {
+          normed ? rotate_halves(values, cosines, sines, half, out.row_as<T>(row))
+                 : rotate_halves(x.row_as<T>(row), cosines, sines, half, out.row_as<T>(row));
+        });
+        continue;
+      }
       if (rope_style == kInterleavedToNeox) {
         for (int64_t i = 0; i < half; ++i)
           partners[i] = values[2 * i], partners[i + half] = values[2 * i + 1];

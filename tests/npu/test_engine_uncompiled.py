@@ -13,6 +13,7 @@ from tests.npu.engines import (
     model_of,
     worst_error,
 )
+from tests.support import named_fusions
 
 ROUNDS = [[(9, 7), (1, 5), (124, 7)]]
 
@@ -36,7 +37,7 @@ def fusions(folder, family, setting=None):
         kept.__enter__()
     with engine(model := model_of(family), folder, max_num_seqs=4) as llm:
         route = "triton_attention" if family == "qwen3" else "triton_mla"
-        return assert_decodes_with_no_host_update(llm, model, route, rounds=ROUNDS)[0]["fused"]
+        return named_fusions(assert_decodes_with_no_host_update(llm, model, route, rounds=ROUNDS)[0])
 
 
 def test_without_vllm_ascend_s_compiler_hooks_we_still_decode_with_no_host_update(tmp_path):

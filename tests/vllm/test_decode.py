@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.models import tiny
-from tests.support import counting
+from tests.support import counting, named_fusions
 from tests.test_models import YARN
 from tests.vllm.engines import assert_matches, engine, errors, metric, report, saved, serve, workload
 
@@ -30,7 +30,7 @@ def test_smollm2_gives_transformers_log_probabilities():
     with engine(SMOL, **CRAMPED) as llm:
         assert_serves_a_hard_workload(llm, transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32))
         fused = {"rms_norm": 61, "add_rms_norm": 60, "rope": 60, "gated_activation": 30, "attention_kv_write": 30}
-        assert report(llm)["fused"] == fused
+        assert named_fusions(report(llm)) == fused
         assert report(llm)["fallbacks"] == report(llm)["refused"] == []
 
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tests.models import tiny
-from tests.support import counting
+from tests.support import counting, named_fusions
 from tests.vllm.engines import assert_matches, assert_replays_and_matches, engine, report, saved, serve, workload
 from tests.vllm.uncompiled import breakable_graphs, no_compile_decorator, untraceable_mlps
 
@@ -13,7 +13,7 @@ from tests.vllm.uncompiled import breakable_graphs, no_compile_decorator, untrac
 def fusions(folder, model, setting=contextlib.nullcontext):
     with setting(), engine(folder) as llm:
         assert_replays_and_matches(llm, model, workload(256, 4))
-        return report(llm)["fused"]
+        return named_fusions(report(llm))
 
 
 @pytest.mark.parametrize(

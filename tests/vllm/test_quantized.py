@@ -21,7 +21,7 @@ def test_static_and_dynamic_checkpoints_fuse_and_replay(family, static, tmp_path
 
 
 def test_disabling_quantize_leaves_it_unfused_and_right(tmp_path):
-    model, options = tiny("llama"), {"ascend": {"disable_passes": ["quantize"]}}
+    model, options = tiny("llama"), {"ascend": {"disable_passes": ["quantize", "elementwise"]}}
     settings = {"backend": "ascend", "inductor_compile_config": options}
     with engine(quantise(model, tmp_path, static=False), compilation_config=settings) as llm:
         served, found = serve(llm, workload(256, 2)), report(llm)
