@@ -101,13 +101,16 @@ ASCEND_INLINE Vec rounded_to(Vec x) {
 void compute(int operation, const std::array<const float*, 3>& in, const std::array<int64_t, 3>& masks,
              int64_t count, float* __restrict out) {
   const float *a = in[0], *b = in[1], *c = in[2];
-  const auto unary = [&](auto function) {
+  // The stores could alias whatever a lambda takes by reference, which would then be read again each time.
+  const auto unary = [=](auto function) {
+#pragma GCC unroll 4
     for (int64_t i = 0; i < count; i += kLanes) store(out + i, function(load(a + i)));
   };
-  const auto binary = [&](auto function) {
-    if (const Vec single = load(b); !masks[1]) return unary([&](Vec x) { return function(x, single); });
-    for (int64_t i = 0; i < count; i += kLanes)
-      store(out + i, function(load(a + (i & masks[0])), load(b + i)));
+  const auto binary = [=](auto function) {
+    if (const Vec single = load(b); !masks[1]) return unary([=](Vec x) { return function(x, single); });
+    const int64_t mask = masks[0];
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < count; i += kLanes) store(out + i, function(load(a + (i & mask)), load(b + i)));
   };
   const Vec one = splat(1), zero{};
   switch (operation) {
@@ -186,6 +189,7 @@ class Chain {
     align_with_results();
     merge_dimensions();
     find_widths();
+    assign_slots();
   }
 
   void run(Team& team) const {
@@ -201,7 +205,7 @@ class Chain {
     for (int64_t item = items.begin; item < items.end; ++item) {
       const int64_t row = item / tiles, first = item % tiles * tile;
       for (size_t index = 0; index < code_.size(); ++index)
-        update(index, row, first, tile, values.data(), memory + index * stride);
+        update(index, row, first, tile, values.data(), memory + slots_[index] * stride);
       for (size_t index = 0; index < outputs_.size(); ++index) {
         const Tensor& out = outputs_[index];
         if (first >= out.width()) continue;
@@ -224,7 +228,7 @@ class Chain {
     const auto& [operation, operands, literal, width] = code_[index];
     Value& value = values[index];
     const int64_t count = width == 1 ? 1 : std::min(tile, width - first);
-    value.is_new = std::exchange(value.count, count) != count;
+    value.is_new = std::exchange(value.count, count) != count || varies_[index];
     if (count <= 0) return;
     if (operation == kLoad) {
       const Tensor& x = inputs_[static_cast<int>(literal)];
@@ -346,9 +350,38 @@ class Chain {
     }
   }
 
+  // A value that is new in each row gives up its memory after its last use, so that a row's work stays in the
+  // first-level cache.
+  void assign_slots() {
+    const int count = code_.size();
+    const bool is_tiled = !has_reductions_ && widest_ > kTile;
+    std::vector<int> last_uses(count), free;
+    for (int index = 0; index < count; ++index) {
+      const Instruction& each = code_[index];
+      bool varies = false;
+      if (each.operation == kLoad) {
+        const Tensor& x = inputs_[static_cast<int>(each.literal)];
+        varies = is_tiled ? x.width() > 1 : x.rank() > 1 && x.strides[x.rank() - 2] != 0;
+      }
+      for (int operand : each.operands) {
+        if (each.operation > kConstant) varies |= varies_[operand], last_uses[operand] = index;
+      }
+      varies_.push_back(varies);
+    }
+    for (int stored : stored_) last_uses[stored] = count;
+    for (int index = 0; index < count; ++index) {
+      slots_.push_back(varies_[index] && !free.empty() ? free.back() : index);
+      if (slots_.back() != index) free.pop_back();
+      for (int earlier = 0; earlier < index; ++earlier) {
+        if (varies_[earlier] && last_uses[earlier] == index) free.push_back(slots_[earlier]);
+      }
+    }
+  }
+
   std::vector<Tensor> inputs_, outputs_;
   std::vector<Instruction> code_;
-  std::vector<int> stored_;
+  std::vector<int> stored_, slots_;
+  std::vector<char> varies_;
   int64_t widest_ = 1;
   bool has_reductions_ = false;
 };

@@ -7,12 +7,13 @@ namespace ascend {
 
 namespace {
 
-// values = x + residual, which is stored as the total too.
+// values = x + residual, which is stored as the total too if that is wanted.
 template <typename T>
 void add_row(const T* x, const T* residual, int64_t width, T* total, float* values) {
   for (int64_t i = 0; i < width; i += kLanes) {
     const Vec sum = load(x + i) + load(residual + i);
-    store(values + i, sum), store(total + i, sum);
+    store(values + i, sum);
+    if (total) store(total + i, sum);
   }
 }
 
@@ -36,8 +37,9 @@ ASCEND_KERNEL(rms_norm) {
   require_float_rows(x);
   const RowOutput output = RowOutput::of(arguments, x);
   if (residual) {
-    require_float_rows(residual, total);
-    require(residual.sizes == x.sizes && total.sizes == x.sizes, "rms_norm: wrong residual shape");
+    require_float_rows(residual, total ? total : x);
+    require(residual.sizes == x.sizes && (!total || total.sizes == x.sizes),
+            "rms_norm: wrong residual shape");
   }
   require_norm_weight(weight, x.width());
   require_norm_weight(bias, x.width());
@@ -45,7 +47,7 @@ ASCEND_KERNEL(rms_norm) {
   // Rows of whole vectors in one dtype are read and written with no copy between.
   const Tensor& out = arguments.tensor("out");
   const bool adds_directly =
-      residual && x.width() % kLanes == 0 && residual.dtype == x.dtype && total.dtype == x.dtype;
+      residual && x.width() % kLanes == 0 && residual.dtype == x.dtype && (!total || total.dtype == x.dtype);
   const bool writes_directly = x.width() % kLanes == 0 && !output.quantizes();
 
   return [=](Team& team) {
@@ -61,7 +63,8 @@ ASCEND_KERNEL(rms_norm) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       if (adds_directly) {
         with_float_type(x.dtype, [&]<typename T>(T) {
-          add_row(x.row_as<T>(row), residual.row_as<T>(row), width, total.row_as<T>(row), values);
+          add_row(x.row_as<T>(row), residual.row_as<T>(row), width, total ? total.row_as<T>(row) : nullptr,
+                  values);
         });
       } else {
         widen(x.dtype, x.row(row), width, values);
@@ -69,7 +72,7 @@ ASCEND_KERNEL(rms_norm) {
       if (residual && !adds_directly) {
         widen(residual.dtype, residual.row(row), width, addend);
         for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) + load(addend + i));
-        narrow(values, width, total.dtype, total.row(row));
+        if (total) narrow(values, width, total.dtype, total.row(row));
       }
       if (centred) {
         const float mean = sum_of(values, width) / width;

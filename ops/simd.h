@@ -283,13 +283,15 @@ inline void widen(DType dtype, const char* row, int64_t count, float* target) {
   });
 }
 
+template <typename T>
+ASCEND_INLINE void narrow(const float* source, int64_t count, T* target) {
+  int64_t index = 0;
+  for (; index + kLanes <= count; index += kLanes) store(target + index, load(source + index));
+  for (; index < count; ++index) target[index] = source[index];
+}
+
 inline void narrow(const float* source, int64_t count, DType dtype, char* row) {
-  with_float_type(dtype, [&](auto type) {
-    auto* target = reinterpret_cast<decltype(type)*>(row);
-    int64_t index = 0;
-    for (; index + kLanes <= count; index += kLanes) store(target + index, load(source + index));
-    for (; index < count; ++index) target[index] = source[index];
-  });
+  with_float_type(dtype, [&]<typename T>(T) { narrow(source, count, reinterpret_cast<T*>(row)); });
 }
 
 // How many rows of this width are worth a thread of their own.

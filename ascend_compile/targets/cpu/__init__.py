@@ -12,6 +12,7 @@ from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import arguments
 from ascend_compile.runtime.device import Device
 from ascend_compile.targets.cpu.graph import DEVICE, run_lowered
+from ascend_compile.targets.cpu.operands import FIRST_RESULT_ONLY
 from ascend_compile.targets.lowering import Lowering, lowerings_of
 from ascend_compile.targets.target import Target
 
@@ -33,6 +34,8 @@ class CpuTarget(Target):
             node.args, node.kwargs = tuple(arguments(node)), {}
             node.meta.update(op=node.target, lowering=lowering)
             node.target = lowering.run
+            if lowering.function in FIRST_RESULT_ONLY and all(user.args[1:] == (0,) for user in node.users):
+                node.target = FIRST_RESULT_ONLY[lowering.function]
 
     def executable(self, module: GraphModule) -> Callable[..., Any]:
         return functools.partial(run_lowered, module)

@@ -58,3 +58,16 @@ def matrices(*parameters: str) -> Need:
 def dense_rows(x: Any) -> Any:
     """Kernels take any strides but the last."""
     return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
+FIRST_RESULT_ONLY: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def for_first_result_of(lowered: Callable[..., Any]) -> Callable[[Function], Function]:
+    """The function runs in that lowering's place where nothing reads the op's other results."""
+
+    def register(function: Function) -> Function:
+        FIRST_RESULT_ONLY[lowered] = function
+        return function
+
+    return register
