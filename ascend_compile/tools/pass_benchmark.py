@@ -133,8 +133,10 @@ def benchmarker(model: Callable[..., Any], given: Mapping[str, Any] | None) -> C
 
     def benchmark(*args: Any, **kwargs: Any) -> PassTimes:
         recording, copier = _Recording(options), _Copier()
-        on_a_card = hasattr(torch, "npu") and torch.npu.is_initialized()
-        cards = {"devices": [torch.npu.current_device()], "device_type": "npu"} if on_a_card else {"devices": []}
+        npu = getattr(torch, "npu", None)
+        cards: dict[str, Any] = {"devices": []}
+        if npu and npu.is_initialized():
+            cards = {"devices": [npu.current_device()], "device_type": "npu"}
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(**cards):
             function = compile_apart(copier.of_model(model), backend=recording.backend, dynamic=False)
             try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ascend_compile import ops
-from ascend_compile.ops.elementwise import elementwise_results
+from ascend_compile.ops.chain import elementwise_results
 from ascend_compile.ops.row_program import parse
 from ascend_compile.targets.npu.kernels.elementwise import run_program
 

@@ -153,7 +153,7 @@ def _is_fusable(call: Node, result: Node) -> bool:
 
 def _has_result(call: Node, result: Node) -> bool:
     has_both = calls(call, aten.var_mean.correction, ops.add_rms_norm.functional, ops.add_layer_norm.functional)
-    return has_both or result.args[1] == 0
+    return bool(has_both or result.args[1] == 0)
 
 
 def _is_readable(value: Any, dtypes: Sequence[torch.dtype], device: torch.device) -> bool:

@@ -69,10 +69,10 @@ def as_text(title: str, sides: Mapping[str, Figures]) -> str:
 
 def _drawing(layer: Sequence[str], other: Sequence[str], mark: str) -> str:
     """A replay runs its launches in one order, so they are drawn as a chain."""
-    launches = [
-        Launch(str(number), *reversed(name.rpartition("::")[::2]), [str(number - 1)])
-        for number, name in enumerate(layer)
-    ]
+    launches = []
+    for number, name in enumerate(layer):
+        library, _, op = name.rpartition("::")
+        launches.append(Launch(str(number), op, library, [str(number - 1)]))
     return draw(launches, {str(number) for number, name in enumerate(layer) if name not in other}, mark)
 
 

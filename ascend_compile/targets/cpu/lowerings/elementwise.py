@@ -8,7 +8,7 @@ from torch import Tensor
 from ascend_compile import ops
 from ascend_compile._torch.operators import outside_dispatch_modes
 from ascend_compile._torch.symbolic import hint_of
-from ascend_compile.ops.elementwise import elementwise_results
+from ascend_compile.ops.chain import elementwise_results
 from ascend_compile.ops.row_program import NAMES, parse
 from ascend_compile.targets.cpu.graph import launch
 from ascend_compile.targets.limits import need

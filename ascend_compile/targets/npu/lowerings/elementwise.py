@@ -3,14 +3,15 @@
 import logging
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile._torch.symbolic import statically_known_true
+from ascend_compile.ops.chain import elementwise_results
 from ascend_compile.ops.dense_attention import ABSORBING_BIAS
-from ascend_compile.ops.elementwise import elementwise_results
 from ascend_compile.ops.row_program import parse
 from ascend_compile.rewrite.sizes import is_one
 from ascend_compile.targets.limits import FLOATS, need
@@ -21,6 +22,8 @@ from ascend_compile.targets.npu.lowerings import triton_ops
 logger = logging.getLogger(__name__)
 
 _MOST_TENSORS = 24
+_ANY_DTYPE: dict[str, Any] = triton_ops.DECLARATION | {"dtypes": None}
+_ANY_FLOAT: dict[str, Any] = triton_ops.DECLARATION | {"dtypes": FLOATS}
 _not_compiled: set[str] = set()
 
 
@@ -62,7 +65,7 @@ def _has_dense_rows(call: ops.Call) -> bool:
             lambda call: len(call["inputs"]) + len(call["widths"]) <= _MOST_TENSORS,
         ),
     ],
-    **triton_ops.DECLARATION | {"dtypes": None},
+    **_ANY_DTYPE,
 )
 def triton_elementwise(inputs: list[Tensor], program: str, leading: list[int], widths: list[int]) -> list[Tensor]:
     results: list[Tensor] = _operator(inputs, program, leading, widths)
@@ -86,7 +89,7 @@ def _needs_two_operators(call: ops.Call) -> bool:
     ops.gated_activation,
     priority=1,
     needs=[need("a gate that would take two of the vendor's operators", _needs_two_operators)],
-    **triton_ops.DECLARATION | {"dtypes": FLOATS},
+    **_ANY_FLOAT,
 )
 def triton_gate(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
     half, slope = x.shape[-1] // 2, 1.0 if activation == "silu" else ops.QUICK_GELU_SLOPE
@@ -111,7 +114,7 @@ def _has_a_bias_or_variant(call: ops.Call) -> bool:
         need("a float mask, sinks or a softcap", _has_a_bias_or_variant),
         need("no `is_causal`", lambda call: not call["causal"]),
     ],
-    **triton_ops.DECLARATION | {"dtypes": FLOATS},
+    **_ANY_FLOAT,
 )
 def matmuls_and_softmax(
     query: Tensor,
