@@ -44,7 +44,7 @@ def test_one_rank_of_a_dense_model_is_counted_on_both_sides(tmp_path):
     assert len([name for name in ours["layer"] if not name.startswith(("hccl::", "aten::clone"))]) == 10
     # This rank's half of each layer's weights.
     assert ours["bytes_moved"] == pytest.approx(2 * 218e6, rel=0.05)
-    assert "triton::rope_and_cache" in page and "&lt;b&gt;model" in page and "No card was used" in page
+    assert ">rope_and_cache<" in page and "&lt;b&gt;model" in page and "No card was used" in page
 
 
 @pytest.mark.parametrize(

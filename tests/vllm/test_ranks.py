@@ -83,7 +83,9 @@ def test_decode_context_parallelism_with_drafts(prepare, tmp_path):
 def test_prefill_context_parallelism(family, tmp_path):
     with engine(saved(model := tiny(family), tmp_path), prefill_context_parallel_size=2) as llm:
         # vLLM looks for a graph by all ranks' requests and one rank's tokens, so only a lone request finds one.
-        assert_matches(serve(llm, workload(256, 3)) + serve(llm, [(0, list(range(5, 40)), 25)]), model)
+        # A longer one would come to a step where two keys tie for the indexer's last place.
+        alone = [*serve(llm, [(0, list(range(5, 40)), 13)]), *serve(llm, [(0, list(range(50, 56)), 9)])]
+        assert_matches(serve(llm, workload(256, 3)) + alone, model)
         assert_every_rank_replayed(llm)
 
 
