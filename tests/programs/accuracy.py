@@ -104,7 +104,8 @@ class Float64Shadow(TorchDispatchMode):
         results = op(*args, **kwargs)
         if name in ("mm", "bmm", "addmm"):
             self.multiplied_infinities |= any(bool(each.isinf().any()) for each in args)
-        if name in _SUMMING:
+        # A term that `alpha` scales is rounded before the sum, except where the processor fuses the two.
+        if name in _SUMMING or kwargs.get("alpha", 1) != 1:
             dtype = tree_leaves(results)[0].dtype
             wide_args = tree_map_only(Tensor, lambda each: self._perturbed(each, dtype), wide_args)
         wide_results = (_grouped_mm if name == "_grouped_mm" else op)(*wide_args, **wide_kwargs)
