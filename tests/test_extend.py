@@ -318,9 +318,10 @@ model, x = lambda x: torch.relu(x).square() + 1, torch.randn(4, 8)
 with torch.no_grad():
     assert torch.allclose(torch.compile(model, backend="ascend", options={"cache_dir": sys.argv[1]})(x), model(x))
     hits = ascend_compile.stats()["cache_hits"]
-    fused = ascend_compile.explain(model)(x).to_dict()["fused"]
+    fused_without = lambda *passes: ascend_compile.explain(model, {"disable_passes": passes})(x).to_dict()["fused"]
+    fused = fused_without("elementwise")
     if fused:
-        assert not ascend_compile.explain(model, {"disable_passes": ["squared_relu"]})(x).to_dict()["fused"]
+        assert not fused_without("squared_relu", "elementwise")
 print(json.dumps([hits, fused]))
 """
 
