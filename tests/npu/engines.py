@@ -122,9 +122,11 @@ def generate(llm, rounds=ROUNDS, prompt_of=lambda size: random.Random(size).choi
 
 
 def worst_error(served, model):
-    """Under sparse attention, rounding now and then changes which key is the last to be chosen, so outliers go."""
+    """Rounding now and then changes DeepSeek's last chosen key or expert, in stock vllm-ascend too, so outliers go."""
     found = errors(served, model).nan_to_num(torch.inf)
-    is_sparse = hasattr(model.config, "index_topk") and found.isfinite().all()
+    config = model.config
+    has_experts = getattr(config, "first_k_dense_replace", torch.inf) < config.get_text_config().num_hidden_layers
+    is_sparse = (hasattr(config, "index_topk") or has_experts) and found.isfinite().all()
     return float(found.quantile(0.85) if is_sparse else found.max())
 
 
