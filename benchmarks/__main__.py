@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from benchmarks import decode, engine, npu_counts, pretrained, startup
+from benchmarks import contention, decode, engine, npu_counts, pretrained, serving, small_weights, startup
 from benchmarks.timing import plot, publish
 
-_PARTS = ("steps", "engine", "startup", "pretrained", "npu")
+_PARTS = ("steps", "1B", "small-weights", "contention", "engine", "serving", "startup", "pretrained", "npu")
 
 
 def _steps(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -23,6 +23,12 @@ def _steps(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
         yield row(f"{name}, context 4096", decode.MODELS[name](1, 4096), [])
     yield row("prefill of 256", decode.transformers_steps(1, 256, tokens=256))
     yield row("CLIP ViT-B/32", decode.clip_tower())
+
+
+def _larger_steps(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    for batch in (1, 8):
+        workload = decode.gpt_fast_steps(batch, 256, shape=decode.SHAPES["1B"])
+        yield {"case": f"1B, batch {batch}", **decode.measure(workload, {"llama.cpp"} & set(given.peers), given.rounds)}
 
 
 @torch.no_grad()
@@ -40,7 +46,11 @@ def main() -> None:
     torch.manual_seed(0)
     parts = {
         "steps": _steps(given),
+        "1B": _larger_steps(given),
+        "small-weights": small_weights.measure(given.peers, given.rounds),
+        "contention": contention.measure(given.peers, given.rounds),
         "engine": engine.measure(given.rounds),
+        "serving": serving.measure(given.rounds),
         "startup": startup.measure(),
         "pretrained": pretrained.measure(given.rounds),
         "npu": npu_counts.measure(),

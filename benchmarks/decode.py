@@ -1,9 +1,9 @@
-"""Steps of SmolLM2-135M and of a CLIP tower in bfloat16, against tuned Inductor, llama.cpp and the memory's speed."""
+"""Steps of SmolLM2-135M, of a model of Llama-3.2-1B's shape and of a CLIP tower, against their peers and the memory's speed."""
 
 import copy
 import functools
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from examples.gpt_fast import Decoder, Shape
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = ("eager", "inductor", "llama.cpp")
+SHAPES = {"135M": Shape(), "1B": Shape(16, 2048, 32, 8, 8192, 128256)}
 _COMPILERS: dict[str, dict[str, Any]] = {
     "eager": {"disable": True},
     "inductor": {"options": {"freezing": True, "max_autotune": True, "cpp_wrapper": True}},
@@ -30,7 +31,8 @@ class Workload:
     prepare: Callable[[Compile], Step]
     bytes_read: int = 0
     """Of weights and caches, in one step."""
-    llama_cpp_inputs: tuple[Tensor, Tensor] | None = None
+    llama_cpp_inputs: tuple[Any, str, Tensor, Tensor] | None = None
+    """A model or a shape, the type of its weights, a prefix, and each request's new tokens."""
     same_weights: bool = False
     """As llama.cpp's, so that the results can be compared."""
 
@@ -45,11 +47,12 @@ def _inputs(batch: int, context: int, tokens: int) -> tuple[Tensor, Tensor]:
     return torch.randint(100, 10_000, (max(0, context - tokens - 5),)), torch.randint(100, 10_000, (batch, tokens))
 
 
-def _bytes_read(model: torch.nn.Module, batch: int, positions: int) -> int:
-    shape = Shape()
+def _bytes_read(model: torch.nn.Module, shape: Shape, batch: int, positions: int) -> int:
+    codes = [each for name, each in model.named_buffers() if name.endswith(("words", "scales"))]
+    # A model with codes has a head of its own, and reads few rows of its embedding.
+    weights = codes or model.parameters()
     return (
-        sum(each.nbytes for each in model.parameters())
-        + 4 * batch * positions * shape.layers * shape.kv_heads * shape.head_size
+        sum(each.nbytes for each in weights) + 4 * batch * positions * shape.layers * shape.kv_heads * shape.head_size
     )
 
 
@@ -75,20 +78,37 @@ def transformers_steps(batch: int, context: int, tokens: int = 1) -> Workload:
 
         return step
 
-    return Workload(prepare, _bytes_read(model, batch, len(prefix)), (prefix, new), same_weights=True)
+    return Workload(
+        prepare, _bytes_read(model, Shape(), batch, len(prefix)), (model, "BF16", prefix, new), same_weights=True
+    )
 
 
-def gpt_fast_steps(batch: int, context: int, tokens: int = 1, layers: int = Shape.layers) -> Workload:
-    model, (prefix, new) = Decoder(Shape(layers=layers), batch, context).bfloat16(), _inputs(batch, context, tokens)
-    for cache in model.blocks.buffers():
-        cache.normal_()
+def filled_decoder(make: Callable[[], Decoder]) -> Decoder:
+    model = make().bfloat16()
+    for block in model.blocks:
+        for cache in block.buffers(recurse=False):
+            cache.normal_()
+    return model
+
+
+def decoder_steps(
+    model: Decoder, shape: Shape, batch: int, context: int, tokens: int = 1, llama_cpp_type: str = "BF16"
+) -> Workload:
+    prefix, new = _inputs(batch, context, tokens)
     positions = len(prefix) + torch.arange(tokens)
 
     def prepare(compile_model: Compile) -> Step:
         forward = compile_model(copy.deepcopy(model))
         return lambda: forward(new, positions)
 
-    return Workload(prepare, _bytes_read(model, batch, len(prefix)), (prefix, new))
+    return Workload(prepare, _bytes_read(model, shape, batch, len(prefix)), (shape, llama_cpp_type, prefix, new))
+
+
+def gpt_fast_steps(
+    batch: int, context: int, tokens: int = 1, layers: int = 0, shape: Shape = SHAPES["135M"]
+) -> Workload:
+    shape = replace(shape, layers=layers or shape.layers)
+    return decoder_steps(filled_decoder(lambda: Decoder(shape, batch, context)), shape, batch, context, tokens)
 
 
 def clip_tower() -> Workload:
@@ -112,7 +132,8 @@ def _streams(size: int) -> dict[str, Step]:
     return {"stream sum": matrix.sum, "stream product": functools.partial(torch.mv, matrix, matrix[0])}
 
 
-def measure(workload: Workload, peers: Collection[str], rounds: int) -> dict[str, Any]:
+def contestants(workload: Workload, peers: Collection[str]) -> dict[str, Step]:
+    """Each is warm, and agrees with the others that have its weights."""
     torch.compiler.reset()
     steps, outputs = {}, {}
     for name, settings in _COMPILERS.items():
@@ -124,12 +145,17 @@ def measure(workload: Workload, peers: Collection[str], rounds: int) -> dict[str
     if "llama.cpp" in peers and workload.llama_cpp_inputs:
         from benchmarks import llama_cpp_peer
 
-        theirs = llama_cpp_peer.steps(smollm2(), *workload.llama_cpp_inputs)
+        theirs = llama_cpp_peer.steps(*workload.llama_cpp_inputs)
         outputs |= {name: step().clone() for name, step in theirs.items() if workload.same_weights}
         steps |= theirs
     for name, output in outputs.items():
         if (error := (outputs["ascend"] - output).norm() / output.norm()) > 0.1:
             raise RuntimeError(f"The results of ascend and {name} differ by {error:.0%}")
+    return steps
+
+
+def measure(workload: Workload, peers: Collection[str], rounds: int) -> dict[str, Any]:
+    steps = contestants(workload, peers)
     best: dict[str, float] = {}
     for name, time in interleaved(
         steps | (_streams(workload.bytes_read) if workload.bytes_read else {}), rounds

@@ -17,20 +17,22 @@ BATCHES = (1, 8)
 _CALLS, _STEPS_A_CALL, _FIRST_LENGTH = 1, 4, 200
 
 
-def _serve(backend: str, threads: int, commands: Connection) -> None:
-    """A process of its own, since an engine changes torch. A batch size starts requests; None decodes."""
+def start_engine(model: str, backend: str, **settings: Any) -> Any:
+    """In this process, which it changes for good."""
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
     os.environ.update(loopback, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
-    settings = {
-        "dtype": "bfloat16",
-        "max_model_len": 1024,
-        "max_num_seqs": max(BATCHES),
-        "enable_prefix_caching": False,
-    }
+    settings = {"dtype": "bfloat16", "max_model_len": 1024, "enable_prefix_caching": False, **settings}
+    return LLM(model, compilation_config={"backend": backend}, **settings).llm_engine
+
+
+def _serve(backend: str, threads: int, commands: Connection) -> None:
+    """A batch size starts requests; None decodes."""
     running: list[str] = []
-    core = LLM(MODEL, compilation_config={"backend": backend}, **settings).llm_engine
+    core = start_engine(MODEL, backend, max_num_seqs=max(BATCHES))
+    from vllm import SamplingParams
+
     torch.set_num_threads(threads)
     sampling = SamplingParams(temperature=0, max_tokens=800, ignore_eos=True)
     while (batch := commands.recv()) != 0:

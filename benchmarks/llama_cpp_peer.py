@@ -1,7 +1,9 @@
-"""A transformers Llama in llama.cpp, with bfloat16 weights. docs/performance.md says how to install it."""
+"""A transformers Llama in llama.cpp, with bfloat16 weights or its own quantised ones. docs/performance.md says how to install it."""
 
 import ctypes
+import functools
 import tempfile
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,10 @@ import gguf
 import llama_cpp
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
+
+from examples.gpt_fast import Shape
 
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 
@@ -45,15 +50,46 @@ def _write_gguf(model: Any, path: Path) -> None:
     writer.close()
 
 
-def steps(model: Any, prefix: Tensor, tokens: Tensor) -> dict[str, Callable[[], Tensor]]:
+def _random_llama(shape: Shape) -> Any:
+    sizes = {"hidden_size": shape.width, "intermediate_size": shape.hidden, "vocab_size": shape.vocabulary}
+    counts = {
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "num_hidden_layers": shape.layers,
+    }
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **counts, tie_word_embeddings=True))
+    model.bfloat16().to_empty(device="cpu").tie_weights()
+    for weight in model.parameters():
+        weight.data.copy_(torch.randn(weight.shape[-1]) / 50)
+    return model
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded(model: Any, weight_type: str) -> Any:
+    """Every matrix has that type, the head too, which llama.cpp would by default keep larger."""
+    with tempfile.TemporaryDirectory() as folder:
+        _write_gguf(_random_llama(model) if isinstance(model, Shape) else model, path := Path(folder, "BF16.gguf"))
+        if weight_type != "BF16":
+            settings = llama_cpp.llama_model_quantize_default_params()
+            settings.ftype, settings.pure = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{weight_type}"), True
+            if status := llama_cpp.llama_model_quantize(
+                bytes(path), bytes(path.with_stem(weight_type)), ctypes.byref(settings)
+            ):
+                raise RuntimeError(f"llama_model_quantize returned {status}")
+        return llama_cpp.llama_model_load_from_file(
+            bytes(path.with_stem(weight_type)), llama_cpp.llama_model_default_params()
+        )
+
+
+def steps(model: Any, weight_type: str, prefix: Tensor, tokens: Tensor) -> dict[str, Callable[[], Tensor]]:
     """With flash attention and without. Each request gets its row of `tokens` after the same prefix."""
     llama_cpp.llama_log_set(_QUIET, None)
     llama_cpp.llama_backend_init()
-    with tempfile.TemporaryDirectory() as folder:
-        _write_gguf(model, path := Path(folder, "model.gguf"))
-        loaded = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    loaded = _loaded(model, weight_type)
+    vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(loaded))
     return {
-        f"llama.cpp {label}": _step(loaded, model.config.vocab_size, prefix.tolist(), tokens.tolist(), flash)
+        f"llama.cpp {label}": _step(loaded, vocabulary, prefix.tolist(), tokens.tolist(), flash)
         for flash, label in enumerate(("plain", "flash"))
     }
 
@@ -91,4 +127,5 @@ def _step(model: Any, vocabulary: int, prefix: list[int], rows: list[list[int]],
         logits = ctypes.cast(llama_cpp.llama_get_logits(context), ctypes.POINTER(ctypes.c_float))
         return torch.from_numpy(np.ctypeslib.as_array(logits, (len(rows), vocabulary)))
 
+    weakref.finalize(step, llama_cpp.llama_free, context)
     return step

@@ -181,6 +181,18 @@ def int8_linear(tokens: int) -> Subgraph:
 
 
 @_listed
+def weight_only_linear(tokens: int) -> Subgraph:
+    """4-bit codes in groups of 128."""
+
+    def multiply(x: Tensor, words: Tensor, scales: Tensor) -> Tensor:
+        codes = torch.stack((words & 15, words >> 4), -1).view(2048, 16, 128)
+        return F.linear(x, ((codes.to(x.dtype) - 8) * scales).flatten(1))
+
+    x, scales = _random((tokens, 2048), (2048, 16, 1))
+    return multiply, [x, torch.randint(256, (2048, 1024), dtype=torch.uint8), scales / 64]
+
+
+@_listed
 def moe(tokens: int) -> Subgraph:
     """Four of 16 experts, each of Qwen3-30B-A3B's size."""
 

@@ -91,7 +91,10 @@ class Decoder(nn.Module):
         x, freqs_cis, mask = self.embedding(tokens), self.freqs_cis[positions], self.causal[None, None, positions]
         for block in self.blocks:
             x = block(x, positions, freqs_cis, mask)
-        return F.linear(self.norm(x)[:, -1], self.embedding.weight)
+        return self.logits(self.norm(x)[:, -1])
+
+    def logits(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.embedding.weight)
 
 
 @torch.no_grad()

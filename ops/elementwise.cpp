@@ -60,6 +60,8 @@ const float* read(const Tensor& x, const char* source, int64_t count, float* out
     with_float_type(x.dtype, [&](auto type) { gather<decltype(type)>(source, stride, count, out); });
   } else if (x.dtype == DType::kInt64 || x.dtype == DType::kInt32) {
     (x.dtype == DType::kInt64 ? gather<int64_t> : gather<int32_t>)(source, stride, count, out);
+  } else if (x.dtype == DType::kUInt8) {
+    gather<uint8_t>(source, stride, count, out);
   } else {
     (x.dtype == DType::kBool ? gather<bool> : gather<int8_t>)(source, stride, count, out);
   }

@@ -2,9 +2,12 @@
 
 #include <omp.h>
 
+#include <chrono>
+#include <condition_variable>
 #include <exception>
 #include <map>
-#include <thread>
+#include <mutex>
+#include <utility>
 
 namespace ascend {
 namespace {
@@ -74,26 +77,77 @@ void Arguments::require_all_read() const {
 struct Team::Shared {
   alignas(64) std::atomic<int> arrived{0};
   alignas(64) std::atomic<int> generation{0};
+  std::atomic<int> sleepers{0};
   std::atomic<bool> failed{false};
+  alignas(64) std::atomic<int64_t> cursor{0};
   std::exception_ptr error;
   Scratch* scratch = nullptr;
   float* floats = nullptr;
+  std::mutex mutex;
+  std::condition_variable released;
+
+  void sleep(int until_not) {
+    std::unique_lock lock(mutex);
+    sleepers.fetch_add(1);
+    released.wait(lock, [&] { return generation.load() != until_not; });
+    sleepers.fetch_sub(1);
+  }
+
+  void release() {
+    generation.fetch_add(1);
+    if (sleepers.load() == 0) return;
+    const std::lock_guard lock(mutex);
+    released.notify_all();
+  }
 };
 
-// A decode step meets hundreds of barriers, and OpenMP's own makes a system call at each.
+// A decode step meets hundreds of barriers, and OpenMP's own makes a system call at each. A wait that lasts
+// means that a thread has lost its core to another process, so the others then give up theirs.
 void Team::barrier() {
-  constexpr int kSpinsBeforeYield = 2000;
+  static const auto kLongestSpin = std::chrono::microseconds(getenv("SPIN") ? atoi(getenv("SPIN")) : 200);
   if (size == 1) return;
   const int generation = shared_.generation.load(std::memory_order_acquire);
+  if (shared_.failed.load()) throw Abandoned();
   if (shared_.arrived.fetch_add(1, std::memory_order_acq_rel) == size - 1) {
     shared_.arrived.store(0, std::memory_order_relaxed);
-    shared_.generation.store(generation + 1, std::memory_order_release);
-    return;
+    return shared_.release();
   }
-  for (int64_t spins = 0; shared_.generation.load(std::memory_order_acquire) == generation; ++spins) {
-    if (shared_.failed.load(std::memory_order_relaxed)) throw Abandoned();
-    spins < kSpinsBeforeYield ? relax() : std::this_thread::yield();
+  const auto start = std::chrono::steady_clock::now();
+  for (int spins = 1; shared_.generation.load(std::memory_order_acquire) == generation; ++spins) {
+    relax();
+    if (spins % 64 == 0 && std::chrono::steady_clock::now() - start > kLongestSpin) shared_.sleep(generation);
   }
+  if (shared_.failed.load()) throw Abandoned();
+}
+
+Pieces Team::pieces(int64_t count, int64_t grain, int64_t cost) {
+  // A smaller piece than the least does not pay for its cold start. Beyond the most, a share only unbalances.
+  constexpr int64_t kLeastCost = 32 << 10, kMostOwnCost = 2 << 20;
+  const int64_t grains = ceil_div(count, grain), grain_cost = std::max<int64_t>(grain * cost, 1);
+  const int64_t fewest = ceil_div(kLeastCost, grain_cost);
+  static const int kOwn = getenv("OWN") ? atoi(getenv("OWN")) : 6;
+  if (size == 1 || grains < 4 * size * fewest || kOwn == 8) return Pieces(share(count, grain));
+  const int64_t own = std::min(grains / size * kOwn / 8, ceil_div(kMostOwnCost, grain_cost));
+  Pieces pieces({rank * own * grain, (rank + 1) * own * grain});
+  pieces.cursor_ = &shared_.cursor, pieces.rest_ = {size * own * grain, count};
+  pieces.span_ = {grains_offered_, grains_offered_ + grains - size * own};
+  pieces.grain_ = grain, pieces.fewest_grains_ = fewest, pieces.takers_ = size;
+  grains_offered_ = pieces.span_.end;
+  return pieces;
+}
+
+std::optional<Range> Pieces::take() {
+  if (first_) return std::exchange(first_, std::nullopt);
+  if (!cursor_) return {};
+  for (int64_t at = cursor_->load(std::memory_order_relaxed); at < span_.end;) {
+    const int64_t end = std::min(span_.end, at + std::max(fewest_grains_, (span_.end - at) / (2 * takers_)));
+    if (!cursor_->compare_exchange_weak(at, end, std::memory_order_relaxed)) continue;
+    const auto item = [&](int64_t index) {
+      return std::min(rest_.end, rest_.begin + (index - span_.begin) * grain_);
+    };
+    return Range{item(at), item(end)};
+  }
+  return {};
 }
 
 float* Team::shared_floats(int64_t count) {
@@ -114,6 +168,7 @@ void run(const Task* tasks, size_t count, int threads) {
       }
     } catch (...) {
       if (!shared.failed.exchange(true)) shared.error = std::current_exception();
+      shared.release();
     }
   };
   if (threads == 1) {

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -13,10 +14,10 @@
 
 namespace ascend {
 
-enum class DType { kFloat, kBFloat16, kHalf, kInt32, kInt64, kBool, kInt8 };
+enum class DType { kFloat, kBFloat16, kHalf, kInt32, kInt64, kBool, kInt8, kUInt8 };
 
 constexpr int64_t size_of(DType dtype) {
-  constexpr int64_t kBytes[] = {4, 2, 2, 4, 8, 1, 1};
+  constexpr int64_t kBytes[] = {4, 2, 2, 4, 8, 1, 1, 1};
   return kBytes[static_cast<int>(dtype)];
 }
 
@@ -136,6 +137,22 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
+// The parts of a range that fall to one thread. The first is its own. Of what is left, each thread takes less
+// and less as it becomes free, so that all finish together although one is slowed down.
+class Pieces {
+ public:
+  explicit Pieces(Range only) : first_(only) {}
+  std::optional<Range> take();
+
+ private:
+  friend class Team;
+  std::optional<Range> first_;
+  // The team's cursor only ever grows. While it is within `span_`, it counts grains of `rest_`.
+  std::atomic<int64_t>* cursor_ = nullptr;
+  Range span_{}, rest_{};
+  int64_t grain_ = 1, fewest_grains_ = 1, takers_ = 1;
+};
+
 // One thread's view of the threads that run a task together.
 class Team {
  public:
@@ -146,6 +163,9 @@ class Team {
   // For work that this thread does by itself.
   Team alone() const { return Team(0, 1, shared_); }
   Range share(int64_t count, int64_t grain = 1) const { return split(count, rank, size, grain); }
+  // Cuts [0, count) at multiples of `grain`. `cost` is an item's, in multiplications. Every thread must ask
+  // alike, and take until nothing is left.
+  Pieces pieces(int64_t count, int64_t grain, int64_t cost);
   // The same memory for every thread. All of them must ask.
   float* shared_floats(int64_t count);
 
@@ -153,6 +173,7 @@ class Team {
 
  private:
   Shared& shared_;
+  int64_t grains_offered_ = 0;
 };
 
 using Task = std::function<void(Team&)>;

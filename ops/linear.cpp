@@ -128,10 +128,8 @@ class Rows {
 thread_local Scratch packed_memory, sums_memory;
 
 template <typename T>
-void multiply_panels(Rows& part, const Tensor& weight, Range columns) {
+void multiply_panels(Rows& part, const Vec* panels, const Tensor& weight, Range columns) {
   const int64_t depth = weight.width(), count = ceil_div(part.count, kLanes);
-  const Vec* panels =
-      pack_panels<T>(part.count, depth, packed_memory, [&](int64_t row) { return part.x<T>(row); });
   Vec* sums = sums_memory.get<Vec>(count * kPanelBlock);
   const auto list = [&](int64_t first, int64_t offset, const T** rows) {
     for (int column = 0; column < kPanelColumns; ++column)
@@ -165,12 +163,16 @@ void multiply_panels(Rows& part, const Tensor& weight, Range columns) {
 }
 
 template <typename T>
-void multiply_tiles(Rows& part, const Tensor& weight, Range columns) {
+void pack_and_multiply_panels(Rows& part, const Tensor& weight, Pieces& pieces) {
+  const Vec* panels =
+      pack_panels<T>(part.count, weight.width(), packed_memory, [&](int64_t row) { return part.x<T>(row); });
+  while (const auto columns = pieces.take()) multiply_panels<T>(part, panels, weight, *columns);
+}
+
+template <typename T>
+void multiply_tiles(Rows& part, const Vec* packed, const Tensor& weight, Range columns) {
   const int64_t depth = weight.width(), row_vectors = Step<T>::packed_vectors(depth);
   const int64_t count = part.count, passes = ceil_div(count, kWideRows);
-  Vec* packed = packed_memory.get<Vec>(passes * kWideRows * row_vectors);
-  for (int64_t row = 0; row < count; ++row) pack_row(part.x<T>(row), depth, row, packed);
-
   const int64_t block_bytes = std::min(kBlockBytes, kBlockBytesPerPass * passes);
   const int64_t block_size =
       passes == 1 ? kStreamedRows : round_up(ceil_div(block_bytes, (depth + 1) * sizeof(T)), kColumnGrain);
@@ -191,6 +193,14 @@ void multiply_tiles(Rows& part, const Tensor& weight, Range columns) {
       for (int64_t row = 0; row < height; ++row) part.finish(top + row, sums + row * stride);
     }
   }
+}
+
+template <typename T>
+void pack_and_multiply_tiles(Rows& part, const Tensor& weight, Pieces& pieces) {
+  const int64_t depth = weight.width();
+  Vec* packed = packed_memory.get<Vec>(round_up(part.count, kWideRows) * Step<T>::packed_vectors(depth));
+  for (int64_t row = 0; row < part.count; ++row) pack_row(part.x<T>(row), depth, row, packed);
+  while (const auto columns = pieces.take()) multiply_tiles<T>(part, packed, weight, *columns);
 }
 
 // For a weight whose columns are contiguous.
@@ -236,8 +246,11 @@ void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& 
         }
       }
       const bool in_panels = part.count >= kFewestPanelRows && linear.x.width() > 0;
-      (in_panels ? multiply_panels<InPanels<decltype(type)>>
-                 : multiply_tiles<decltype(type)>)(part, linear.weight, columns);
+      Pieces pieces = column_parts < team.size
+                          ? Pieces(columns)
+                          : team.pieces(width, kColumnGrain, linear.x.width() * part.count);
+      (in_panels ? pack_and_multiply_panels<InPanels<decltype(type)>>
+                 : pack_and_multiply_tiles<decltype(type)>)(part, linear.weight, pieces);
     }
   };
   linear.x.dtype == DType::kInt8 ? multiply_as(int8_t()) : with_float_type(linear.x.dtype, multiply_as);

@@ -18,7 +18,7 @@ DType dtype_of(const at::Tensor& tensor) {
   static const std::map<at::ScalarType, DType> kDTypes = {
       {at::kFloat, DType::kFloat}, {at::kBFloat16, DType::kBFloat16}, {at::kHalf, DType::kHalf},
       {at::kInt, DType::kInt32},   {at::kLong, DType::kInt64},        {at::kBool, DType::kBool},
-      {at::kChar, DType::kInt8}};
+      {at::kChar, DType::kInt8},   {at::kByte, DType::kUInt8}};
   const auto found = kDTypes.find(tensor.scalar_type());
   TORCH_CHECK_TYPE(found != kDTypes.end(), "the CPU kernels do not take ", tensor.scalar_type());
   return found->second;

@@ -146,6 +146,19 @@ ASCEND_INLINE Words load_words(const int8_t* source) {
 #endif
 }
 
+ASCEND_INLINE Bits load_unsigned(const uint32_t* source) { return read_as<Bits>(source); }
+
+ASCEND_INLINE Bits load_unsigned(const uint8_t* source) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_cvtepu8_epi32(read_as<__m128i>(source));
+#elif defined(__AVX2__)
+  return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read_as<int64_t>(source)));
+#else
+  using Narrow = uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(read_as<Narrow>(source), Bits);
+#endif
+}
+
 // For each lane, the dot product of its two pairs of 16-bit integers.
 ASCEND_INLINE Ints word_pair_dot(Words a, Words b) {
 #if defined(__AVX512F__)
@@ -168,6 +181,28 @@ ASCEND_INLINE Quad fold(Vec values) {
 }
 
 constexpr auto kEveryLane = std::make_integer_sequence<int, kLanes>();
+
+template <int... kLane>
+ASCEND_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {
+  return Ints{kLane...};
+}
+
+ASCEND_INLINE Ints lane_numbers() { return lane_numbers(kEveryLane); }
+
+template <int... kLane>
+ASCEND_INLINE Vec gather(const float* values, const int32_t* indices, std::integer_sequence<int, kLane...>) {
+  return Vec{values[indices[kLane]]...};
+}
+
+ASCEND_INLINE Vec look_up(Vec table, Ints lanes) {
+#if defined(__clang__)
+  Vec found;
+  for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[lanes[lane]];
+  return found;
+#else
+  return __builtin_shuffle(table, lanes);
+#endif
+}
 
 template <int... kSource>
 ASCEND_INLINE Vec shuffle(Vec a, Vec b) {

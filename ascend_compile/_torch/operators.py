@@ -74,8 +74,11 @@ class PrivateAten:
     batch_norm_for_inference = torch.ops.aten._native_batch_norm_legit_no_training
     foreach_copy_ = torch.ops.aten._foreach_copy_
     grouped_mm = torch.ops.aten._grouped_mm
+    int4_mm = torch.ops.aten._weight_int4pack_mm_for_cpu
+    int8_mm = torch.ops.aten._weight_int8pack_mm
     int_mm = torch.ops.aten._int_mm
     log_softmax = torch.ops.aten._log_softmax
+    pack_int4 = torch.ops.aten._convert_weight_to_int4pack_for_cpu
     softmax = torch.ops.aten._softmax
     to_copy = torch.ops.aten._to_copy
     unsafe_view = torch.ops.aten._unsafe_view

@@ -432,6 +432,28 @@ def int8_linear(draft):
     return [f"({scaled}{bias}).to({draft.dtype})"]
 
 
+def weight_only_linear(draft):
+    (x, shape), width = draft.activation(), draft.size(8, 16)
+    depth, group = shape[-1], draft.pick(*(size for size in (shape[-1], 8, 4) if shape[-1] % size == 0))
+    codes = draft.operand((width, depth), torch.int8)
+    if draft.chance(60):
+        words = draft.operand((width, depth // 2), torch.int8)
+        low, high = f"{words} & {draft.detail(15, 7)}", f"{words} >> {draft.detail(4, 3)} & 15"
+        fields = draft.pick(f"{low}, {high}", f"{high}, {low}", f"{words} << 4 >> 4, {words} >> 4")
+        joined = draft.pick(f"torch.stack(({fields}), {draft.detail(-1, 0, 1)})", f"torch.cat(({fields}), -1)")
+        codes = draft.let(f"{joined}.reshape({width}, -1){draft.pick('', ' - 8')}")
+    if draft.chance(25):
+        return [f"F.linear({x}, {codes}.to({x}.dtype)) * ({draft.weight(width)} / 64){draft.pick('', ' + 1')}"]
+
+    def table():
+        return draft.detail(draft.weight(width, depth // group, 1), draft.weight(width, 1, group), draft.weight(1))
+
+    values = f"{codes}.view({width}, -1, {group}).to({x}.dtype)"
+    values = draft.let(draft.pick(values, f"{values} {draft.detail('-', '+')} {table()}"))
+    scaled = draft.let(_commuted(draft, values, "*", draft.let(f"{table()} / 64")) + draft.pick("", f" + {table()}"))
+    return [f"F.linear({x}, {scaled}.flatten(1), {draft.pick('None', draft.weight(width))})"]
+
+
 FORMULAS = {
     "linear": (linear, linear, patch_embedding),
     "quick_gelu": (quick_gelu,),
@@ -443,6 +465,7 @@ FORMULAS = {
     "grouped_heads": (grouped_heads,),
     "quantize": (quantize, quantize),
     "int8_linear": (int8_linear, int8_linear),
+    "weight_only_linear": (weight_only_linear,),
     "qk_norm_rope": (qk_norm_rope,),
     "attention_kv_write": (attention_kv_write, attention_kv_write),
     "mla_absorb": (mla_absorb,),

@@ -7,6 +7,7 @@ from ascend_compile import ops
 from ascend_compile.diagnostics.verify_ops import relative_error
 from ascend_compile.ops.paged import sample_step
 from ascend_compile.ops.quantized import random_int8
+from ascend_compile.ops.weight_only import ATEN, HIGH_FIRST, LOW_FIRST, UNPACKED, WORD_DTYPES, random_words
 from ascend_compile.options import Options
 from ascend_compile.targets.cpu import CpuTarget, native_kernel
 from tests.runtime.support import Draw
@@ -27,7 +28,7 @@ def test_the_samples_of_each_op(op):
     for dtype in DTYPES:
         # Zero points are vllm-ascend's, and the CPU's kernels take none.
         for args in op.samples(dtype):
-            if "zero_point" not in op.parameters or ops.Call(op, args)["zero_point"] is None:
+            if "zero_point" not in op.parameters or not torch.is_tensor(ops.Call(op, args)["zero_point"]):
                 check(op, args)
 
 
@@ -58,6 +59,27 @@ def matmuls(draw):
     scales = torch.rand(many, 1) / 99, torch.rand(columns) / 99
     long = size(2500)
     yield ops.int8_linear, (random_int8(many, long), scales[0], random_int8(columns, long), scales[1], None, dtype)
+
+
+def weight_only_matmuls(draw):
+    size = draw.size
+    for packing in (UNPACKED, LOW_FIRST, HIGH_FIRST, ATEN):
+        dtype = torch.uint8 if packing == ATEN else draw.choice(WORD_DTYPES[: 2 if packing == UNPACKED else 3])
+        fields = 1 if packing == UNPACKED else 2 * dtype.itemsize
+        groups, group_size = size(12), 32 if packing == ATEN else 8 * size(9)
+        outputs, depth = 64 * size(3) if packing == ATEN else 15 + size(600), groups * group_size
+        words = random_words(dtype, outputs, depth // fields)
+        by_columns = packing != ATEN and draw.random() < 0.4
+        runs = [1, group_size // fields, *([depth // fields] if groups % fields == 0 and not by_columns else [])]
+        scales = draw.choice([draw.values(outputs, groups), draw.values(groups, outputs).T]) / 99
+        zero_points = draw.choice([None, torch.randint(16, scales.shape), draw.values(*scales.shape)])
+        x = draw.values(size(2), draw.choice([1, size(9, least=0), 70]), depth)
+        scheme = (packing, False, 8.0, 1)
+        if packing != ATEN:
+            scheme = packing, draw.random() < 0.5, draw.choice([0.0, 8.0]), draw.choice(runs) if fields > 1 else 1
+        words = words.T.contiguous().T if by_columns else words
+        tables = scales, zero_points, draw.maybe(outputs, groups)
+        yield ops.weight_only_linear, (x, words, *tables, draw.maybe(outputs), *scheme)
 
 
 def experts(draw):
@@ -114,7 +136,7 @@ def attentions(draw):
 @pytest.mark.parametrize(
     "seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.sweep)], ids=["few", "many"]
 )
-@pytest.mark.parametrize("calls", [matmuls, experts, row_by_row, attentions])
+@pytest.mark.parametrize("calls", [matmuls, weight_only_matmuls, experts, row_by_row, attentions])
 def test_random_shapes_strides_and_thread_counts(calls, seeds):
     for seed in seeds:
         torch.manual_seed(seed)
@@ -131,6 +153,16 @@ def test_int8_matmuls_are_exact_at_the_ends_of_the_range(rows):
     one = torch.ones(1)
     result = native_kernel(ops.int8_linear)(x, one, weight, one, None, torch.float32)
     assert torch.equal(result.long(), x.long() @ weight.long().T)
+
+
+@pytest.mark.usefixtures("_instruction_set")
+def test_weight_only_matmuls_give_infinity_and_nan_where_their_reference_does():
+    for x, *others in ops.weight_only_linear.samples(torch.bfloat16):
+        x[..., 0, 3] = torch.inf
+        found = native_kernel(ops.weight_only_linear)(x, *others)
+        torch.testing.assert_close(
+            found, ops.weight_only_linear.reference(x, *others), equal_nan=True, atol=1e-2, rtol=1e-2
+        )
 
 
 @pytest.mark.usefixtures("_instruction_set")

@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 
 
@@ -7,3 +9,11 @@ def pytest_collection_modifyitems(items):
     for item in ours:
         item.add_marker(pytest.mark.slow)
     items[:] = [item for item in items if item not in ours] + ours
+
+
+@pytest.fixture
+def kernel_registry():
+    """By name, each of vLLM's kernels that we replace, and its replacement."""
+    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.worker")
+    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.patches").replace_triton_kernels()
+    return importlib.import_module("vllm.triton_utils.dispatcher")._registry

@@ -1,12 +1,13 @@
 """Our forms of the model runner's Triton kernels, against the originals in Triton's interpreter."""
 
-import importlib
-
-import pytest
 import torch
 
 from tests.models import tiny
 from tests.vllm.engines import engine, saved, serve, workload
+
+PREFIX = "vllm.v1.worker.gpu."
+# The interpreter cannot run the original.
+COUNT_NANS = f"{PREFIX}metrics.logits._num_nans_kernel"
 
 
 def clones(args):
@@ -41,7 +42,7 @@ def test_each_kernel_writes_what_the_original_writes_in_a_real_run(tmp_path, mon
                 tensor.copy_(old)
             run_ours(launcher, grid, *args, **constants)
             torch.testing.assert_close(tensors, expected, msg=lambda text: f"{name}: {text}", equal_nan=True)
-            compared.add(name.rpartition(".")[2])
+            compared.add(name)
 
         monkeypatch.setattr(Launcher, "_run", run_both)
         requests = [(start, prompt + prompt[-3:] * 2, 6) for start, prompt, _ in workload(256, count=3)]
@@ -56,16 +57,9 @@ def test_each_kernel_writes_what_the_original_writes_in_a_real_run(tmp_path, mon
             stop_token_ids=[5],
         )
         serve(llm, requests[:2], **shaped)
-    assert compared >= {name.rpartition(".")[2] for name, _ in originals.values()} - DIRECTLY_TESTED
-
-
-DIRECTLY_TESTED = {
-    "_min_p_kernel",
-    "_bad_words_kernel",
-    "_apply_grammar_bitmask_kernel",
-    "_fill_logprob_token_ids_kernel",
-    "_post_update_num_computed_tokens_kernel",
-}
+    assert compared >= {name for name, _ in originals.values()} - {PREFIX + call[0] for call in direct_calls()} - {
+        COUNT_NANS
+    }
 
 
 def ints(*values):
@@ -117,18 +111,70 @@ def direct_calls():
     )
     yield "sample.logprob._fill_logprob_token_ids_kernel", (3,), arguments, {"NUM_TOPK": 2, "PADDED_COLS": 4}
     yield "input_batch._post_update_num_computed_tokens_kernel", (2,), (ints(2, 0), ints(5, 6, 7), ints(0, 3, 4)), {}
+    yield from draft_calls()
+    yield from forcing_calls()
+    kept = logits.masked_fill(logits < 1, -torch.inf)
+    outputs = noise(4, 5), 5, torch.zeros(4, 9, dtype=torch.uint8), 9, noise(4), 70, 5
+    sizes = {"ROWS_PER_REQUEST": 2, "BLOCK_SIZE": 64}
+    yield "sample.output._compact_sampling_mask_kernel", (4,), (kept, 70, 1, ints(0, 2, 3), ints(2, 1), *outputs), sizes
 
 
-@pytest.fixture
-def registry():
-    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.worker")
-    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.patches").replace_triton_kernels()
-    return importlib.import_module("vllm.triton_utils.dispatcher")._registry
+def noise(*shape):
+    return torch.randint(1, 9, shape, dtype=torch.int32)
 
 
-def test_the_rarer_kernels_write_what_the_originals_write(registry):
+def draft_calls():
+    states, starts, rejected, block = ints(2, 0), ints(0, 4, 7), ints(2, 0), {"BLOCK_SIZE": 4}
+    target, drafting = "spec_decode.target_dependent_ar.speculator.", {**block, "ADVANCE_DRAFT_POSITIONS": True}
+    outputs = noise(4), noise(), noise(9), noise(9), noise(5), noise(4)
+    inputs = noise(7), noise(7), states, noise(4, 1), noise(1, 4), ints(1, 0), rejected, starts, noise(2), 4
+    yield f"{target}_prepare_prefill_inputs_kernel", (2,), (*outputs, *inputs), block
+    buffers = noise(9), noise(9), noise(4)
+    arguments = noise(2, 3)[:, 0].contiguous(), 1, noise(2) + 2, rejected, *buffers, noise(5), noise(4), 6, 4
+    yield f"{target}_prepare_decode_inputs_kernel", (3,), arguments, drafting
+    for step in (1, 2):
+        outputs = noise(4, 3), 3, torch.randn(4, 6), 6, *buffers, noise(4)
+        inputs = noise(2) + 9, torch.tensor(step), torch.randn(2, 6), 6, 6, ints(6), 3
+        yield f"{target}_update_draft_inputs_kernel", (2,), (*outputs, *inputs), drafting
+    outputs = noise(12), noise(12), noise(4), noise(5), noise(4)
+    arguments = noise(7), noise(7), noise(4, 1), states, *outputs, starts, noise(2), rejected, 4, 7
+    yield "spec_decode.standalone_ar.speculator._prepare_prefill_inputs_kernel", (2,), arguments, block
+    yield "model_states.mamba_hybrid._scatter_num_accepted_kernel", (3,), (ints(2, -1, 0), ints(0, 5, 12), noise(4)), {}
+    yield "model_states.mamba_hybrid._fill_num_accepted_kernel", (3,), (ints(2, -1, 0), noise(4), 12), {}
+
+
+def forcing_calls():
+    texts, totals, budgets = (
+        ints([1, 2, 5, 5, 5, 3], [1, 2, 3, 4, 1, 2], [1, 2, 5, 3, 4, 5]),
+        ints(6, 6, 5),
+        ints(2, 1, 0),
+    )
+    markers, lengths = (ints(1, 2), ints(3, 4)), {"START_LEN": 2, "NATURAL_END_LEN": 2}
+    arguments = ints(2, 0, 1), budgets, texts, 6, totals, ints(-1, 0, 3), ints(-1, -1, 3), ints(0, 2, 9), *markers
+    sizes = {**lengths, "MAX_LEN": 2, "BLOCK": 8}
+    yield "sample.thinking_budget._update_committed_marker_cache_kernel", (3,), arguments, sizes
+    rows = (
+        torch.randn(5, 9),
+        9,
+        ints(0, 0, 1, 1, 2),
+        budgets,
+        texts,
+        6,
+        totals,
+        ints(3, 4, 2, 7, 4),
+        ints(0, 1, 0, 1, 0),
+    )
+    arguments = *rows, ints(0, 4, 0), ints(-1, 2, 3), *markers, ints(3, 4)
+    yield "sample.thinking_budget._thinking_budget_kernel", (5,), arguments, {**lengths, "END_LEN": 2}
+    traces = texts, 6, ints(6, 0, 3), ints(4, 4, 4), ints(3, 3, 2)
+    yield "sample.trace_replay._trace_replay_kernel", (3,), (noise(3).long() + 9, ints(2, 1, 0), *traces), {}
+    batch = noise(3, 3).long(), 3, noise(3), ints(0, 5, 5, 0, 0, 2, 7), ints(0, 3, 4, 7), ints(2, 1, 0)
+    yield "sample.trace_replay._trace_replay_verified_kernel", (3,), (*batch, *traces), {}
+
+
+def test_the_rarer_kernels_write_what_the_originals_write(kernel_registry):
     for name, grid, args, constants in direct_calls():
-        original, ours = registry[f"vllm.v1.worker.gpu.{name}"]
+        original, ours = kernel_registry[PREFIX + name]
         expected, actual = clones(args), clones(args)
         original[grid](*expected, **constants)
         ours[grid](*actual, **constants)
@@ -139,9 +185,7 @@ def test_the_rarer_kernels_write_what_the_originals_write(registry):
         )
 
 
-def test_drawn_tokens_follow_the_distribution(registry):
-    draw = registry["vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"][1]
-    shares, count = torch.tensor([0.5, 0.3, 0.2, 0.0]), 4000
-    request = torch.zeros(count, dtype=torch.int32), torch.tensor([2.0]), torch.tensor([-3]), torch.arange(count)
-    drawn = draw(2 * shares.log().expand(count, -1), *request, apply_temperature=True, is_drafting=False)
-    torch.testing.assert_close(drawn.bincount(minlength=4) / count, shares, atol=0.03, rtol=0)
+def test_nans_are_counted(kernel_registry):
+    counts = noise(2)
+    kernel_registry[COUNT_NANS][1][(2,)](torch.tensor([[0, torch.inf], [torch.nan, 1]]), 2, counts, 2, BLOCK_SIZE=8)
+    assert counts.tolist() == [0, 1]

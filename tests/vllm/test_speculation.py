@@ -8,7 +8,17 @@ import safetensors.torch
 import torch
 
 from tests.models import tiny
-from tests.vllm.engines import assert_replays_and_matches, engine, logprobs, metric, report, saved, serve, workload
+from tests.vllm.engines import (
+    assert_matches,
+    assert_replays_and_matches,
+    engine,
+    logprobs,
+    metric,
+    report,
+    saved,
+    serve,
+    workload,
+)
 
 DRAFTS = 3
 # Prompts no longer than a step of drafts, which must not be taken for one.
@@ -96,14 +106,21 @@ def qwen3_next_mtp(folder):
     [(ngram, False), (eagle, True), pytest.param(deepseek_mtp, False, marks=pytest.mark.sweep), (qwen3_next_mtp, True)],
     ids=lambda each: getattr(each, "__name__", "async" if each else "sync"),
 )
-def test_drafts_are_accepted_and_rejected_and_the_tokens_stay_the_greedy_ones(prepare, overlapped, tmp_path):
+def test_drafts_are_accepted_and_rejected_and_the_tokens_stay_the_greedy_ones(
+    prepare, overlapped, tmp_path, monkeypatch
+):
     model, drafting = prepare(tmp_path)
     drafting = {**drafting, "num_speculative_tokens": DRAFTS}
     with engine(tmp_path, speculative_config=drafting, async_scheduling=overlapped, max_num_seqs=5) as llm:
+        monkeypatch.setattr(
+            "triton.runtime.interpreter.GridExecutor.__call__", lambda self, *_, **__: pytest.fail(str(self.fn))
+        )
         served, counts = assert_replays_and_matches(llm, model, SHORT_PROMPTS + workload(256, 3))
         accepted, drafted = (metric(llm, f"spec_decode_num_{kind}_tokens") for kind in ("accepted", "draft"))
         steps = next(each.count for each in llm.get_metrics() if each.name == "vllm:iteration_tokens_total")
         graphs = report(llm)["graphs"]
+        sampling = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 3}
+        assert_matches(serve(llm, workload(256, 2), **sampling), model)
     assert 0 < accepted < drafted
     for prompt, completion in served:
         assert list(completion.token_ids) == logprobs(model, prompt, completion).argmax(-1).tolist()

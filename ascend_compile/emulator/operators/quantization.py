@@ -120,3 +120,38 @@ def npu_quant_matmul(
         require((pertoken_scale.shape, pertoken_scale.dtype) == (x.shape[:1], torch.float32), "a float32 scale a token")
         result = result * pertoken_scale[:, None]
     return (result if bias is None else result + bias).to(DTYPE_OF_CODE[output_dtype])
+
+
+@stand_in()
+def npu_weight_quant_batchmatmul(
+    x: Tensor,
+    weight: Tensor,
+    antiquant_scale: Tensor,
+    antiquant_offset: Tensor | None = None,
+    quant_scale: Tensor | None = None,
+    quant_offset: Tensor | None = None,
+    bias: Tensor | None = None,
+    antiquant_group_size: int = 0,
+) -> Tensor:
+    covers_only(quant_scale is None and quant_offset is None, "a result in floats")
+    require(x.dim() == weight.dim() == 2 and x.dtype in FLOAT16S and x.numel() > 0, "a 16-bit matrix that is not empty")
+    require(weight.dtype in (torch.int8, torch.int32), "an int8 weight, or int4 in int32")
+    require(weight.is_contiguous() or weight.T.is_contiguous(), "a weight that is contiguous or transposed")
+    if weight.dtype == torch.int32:
+        # Eight codes are packed along whichever dimension is contiguous.
+        is_transposed = weight.stride(0) == 1 and weight.stride(1) == len(weight)
+        words = weight.T if is_transposed else weight
+        codes = (words[..., None] << torch.arange(28, -1, -4, dtype=torch.int32) >> 28).flatten(1)
+        weight = codes.T if is_transposed else codes
+    (depth, width), size = weight.shape, antiquant_group_size or len(weight)
+    require(depth == x.shape[1] and max(depth, width) <= 65535, "a weight that fits, of at most 65535 each way")
+    require(not antiquant_group_size or (size % 32 == 0 and size < depth), "groups of a multiple of 32, below K")
+    shapes = [(-(-depth // size), width), *([] if antiquant_group_size else [(width,), (1,), (1, 1)])]
+    tables = [each for each in (antiquant_scale, antiquant_offset) if each is not None]
+    require(antiquant_scale.shape in shapes, "a scale for each group and column")
+    require(all((each.shape, each.dtype) == (antiquant_scale.shape, x.dtype) for each in tables), "tables that suit")
+    suited = torch.float32 if x.dtype == torch.bfloat16 else x.dtype
+    require(bias is None or (bias.dtype == suited and bias.is_contiguous()), f"a contiguous {suited} bias")
+    scale, *offset = (torch.atleast_2d(each).float().repeat_interleave(size, 0)[:depth] for each in tables)
+    result = x.float() @ ((weight + sum(offset)) * scale).to(x.dtype).float()
+    return (result if bias is None else result + bias).to(x.dtype)

@@ -40,7 +40,7 @@ WHOLE_MLA = "mla_forward"
 _WRITES = ("unified_kv_cache_update", "unified_mla_kv_cache_update")
 COLLECTIVES = frozenset({"vllm::all_reduce", "vllm::all_gather", "vllm::reduce_scatter"})
 # vLLM's layers call these of our ops themselves. Each has a rule of its name.
-_FUSED_BY_LAYERS = (ops.moe, ops.quantize, ops.int8_linear)
+_FUSED_BY_LAYERS = (ops.moe, ops.quantize, ops.int8_linear, ops.weight_only_linear)
 
 
 def _vllm_op(node: Node) -> str | None:

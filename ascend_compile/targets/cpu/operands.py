@@ -11,7 +11,7 @@ from ascend_compile.rewrite.sizes import is_one
 from ascend_compile.targets.limits import FLOATS, Need
 from ascend_compile.targets.lowering import Function, lowering
 
-_KERNEL_DTYPES = (*FLOATS, torch.bool, torch.int8, torch.int32, torch.int64)
+_KERNEL_DTYPES = (*FLOATS, torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64)
 
 
 def native_lowering(op: Op, *needs: Need) -> Callable[[Function], Function]:

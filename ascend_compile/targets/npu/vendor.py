@@ -385,6 +385,20 @@ def npu_quant_matmul(
     return _like(x1, x2.shape[-1], dtype=_DTYPES[output_dtype])
 
 
+@_declare()
+def npu_weight_quant_batchmatmul(
+    x: Tensor,
+    weight: Tensor,
+    antiquant_scale: Tensor,
+    antiquant_offset: Tensor | None,
+    quant_scale: Tensor | None,
+    quant_offset: Tensor | None,
+    bias: Tensor | None,
+    antiquant_group_size: int,
+) -> Tensor:
+    return _like(x, antiquant_scale.shape[-1])
+
+
 COSTS[npu_grouped_matmul] = Cost(expert_reads(lambda operands: operands["x"][0].shape[0], "weight"))
 COSTS[npu_grouped_matmul_swiglu_quant_v2] = Cost(expert_reads(lambda operands: operands["x"].shape[0], "weight"))
 for _attention in (npu_fused_infer_attention_score_v2, air_fused_infer_attention_score_v2, npu_sparse_flash_attention):

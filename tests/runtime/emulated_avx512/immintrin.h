@@ -6,12 +6,15 @@
 #include <bit>
 #include <cstdint>
 
+using __m128i = uint8_t __attribute__((vector_size(16)));
 using __m256i = uint16_t __attribute__((vector_size(32)));
 using __m512i = uint32_t __attribute__((vector_size(64)));
 using __m512bh = uint16_t __attribute__((vector_size(64)));
 using __m512 = float __attribute__((vector_size(64)));
 
 inline __m512i _mm512_cvtepu16_epi32(__m256i values) { return __builtin_convertvector(values, __m512i); }
+
+inline __m512i _mm512_cvtepu8_epi32(__m128i values) { return __builtin_convertvector(values, __m512i); }
 
 inline __m512 _mm512_cvtph_ps(__m256i values) {
   __m512 wide;

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ascend_compile.targets.cpu.graph import launch_python
+from ascend_compile.targets.cpu.graph import launch, launch_python
 
 Array = NDArray[Any]
 
@@ -48,5 +49,5 @@ def table_row(address: Any, stride: Any, row: Any) -> Array:
     return np.frombuffer(memoryview((ctypes.c_char * (4 * int(stride))).from_address(start)), np.int32)
 
 
-def unpack_bits(words: Array, count: int) -> Array:
-    return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(bool)
+def launch_native(kernel: str, **operands: Array | Tensor) -> None:
+    launch(kernel, **{name: torch.as_tensor(each) for name, each in operands.items()})

@@ -37,18 +37,16 @@ def prepare_cpu_worker() -> None:
     _use_cpu_graphs()
     _mend_triton_interpreter()
     _serve_experts()
+    _serve_weight_only_checkpoints()
     _dequantise_exactly()
     _merge_latent_contexts()
     _attend_to_chunks_in_place()
     around_loading_a_model(COMPILER)
 
-    from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker import gpu_worker
 
     # Leaves torch one thread, as suits a GPU.
     foreign.replace(gpu_worker, "set_torch_threads_for_runtime", lambda: None)
-    # Selects vLLM's PyTorch twin of a kernel that the interpreter cannot run.
-    foreign.replace(topk_topp_sampler, "HAS_TRITON", False)
 
 
 def _use_cpu_graphs() -> None:
@@ -109,6 +107,18 @@ def _serve_experts() -> None:
     foreign.replace(moe_runner.MoERunner, "_select_forward", select_forward)
 
 
+def _serve_weight_only_checkpoints() -> None:
+    from vllm.model_executor.layers.quantization import auto_awq, auto_gptq
+
+    from ascend_compile.integrations.vllm.cpu_platform import weight_only  # noqa: F401 - it registers its kernel
+
+    # Both ask whether a GPU's kernel fits before they look for any other.
+    for module in (auto_awq, auto_gptq):
+        foreign.replace(module, "verify_marlin_supported", lambda **_: None)
+    # On a platform that it does not know, AWQ skips the registry of kernels for one that needs the compiled extension.
+    foreign.replace(auto_awq, "AutoAWQLinearMethod", auto_awq.AutoAWQMarlinLinearMethod)
+
+
 def _dequantise_exactly() -> None:
     from vllm.model_executor.layers.attention import mla_attention
 
@@ -146,6 +156,7 @@ def _attend_to_chunks_in_place() -> None:
 def _mend_triton_interpreter() -> None:
     from triton.runtime import JITFunction, interpreter
 
+    from ascend_compile.integrations.vllm.config import logger
     from ascend_compile.targets.cpu.graph import launch_python
 
     builder, run = interpreter.InterpreterBuilder, interpreter.InterpretedFunction.run
@@ -167,9 +178,13 @@ def _mend_triton_interpreter() -> None:
     foreign.replace(
         JITFunction, "__call__", lambda self, *args, **kwargs: interpreter.InterpretedFunction(self.fn)(*args, **kwargs)
     )
+
+    def launch(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        logger.warning_once("vLLM's kernel %s runs in Triton's interpreter, which is slow.", kernel.fn.__name__)
+        return launch_python(run, kernel, *args, **kwargs)
+
     # The interpreter writes memory behind torch's back, so a capture would miss its kernels.
-    launch = torch.compiler.disable(lambda *args, **kwargs: launch_python(run, *args, **kwargs))
-    foreign.replace(interpreter.InterpretedFunction, "run", launch)
+    foreign.replace(interpreter.InterpretedFunction, "run", torch.compiler.disable(launch))
 
 
 @functools.cache
@@ -178,7 +193,13 @@ def replace_triton_kernels() -> None:
     from vllm.triton_utils.dispatcher import register_kernels
 
     # These fill REPLACEMENTS.
-    from ascend_compile.integrations.vllm.cpu_platform import batch_kernels, sampling_kernels  # noqa: F401
+    from ascend_compile.integrations.vllm.cpu_platform import (  # noqa: F401
+        batch_kernels,
+        draft_kernels,
+        forcing_kernels,
+        sampling_kernels,
+        verification,
+    )
     from ascend_compile.integrations.vllm.cpu_platform.launcher import REPLACEMENTS
 
     register_kernels(REPLACEMENTS)

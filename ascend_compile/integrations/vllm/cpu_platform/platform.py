@@ -19,16 +19,27 @@ INDEXER_OP = "vllm::ascend_compile_indexer"
 # Padding costs real arithmetic here, so the small sizes are exact. Larger steps gain little from a graph.
 _DECODE_SIZES = (*range(1, 9), 12, 16, 20, 24, 28, 32)
 _PIECEWISE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
-_ONLY_W8A8 = "ascend_compile's CPU platform runs one quantisation, symmetric W8A8 int8 from compressed-tensors"
+_QUANTISATIONS = ("compressed-tensors", "gptq", "gptq_marlin", "auto_gptq", "awq", "awq_marlin", "auto_awq")
+_SERVED = (
+    "ascend_compile's CPU platform runs symmetric W8A8 int8 from compressed-tensors, "
+    "and 4- or 8-bit integer weights from GPTQ, AWQ and compressed-tensors"
+)
 
 
-def _require_w8a8(quantization: Any) -> None:
-    for scheme in getattr(quantization, "target_scheme_map", {}).values():
-        for part in ("weights", "input_activations"):
-            given = scheme.get(part)
+def _require_served_quantisation(config: "VllmConfig") -> None:
+    schemes = getattr(config.quant_config, "target_scheme_map", {}).values()
+    is_weight_only = config.quant_config is not None and not hasattr(config.quant_config, "target_scheme_map")
+    for scheme in schemes:
+        weights, inputs = scheme.get("weights"), scheme.get("input_activations")
+        if weights and not inputs and f"{weights.type}{weights.num_bits}" in ("int4", "int8"):
+            is_weight_only = True
+            continue
+        for part, given in (("weights", weights), ("input_activations", inputs)):
             kind = given and f"{'symmetric' if given.symmetric else 'asymmetric'} {given.type}{given.num_bits}"
             if kind != "symmetric int8":
-                raise ValueError(f"{_ONLY_W8A8}, and this model's {part} are {kind or 'not quantised'}")
+                raise ValueError(f"{_SERVED}, and this model's {part} are {kind or 'not quantised'}")
+    if is_weight_only and config.model_config.is_moe:
+        raise ValueError("ascend_compile's CPU platform has no experts with weight-only quantisation. W8A8 has them")
 
 
 def _require_served_layers(config: "VllmConfig") -> None:
@@ -85,7 +96,7 @@ class CpuPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         _require_served_layers(vllm_config)
-        _require_w8a8(vllm_config.quant_config)
+        _require_served_quantisation(vllm_config)
         parallel = vllm_config.parallel_config
         if splitting_ops := vllm_config.compilation_config.splitting_ops:
             splitting_ops += [INDEXER_OP] * (INDEXER_OP not in splitting_ops)
@@ -130,8 +141,8 @@ class CpuPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        if quant != "compressed-tensors":
-            raise ValueError(f"{_ONLY_W8A8}, and this model uses {quant}")
+        if quant not in _QUANTISATIONS:
+            raise ValueError(f"{_SERVED}, and this model uses {quant}")
 
     @classmethod
     def get_punica_wrapper(cls) -> str:

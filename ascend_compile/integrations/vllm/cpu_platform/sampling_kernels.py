@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample as interpreted_gumbel_sample
 
-from ascend_compile.integrations.vllm.cpu_platform.launcher import REPLACEMENTS, Array, replaces, unpack_bits
-from ascend_compile.targets.cpu.graph import launch_python
+from ascend_compile.integrations.vllm.cpu_platform.launcher import REPLACEMENTS, Array, launch_native, replaces
+from ascend_compile.targets.cpu.graph import launch, launch_python
+from ascend_compile.targets.cpu.operands import dense_rows
+
+_DRAFT_SALT = 1 << 30
+"""Added to a draft's position, as vLLM does, so that its noise is not the target's."""
 
 
 @replaces("sample.gumbel._temperature_kernel")
@@ -23,25 +26,10 @@ def apply_temperature(
             row /= temperature
 
 
-def _draw(
-    logits: Tensor,
-    states: Tensor,
-    temperatures: Tensor,
-    seeds: Tensor,
-    positions: Tensor,
-    scale: bool,
-    drafting: bool,
-    dtype: Any,
-) -> Tensor:
-    """The Gumbel-max trick. The noise depends on the request's seed and position alone, whatever the batch."""
-    scores, drawn = logits.float().numpy(), []
-    for row, state, position in zip(scores, states.tolist(), positions.tolist(), strict=False):
-        if state >= 0 and (temperature := float(temperatures[state])):
-            generator = np.random.default_rng([int(seeds[state]) % 2**64, position % 2**64, drafting])
-            waits = np.maximum(generator.standard_exponential(len(row), dtype), np.finfo(dtype).tiny)
-            row = (row / temperature if scale else row) - np.log(waits)
-        drawn.append(row.argmax())
-    return torch.tensor(drawn, dtype=torch.int64)
+def _keep_logits(logits: Tensor, cache: Tensor, states: Tensor, steps: Tensor, cache_rows: Tensor | None) -> None:
+    for scores, state, step in zip(logits, states.tolist(), steps.tolist(), strict=False):
+        if (row := state if state < 0 or cache_rows is None else int(cache_rows[state])) >= 0:
+            cache[row, step, : len(scores)] = scores
 
 
 def gumbel_sample(
@@ -55,21 +43,41 @@ def gumbel_sample(
     logits_cache: Tensor | None = None,
     logits_cache_col: Tensor | None = None,
     use_fp64: bool = False,
+    logits_cache_source: Tensor | None = None,
+    logits_cache_row_mapping: Tensor | None = None,
     bias: Tensor | None = None,
-    **cache_options: Any,
 ) -> Tensor:
-    request = (expanded_idx_mapping, temperature, seed, pos, apply_temperature, is_drafting)
-    if logits_cache is not None:
-        # Probabilistic drafts must use the noise that vLLM's rejection sampler expects.
-        return interpreted_gumbel_sample(
-            logits, *request, logits_cache, logits_cache_col, use_fp64, bias=bias, **cache_options
-        )
-    return launch_python(
-        _draw, logits if bias is None else logits + bias, *request, np.float64 if use_fp64 else np.float32
+    """The noise depends on the request's seed and position alone, whatever the batch."""
+    logits, steps = logits if bias is None else logits + bias, None
+    if logits_cache is not None and logits_cache_col is not None:
+        steps = logits_cache_col if logits_cache_col.dim() else logits_cache_col.expand(len(logits))
+        kept = logits if logits_cache_source is None else logits_cache_source
+        launch_python(_keep_logits, kept, logits_cache, expanded_idx_mapping, steps, logits_cache_row_mapping)
+    drawn = logits.new_empty(len(logits), dtype=torch.int64)
+    launch(
+        "draw_tokens",
+        out=drawn,
+        logits=dense_rows(logits),
+        states=expanded_idx_mapping,
+        positions=pos,
+        temperatures=temperature,
+        seeds=seed,
+        draft_steps=steps,
+        scales=apply_temperature,
+        in_doubles=use_fp64,
+        salt=_DRAFT_SALT * is_drafting,
     )
+    return drawn
+
+
+def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True) -> Tensor:
+    if k is not None or p is not None:
+        launch("keep_likeliest", logits=(logits := dense_rows(logits)), top_k=k, top_p=p)
+    return logits
 
 
 REPLACEMENTS["vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"] = gumbel_sample
+REPLACEMENTS["vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p"] = apply_top_k_top_p
 
 
 @replaces("sample.min_p._min_p_kernel")
@@ -151,15 +159,9 @@ def apply_penalties(
     *_: Any,
     **__: Any,
 ) -> None:
-    for index, (row, state) in enumerate(zip(logits, states, strict=False)):
-        if (repetition[state], frequency[state], presence[state]) == (1, 0, 0):
-            continue
-        counts = output_counts[state, : len(row)].copy()
-        np.add.at(counts, inputs[index - drafted[index] + 1 : index + 1], 1)
-        seen = np.flatnonzero(unpack_bits(prompt_bits[state], len(row)) | (counts > 0))
-        scores, times = row[seen].float(), torch.from_numpy(counts[seen])
-        scores = torch.where(scores > 0, scores / repetition[state], scores * repetition[state])
-        row[seen] = (scores - frequency[state] * times - presence[state] * (times > 0)).to(row.dtype)
+    penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
+    history = {"inputs": inputs, "drafted": drafted, "in_prompt": prompt_bits, "output_counts": output_counts}
+    launch_native("apply_penalties", logits=logits, states=states, **penalties, **history)
 
 
 @replaces("sample.bad_words._bad_words_kernel")
@@ -195,20 +197,21 @@ def forbid_bad_words(
 def apply_grammar(
     grid: Any, logits: Tensor, _stride: int, owners: Array, logit_starts: Array, masks: Array, *_: Any, mask_stride: int
 ) -> None:
-    for owner, mask in zip(owners, masks, strict=True):
-        request, position = divmod(owner, mask_stride)
-        if (row := logit_starts[request] + position) < logit_starts[request + 1]:
-            logits[row].masked_fill_(torch.from_numpy(~unpack_bits(mask, logits.shape[1])), -torch.inf)
+    requests, positions = np.divmod(owners, mask_stride)
+    rows = logit_starts[requests] + positions
+    launch_native(
+        "keep_allowed", logits=logits, masks=masks, rows=np.where(rows < logit_starts[requests + 1], rows, -1)
+    )
 
 
 @replaces("sample.logprob._topk_log_softmax_kernel")
 def gather_logprobs(grid: Any, out: Tensor, logits: Tensor, _stride: int, tokens: Array, *_: Any, **__: Any) -> None:
-    torch.gather(logits.log_softmax(-1, dtype=torch.float32), 1, torch.from_numpy(tokens), out=out)
+    launch_native("gather_logprobs", out=out, logits=logits, tokens=tokens)
 
 
 @replaces("sample.logprob._ranks_kernel")
 def rank_tokens(grid: Any, ranks: Array, logits: Tensor, _stride: int, tokens: Array, *_: Any, **__: Any) -> None:
-    ranks[:] = (logits >= logits.gather(1, torch.from_numpy(tokens).long().view(-1, 1))).sum(-1).numpy()
+    launch_native("rank_tokens", out=ranks, logits=logits, tokens=tokens.reshape(-1))
 
 
 @replaces("sample.logprob._fill_logprob_token_ids_kernel")
@@ -244,3 +247,36 @@ def gather_next_prompt_tokens(
         begin, end = query_starts[request : request + 2]
         # The row after the model's last position has no next token, and is never reported.
         targets[begin:end] = tokens[state].take(computed[state] + 1 + np.arange(end - begin), mode="clip")
+
+
+@replaces("metrics.logits._num_nans_kernel")
+def count_nans(grid: Any, logits: Tensor, _stride: int, counts: Array, *_: Any, **__: Any) -> None:
+    counts[:] = logits.isnan().sum(-1).numpy()
+
+
+@replaces("sample.output._compact_sampling_mask_kernel")
+def list_kept_tokens(
+    grid: Any,
+    logits: Tensor,
+    _row_stride: int,
+    _column_stride: int,
+    logit_starts: Array,
+    sampled_counts: Array,
+    tokens: Array,
+    _tokens_stride: int,
+    masks: Array,
+    _masks_stride: int,
+    counts: Array,
+    _vocabulary: int,
+    most: int,
+    rows_per_request: int,
+    **_: Any,
+) -> None:
+    for row in range(grid[0]):
+        request, step = divmod(row, rows_per_request)
+        counts[row] = 0
+        if step < sampled_counts[request]:
+            is_kept = logits[logit_starts[request] + step].isfinite().numpy()
+            kept = np.flatnonzero(is_kept)
+            counts[row], masks[row] = len(kept), np.packbits(is_kept, bitorder="little")
+            tokens[row, : min(len(kept), most)] = kept[:most]

@@ -1,0 +1,115 @@
+"""Lowerings of the matmul with a weight of 4- or 8-bit codes."""
+
+from typing import Any
+
+import torch
+from sympy import Eq
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile.ops import Call
+from ascend_compile.ops.weight_only import ATEN, HIGH_FIRST, LOW_FIRST, UNPACKED, dequantize, unpack
+from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, size_symbols
+from ascend_compile.targets.lowering import lowering
+from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.lowerings.matmul import as_matrix, matmul
+from ascend_compile.targets.npu.runtime.derived import from_weights
+
+rows, K, N, groups = size_symbols("rows K N groups")
+
+_PACKINGS = (UNPACKED, LOW_FIRST, HIGH_FIRST)
+
+
+def _tables_fit(call: Call) -> bool:
+    """The operator takes both in the input's dtype. float16 would flush a small scale, and either rounds a sum."""
+    zero_points, is_shifted = call["zero_points"], call["zero_point"] or not call["signed"]
+    are_whole = zero_points is None or not zero_points.is_floating_point()
+    zero_points_fit = (
+        float(call["zero_point"]).is_integer() if are_whole else zero_points.dtype == call.dtype and not is_shifted
+    )
+    return bool(zero_points_fit and call.dtype in (torch.bfloat16, call["scales"].dtype))
+
+
+@from_weights
+def _signed_codes(weight: Tensor, packing: float, signed: float, run: float) -> Tensor:
+    """As the operator reads them: int8, or eight in an int32 from its low end."""
+    codes = unpack(weight, _PACKINGS[int(packing)], bool(signed), int(run)).to(torch.int32)
+    if _PACKINGS[int(packing)] == UNPACKED:
+        return (codes - (0 if signed else 128)).to(torch.int8).contiguous()
+    fields = (codes - (0 if signed else 8)).unflatten(1, (-1, 8)) & 15
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=weight.device)
+    return (fields << shifts).sum(-1, dtype=torch.int32).contiguous()
+
+
+@from_weights
+def _dense_table(table: Tensor, dtype: torch.dtype) -> Tensor:
+    return table.to(dtype).contiguous()
+
+
+@from_weights
+def _antiquant_offsets(zero_points: Tensor, shift: float, dtype: torch.dtype) -> Tensor:
+    return (shift - zero_points.float()).to(dtype).contiguous()
+
+
+@from_weights
+def _constant_offsets(scales: Tensor, shift: float, dtype: torch.dtype) -> Tensor:
+    return scales.new_full(scales.shape, shift, dtype=dtype)
+
+
+def _as_table(table: Tensor, dtype: torch.dtype) -> Tensor:
+    return table if table.dtype == dtype and table.is_contiguous() else _dense_table(table, dtype)
+
+
+@lowering(
+    ops.weight_only_linear,
+    chips=("A2", "A3"),
+    dtypes=FLOAT16S,
+    needs=[
+        need(
+            "no offsets, and no weight in ATen's layout",
+            lambda call: call["offsets"] is None and call["packing"] != ATEN,
+        ),
+        need("scales and zero points that the input's dtype holds", _tables_fit),
+    ],
+    limits=[K <= 65535, N <= 65535, multiple_of(K, 8), Eq(groups, 1) | multiple_of(K, 32 * groups), rows > 0],
+    source="op-plugin docs, npu_weight_quant_batchmatmul",
+)
+def weight_quant_batchmatmul(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    bias: Tensor | None,
+    packing: str,
+    signed: bool,
+    zero_point: float,
+    run: int,
+) -> Tensor:
+    is_native = (packing, weight.dtype, run) in ((UNPACKED, torch.int8, 1), (LOW_FIRST, torch.int32, 1))
+    if not (is_native and signed and weight.is_contiguous()):
+        weight = _signed_codes(weight, float(_PACKINGS.index(packing)), float(signed), float(run))
+    shift = (0 if signed else 128 if packing == UNPACKED else 8) - float(zero_point)
+    offsets = _constant_offsets(scales, shift, x.dtype) if shift and zero_points is None else None
+    offsets = offsets if zero_points is None else _antiquant_offsets(zero_points, shift, x.dtype)
+    outputs, count = scales.shape
+    projected = vendor.npu_weight_quant_batchmatmul(
+        as_matrix(x),
+        weight.t(),
+        _as_table(scales, x.dtype).t(),
+        None if offsets is None else offsets.t(),
+        None,
+        None,
+        None if bias is None else _as_table(bias, torch.float32 if x.dtype == torch.bfloat16 else x.dtype),
+        x.shape[-1] // count if count > 1 else 0,
+    )
+    return projected.view(*x.shape[:-1], outputs)
+
+
+@lowering(
+    ops.weight_only_linear,
+    last_resort=True,
+    note="A quantised weight is expanded at each step, which is slow: npu_weight_quant_batchmatmul does not fit.",
+    source="ATen",
+)
+def dequantize_and_matmul(x: Tensor, bias: Tensor | None, **weight: Any) -> Tensor:
+    return matmul(x, dequantize(**weight).to(x.dtype), None if bias is None else bias.to(x.dtype))

@@ -1,0 +1,45 @@
+// The matmul of floats with a weight of 4- or 8-bit codes, which are turned into floats in registers alone.
+#pragma once
+
+#include <vector>
+
+#include "simd.h"
+
+namespace ascend {
+
+// out = x @ weight.T + bias, where weight = (codes - zero_point - zero_points) * scales + offsets.
+struct WeightOnly {
+  Tensor out, x, words, bias;
+  Tensor scales, zero_points, offsets;  // [outputs, groups]
+  int bits;
+  bool is_signed;
+  float zero_point;
+  // A word's fields belong to channels that are `run` apart. The first is the lowest, unless `high_first`.
+  int64_t run;
+  bool high_first;
+  // In ATen's layout, a byte holds two outputs that are half a block apart. 0 for any other layout.
+  int64_t aten_block;
+
+  int64_t depth() const { return x.width(); }
+  int64_t groups() const { return scales.width(); }
+  int64_t group_size() const { return depth() / groups(); }
+  int fields() const { return aten_block ? 1 : 8 * size_of(words.dtype) / bits; }
+  // Flipping these makes signed codes unsigned, and `origin` is the unsigned code that then stands for 0.
+  uint32_t sign_bits() const { return !is_signed ? 0 : bits == 4 ? 0x88888888 : 0x80808080; }
+  float origin() const { return zero_point + (is_signed ? 1 << (bits - 1) : 0); }
+
+  int64_t channel_of(int64_t word, int field) const {
+    return word / run * run * fields() + (high_first ? fields() - 1 - field : field) * run + word % run;
+  }
+
+  // Writes the scale of each output and group, in that order, and what is added to
+  // (unsigned code - centre) * scale. Both need room for a vector more. `addends` may be null.
+  void read_groups(Range outputs, Range of_groups, float centre, float* factors, float* addends) const;
+  void finish(int64_t row, Range outputs, float* sums) const;
+};
+
+// For words that are contiguous along the channels, and along the outputs.
+Task multiply_rows_of_codes(const WeightOnly& linear);
+Task multiply_columns_of_codes(const WeightOnly& linear);
+
+}  // namespace ascend
