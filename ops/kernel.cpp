@@ -9,6 +9,8 @@
 #include <mutex>
 #include <utility>
 
+#include "placement.h"
+
 namespace ascend {
 namespace {
 
@@ -85,8 +87,10 @@ struct Team::Shared {
   float* floats = nullptr;
   std::mutex mutex;
   std::condition_variable released;
+  Placement placement;
 
   void sleep(int until_not) {
+    placement.claim();
     std::unique_lock lock(mutex);
     sleepers.fetch_add(1);
     released.wait(lock, [&] { return generation.load() != until_not; });
@@ -104,7 +108,7 @@ struct Team::Shared {
 // A decode step meets hundreds of barriers, and OpenMP's own makes a system call at each. A wait that lasts
 // means that a thread has lost its core to another process, so the others then give up theirs.
 void Team::barrier() {
-  static const auto kLongestSpin = std::chrono::microseconds(getenv("SPIN") ? atoi(getenv("SPIN")) : 200);
+  constexpr auto kLongestSpin = std::chrono::microseconds(100);
   if (size == 1) return;
   const int generation = shared_.generation.load(std::memory_order_acquire);
   if (shared_.failed.load()) throw Abandoned();
@@ -122,12 +126,11 @@ void Team::barrier() {
 
 Pieces Team::pieces(int64_t count, int64_t grain, int64_t cost) {
   // A smaller piece than the least does not pay for its cold start. Beyond the most, a share only unbalances.
-  constexpr int64_t kLeastCost = 32 << 10, kMostOwnCost = 2 << 20;
+  constexpr int64_t kLeastCost = 256 << 10, kMostOwnCost = 32 << 20;
   const int64_t grains = ceil_div(count, grain), grain_cost = std::max<int64_t>(grain * cost, 1);
   const int64_t fewest = ceil_div(kLeastCost, grain_cost);
-  static const int kOwn = getenv("OWN") ? atoi(getenv("OWN")) : 6;
-  if (size == 1 || grains < 4 * size * fewest || kOwn == 8) return Pieces(share(count, grain));
-  const int64_t own = std::min(grains / size * kOwn / 8, ceil_div(kMostOwnCost, grain_cost));
+  if (size == 1 || grains < 4 * size * fewest) return Pieces(share(count, grain));
+  const int64_t own = std::min(grains / size * 7 / 8, ceil_div(kMostOwnCost, grain_cost));
   Pieces pieces({rank * own * grain, (rank + 1) * own * grain});
   pieces.cursor_ = &shared_.cursor, pieces.rest_ = {size * own * grain, count};
   pieces.span_ = {grains_offered_, grains_offered_ + grains - size * own};
@@ -170,6 +173,7 @@ void run(const Task* tasks, size_t count, int threads) {
       if (!shared.failed.exchange(true)) shared.error = std::current_exception();
       shared.release();
     }
+    Placement::release();
   };
   if (threads == 1) {
     work(Team(0, 1, shared));

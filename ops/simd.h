@@ -172,6 +172,18 @@ ASCEND_INLINE Ints word_pair_dot(Words a, Words b) {
 #endif
 }
 
+// The words need not be widened bytes.
+ASCEND_INLINE Ints add_word_pair_dot(Ints sum, Words a, Words b) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return (Ints)((Bits)sum + (Bits)word_pair_dot(a, b));
+#else
+  const auto low = [](Words words) { return (Ints)((Bits)words << 16) >> 16; };
+  return (Ints)((Bits)sum + (Bits)(low(a) * low(b)) + (Bits)(((Ints)a >> 16) * ((Ints)b >> 16)));
+#endif
+}
+
 ASCEND_INLINE Quad fold(Vec values) {
   Quad sum = read_as<Quad>(&values);
   for (int lane = 4; lane < kLanes; lane += 4) {

@@ -1,19 +1,21 @@
-// A weight whose codes are contiguous along the channels. A step is one full-width load, from which masks
-// take one code for each lane. x is put in the order that this gives, so the codes are never shuffled.
+// A weight whose codes are contiguous along the channels. A step is one full-width load of them.
 #include <cmath>
 
+#include "code_steps.h"
 #include "dot.h"
 #include "weight_only.h"
 
 namespace ascend {
 namespace {
 
-constexpr int64_t kBlock = 48, kMostRows = 64, kStepBytes = sizeof(Bits), kAheadBytes = 4096;
+constexpr int64_t kMostRows = 64, kStepBytes = sizeof(Bits), kAheadBytes = 2048;
+// Memory delivers most when a core reads several distant streams at once. A block has a run of outputs from
+// each.
+constexpr int64_t kStreams = 4, kLongestRun = 16, kBlock = kStreams * kLongestRun;
+// A tile's part of x stays in the first-level cache while a block of outputs passes.
+constexpr int64_t kHighestTile = 8, kPartBytes = 18 << 10;
 
-constexpr int columns_of_tile(int rows) { return rows == 1 || (kRegisters == 32 && rows <= 3) ? 4 : 2; }
-
-// A code is masked where it lies in its half of a lane, and x is divided to make up for that.
-constexpr int shift_of(int bits, int code) { return code * bits % 16; }
+constexpr int columns_of_tile(int rows) { return rows == 1 ? 4 : rows <= 4 ? 2 : 1; }
 
 struct CodeStep {
   Ints groups;                  // of each lane, counted from first_group
@@ -42,7 +44,7 @@ struct Plan {
             const int64_t group = channel / group_size - step.first_group;
             require(group >= 0 && group < kLanes && (!found++ || step.groups[lane] == group),
                     "weight_only_linear: four bytes of codes span several groups");
-            step.groups[lane] = group;
+            step.groups[lane] = group, spans_groups |= group > 0;
           }
         }
         steps.push_back(step);
@@ -52,12 +54,13 @@ struct Plan {
 
   const int codes;  // in a lane
   int64_t row_bytes;
+  bool spans_groups = false;  // whether any step does
   std::vector<CodeStep> steps;
   std::vector<int32_t> channels;  // [step, code, lane]; the depth stands for none
 };
 
 // Some rows of x against one block of outputs after another.
-template <int kBits>
+template <typename S>
 class Multiplier {
  public:
   Multiplier(const WeightOnly& linear, const Plan& plan, Range rows)
@@ -65,150 +68,177 @@ class Multiplier {
         plan_(plan),
         rows_(rows),
         groups_(linear.groups()),
-        row_vectors_(plan.steps.size() * (kCodes + 1)),
-        centre_(linear.zero_points ? 1 << (kBits - 1) : linear.origin()) {
+        row_vectors_(plan.steps.size() * S::kPacked) {
     static thread_local Scratch vectors, floats;
     const int64_t count = rows.end - rows.begin, table = round_up(kBlock * groups_ + kLanes, kLanes);
+    const float origin = linear.origin();
+    const bool is_centred = !linear.zero_points && origin >= 0 && origin < 256 && origin == int(origin);
+    centre_ = is_centred ? origin : 1 << (kBits - 1);
     packed_ = vectors.get<Vec>(count * row_vectors_);
     factors_ = floats.get<float>(2 * table + count * round_up(groups_, kLanes));
-    addends_ = linear.zero_points || linear.offsets ? factors_ + table : nullptr;
+    addends_ = !is_centred || linear.offsets ? factors_ + table : nullptr;
     group_sums_ = factors_ + 2 * table;
     for (int64_t row = 0; row < count; ++row) pack(row);
   }
 
   void multiply(Range outputs) {
-    const int64_t count = rows_.end - rows_.begin;
-    linear_.read_groups(outputs, {0, groups_}, centre_, factors_, addends_);
-    const char* words[kBlock];
-    list_words(outputs, words);
-    for (int64_t top = 0; top < count; top += kTileRows) {
-      alignas(64) float sums[kTileRows][kBlock + kLanes];
-      const int64_t height = std::min<int64_t>(kTileRows, count - top);
-      with_tile_rows(height,
-                     [&](auto rows) { multiply_tile<rows>(top, words, outputs.end - outputs.begin, sums); });
-      for (int64_t row = top; row < top + height; ++row) {
-        if (!is_finite_[row]) multiply_in_order(row, outputs, words, sums[row - top]);
-        linear_.finish(rows_.begin + row, outputs, sums[row - top]);
+    const int64_t run = rows_.end - rows_.begin == 1 ? kLongestRun : 4;
+    const int64_t length = ceil_div(outputs.end - outputs.begin, kStreams);
+    for (int64_t first = 0; first < length; first += run) {
+      Block block;
+      block.length = std::min(run, length - first);
+      for (int64_t stream = 0; stream < kStreams; ++stream) {
+        // A run that would pass the end repeats some outputs instead.
+        const int64_t begin = std::min(outputs.begin + stream * length + first, outputs.end - block.length);
+        const int64_t table = stream * block.length * groups_;
+        block.runs[stream] = {begin, begin + block.length};
+        linear_.read_groups(block.runs[stream], {0, groups_}, centre_, factors_ + table,
+                            addends_ ? addends_ + table : nullptr);
+        list_words(block.runs[stream], stream * block.length, block.words);
       }
+      multiply(block);
     }
   }
 
  private:
-  static constexpr int kCodes = 32 / kBits;
+  static constexpr int kBits = S::kBits;
+  using Sums = float[kBlock + kLanes];
 
-  // Each step gets a vector of x for each code, and then what the codes' centre takes from its sum.
+  // Its outputs are numbered run after run.
+  struct Block {
+    Range runs[kStreams];
+    int64_t length;
+    const char* words[kBlock];
+  };
+
+  void multiply(const Block& block) {
+    const int64_t count = rows_.end - rows_.begin, width = kStreams * block.length;
+    for (int64_t top = 0; top < count; top += kHighestTile) {
+      const int64_t height = std::min(kHighestTile, count - top);
+      alignas(64) Sums sums[kHighestTile];
+      for (int64_t row = 0; row < height; ++row) std::fill_n(sums[row], width, 0.f);
+      with_tile_rows<kHighestTile>(height, [&](auto rows) {
+        plan_.spans_groups ? multiply_tile<rows, true>(top, block, sums)
+                           : multiply_tile<rows, false>(top, block, sums);
+      });
+      for (int64_t row = top; row < top + height; ++row) {
+        for (int64_t index = 0; addends_ && index < width; ++index)
+          sums[row - top][index] += added(row, index);
+        if (!is_finite_[row]) multiply_in_order(row, width, block.words, sums[row - top]);
+        for (int64_t stream = 0; stream < kStreams; ++stream)
+          linear_.finish(rows_.begin + row, block.runs[stream], sums[row - top] + stream * block.length);
+      }
+    }
+  }
+
   // The rows of a tile are interleaved.
   void pack(int64_t row) {
     static thread_local Scratch scratch;
-    const int64_t depth = linear_.depth(), top = row - row % kTileRows;
-    const int64_t height = std::min<int64_t>(kTileRows, rows_.end - rows_.begin - top);
+    const int64_t depth = linear_.depth(), top = row - row % kHighestTile;
+    const int64_t height = std::min(kHighestTile, rows_.end - rows_.begin - top);
     float* x = scratch.get<float>(depth + kLanes);
     widen(linear_.x.dtype, linear_.x.row(rows_.begin + row), depth, x);
     x[depth] = 0;
     float* group_sums = group_sums_ + row * round_up(groups_, kLanes);
     std::fill_n(group_sums, round_up(groups_, kLanes), 0.f);
-    Vec *target = packed_ + top * row_vectors_ + row - top, largest{};
+    Vec *target = packed_ + top * row_vectors_ + (row - top) * S::kPacked, magnitudes{};
     const int32_t* channels = plan_.channels.data();
     for (const CodeStep& step : plan_.steps) {
-      Vec total{};
-      for (int code = 0; code < kCodes; ++code, channels += kLanes, target += height) {
-        const Vec values = gather(x, channels, kEveryLane);
-        *target = values * (1.f / (1 << shift_of(kBits, code)));
-        total += values, largest += (Vec)((Bits)values & 0x7fffffff);
+      Vec values[S::kCodes], total{};
+      for (Vec& each : values) {
+        each = gather(x, channels, kEveryLane), channels += kLanes;
+        total += each, magnitudes += (Vec)((Bits)each & 0x7fffffff);
       }
-      *target = total * -centre_, target += height;
+      S::pack(values, centre_, target);
+      target += height * S::kPacked;
       for (int lane = 0; addends_ && lane < kLanes; ++lane)
         group_sums[step.first_group + step.groups[lane]] += total[lane];
     }
-    is_finite_[row] = std::isfinite(sum(largest) * 512);
+    is_finite_[row] = std::isfinite(sum(magnitudes) * 512);
   }
 
   // A row's last step may reach beyond its end, which is harmless unless the weight ends there too.
-  void list_words(Range outputs, const char** words) const {
+  void list_words(Range outputs, int64_t index, const char** words) const {
     static thread_local Scratch scratch;
     const Tensor& weight = linear_.words;
     const int64_t padded = round_up(plan_.row_bytes, kStepBytes);
     const char* end = weight.at(weight.sizes[0] - 1) + plan_.row_bytes;
-    for (int64_t index = 0; index < outputs.end - outputs.begin; ++index) {
-      words[index] = weight.at(outputs.begin + index);
+    for (int64_t output = outputs.begin; output < outputs.end; ++output, ++index) {
+      words[index] = weight.at(output);
       if (end - words[index] >= padded) continue;
       char* copy = scratch.get<char>(kBlock * padded) + index * padded;
       words[index] = static_cast<char*>(std::memcpy(copy, words[index], plan_.row_bytes));
     }
   }
 
-  template <int kRows>
-  __attribute__((noinline)) void multiply_tile(int64_t top, const char* const* words, int64_t count,
-                                               float (*sums)[kBlock + kLanes]) const {
+  template <int kRows, bool kSpansGroups>
+  __attribute__((noinline)) void multiply_tile(int64_t top, const Block& block, Sums* sums) const {
     constexpr int kColumns = columns_of_tile(kRows);
     const Bits sign_bits = Bits{} + linear_.sign_bits();
-    const int64_t ahead = round_up(kAheadBytes, kColumns * plan_.row_bytes);
-    for (int64_t first = 0; first < count; first += kColumns) {
-      const char* columns[kColumns];
-      const float* factors[kColumns];
-      Vec totals[kRows][4] = {};
+    const int64_t steps = plan_.steps.size(),
+                  parts = ceil_div(kRows * row_vectors_ * sizeof(Vec), kPartBytes);
+    const int64_t ahead = parts > 1 ? block.length * plan_.row_bytes : kAheadBytes;
+    for (int64_t part = 0; part < parts; ++part) {
+      const CodeStep *begin = plan_.steps.data() + steps * part / parts,
+                     *end = plan_.steps.data() + steps * (part + 1) / parts;
+      const Vec* part_of_x = packed_ + top * row_vectors_ + (begin - plan_.steps.data()) * kRows * S::kPacked;
+      for (int64_t first = 0; first < kStreams * block.length; first += kColumns) {
+        const auto index_of = [&](int column) {
+          return (first % kStreams + column) * block.length + first / kStreams;
+        };
+        const char* columns[kColumns];
+        const float* factors[kColumns];
+        Vec totals[round_up(kRows * kColumns, 4)] = {};
 #pragma GCC unroll 4
-      for (int column = 0; column < kColumns; ++column) {
-        const int64_t index = std::min(first + column, count - 1);
-        columns[column] = words[index], factors[column] = factors_ + index * groups_;
-#pragma GCC unroll 4
-        for (int row = 0; row < kRows; ++row)
-          totals[row][column] = addends_ ? added(top + row, index) : Vec{};
-      }
-      const Vec* x = packed_ + top * row_vectors_;
-      for (const CodeStep& step : plan_.steps) {
-        Bits loaded[kColumns];
-        Vec partial[kRows][kColumns];
-#pragma GCC unroll 4
-        for (int column = 0; column < kColumns; ++column) {
-          prefetch(columns[column] + step.offset + ahead);
-          loaded[column] = read_as<Bits>(columns[column] + step.offset) ^ sign_bits;
-#pragma GCC unroll 4
-          for (int row = 0; row < kRows; ++row) partial[row][column] = x[kCodes * kRows + row];
-        }
-#pragma GCC unroll 8
-        for (int code = 0; code < kCodes; ++code) {
+        for (int column = 0; column < kColumns; ++column)
+          columns[column] = block.words[index_of(column)],
+          factors[column] = factors_ + index_of(column) * groups_;
+        const Vec* x = part_of_x;
+        for (const CodeStep* step = begin; step < end; ++step, x += kRows * S::kPacked) {
+          const int64_t offset = step->offset, group = step->first_group;
 #pragma GCC unroll 4
           for (int column = 0; column < kColumns; ++column) {
-            if (code == kCodes / 2) loaded[column] >>= 16;
-            const Bits masked = loaded[column] & (((1 << kBits) - 1) << shift_of(kBits, code));
-            const Vec values = __builtin_convertvector((Ints)masked, Vec);
-#pragma GCC unroll 4
-            for (int row = 0; row < kRows; ++row) partial[row][column] += x[code * kRows + row] * values;
+            prefetch(columns[column] + offset + ahead);
+            Vec codes[S::kUnpacked];
+            S::unpack(read_as<Bits>(columns[column] + offset) ^ sign_bits, codes);
+            const Vec scale = kSpansGroups ? look_up(load(factors[column] + group), step->groups)
+                                           : splat(factors[column][group]);
+#pragma GCC unroll 8
+            for (int row = 0; row < kRows; ++row) {
+              totals[row * kColumns + column] += S::dot(codes, x + row * S::kPacked) * scale;
+              // Otherwise GCC starts every sum at once, and spills them.
+              if constexpr (kRows > 1) asm volatile("" ::: "memory");
+            }
           }
         }
+#pragma GCC unroll 2
+        for (int at = 0; at < kRows * kColumns; at += 4) {
+          const Quad quad = sum_each(totals[at], totals[at + 1], totals[at + 2], totals[at + 3]);
 #pragma GCC unroll 4
-        for (int column = 0; column < kColumns; ++column) {
-          const Vec scale = look_up(load(factors[column] + step.first_group), step.groups);
-#pragma GCC unroll 4
-          for (int row = 0; row < kRows; ++row) totals[row][column] += partial[row][column] * scale;
+          for (int each = at; each < at + 4; ++each) {
+            if (each < kRows * kColumns) sums[each / kColumns][index_of(each % kColumns)] += quad[each - at];
+          }
         }
-        x += (kCodes + 1) * kRows;
-      }
-#pragma GCC unroll 4
-      for (int row = 0; row < kRows; ++row) {
-        const Quad quad = sum_each(totals[row][0], totals[row][1], totals[row][2], totals[row][3]);
-        std::memcpy(sums[row] + first, &quad, sizeof quad);
       }
     }
   }
 
-  // What the zero points and offsets of one output add, spread over the lanes.
-  ASCEND_INLINE Vec added(int64_t row, int64_t index) const {
+  // What the zero points and offsets of one output add.
+  ASCEND_INLINE float added(int64_t row, int64_t index) const {
     const float* group_sums = group_sums_ + row * round_up(groups_, kLanes);
     Vec total{};
     for (int32_t group = 0; group < groups_; group += kLanes) {
       const Vec addends = load(addends_ + index * groups_ + group);
       total += (lane_numbers() + group < int32_t(groups_) ? addends : Vec{}) * load(group_sums + group);
     }
-    return total;
+    return sum(total);
   }
 
   // Taking the centre off afterwards would turn an infinite product into NaN.
-  void multiply_in_order(int64_t row, Range outputs, const char* const* words, float* sums) const {
+  void multiply_in_order(int64_t row, int64_t count, const char* const* words, float* sums) const {
     const Tensor& x = linear_.x;
     const char* values = x.row(rows_.begin + row);
-    for (int64_t index = 0; index < outputs.end - outputs.begin; ++index) {
+    for (int64_t index = 0; index < count; ++index) {
       sums[index] = 0;
       for (int64_t at = 0; at < linear_.depth(); ++at) {
         const int64_t channel = linear_.channel_of(at / linear_.fields(), at % linear_.fields());
@@ -225,31 +255,29 @@ class Multiplier {
   const Plan& plan_;
   const Range rows_;
   const int64_t groups_, row_vectors_;
-  const float centre_;
+  int centre_;
   Vec* packed_;
   float *factors_, *addends_, *group_sums_;
   bool is_finite_[kMostRows];
 };
 
-template <int kBits>
+template <typename S>
 void multiply(const WeightOnly& linear, const Plan& plan, Team& team) {
   for (int64_t top = 0; top < linear.x.rows(); top += kMostRows) {
     const Range rows{top, std::min(top + kMostRows, linear.x.rows())};
-    Multiplier<kBits> multiplier(linear, plan, rows);
-    Pieces pieces = team.pieces(linear.out.width(), kBlock / 3, linear.depth() * (rows.end - rows.begin));
-    while (const auto piece = pieces.take()) {
-      for (int64_t first = piece->begin; first < piece->end; first += kBlock)
-        multiplier.multiply({first, std::min(first + kBlock, piece->end)});
-    }
+    Multiplier<S> multiplier(linear, plan, rows);
+    Pieces pieces = team.pieces(linear.out.width(), kLongestRun, linear.depth() * (rows.end - rows.begin));
+    while (const auto piece = pieces.take()) multiplier.multiply(*piece);
   }
 }
 
 }  // namespace
 
 Task multiply_rows_of_codes(const WeightOnly& linear) {
-  return [linear, plan = Plan(linear)](Team& team) {
-    (linear.bits == 4 ? multiply<4> : multiply<8>)(linear, plan, team);
-  };
+  const auto in_floats = linear.bits == 4 ? multiply<StepInFloats<4>> : multiply<StepInFloats<8>>;
+  const auto in_words = linear.bits == 4 ? multiply<StepInWords<4>> : multiply<StepInWords<8>>;
+  const bool is_wide = linear.x.dtype == DType::kFloat || linear.out.dtype == DType::kFloat;
+  return [=, plan = Plan(linear)](Team& team) { (is_wide ? in_floats : in_words)(linear, plan, team); };
 }
 
 }  // namespace ascend

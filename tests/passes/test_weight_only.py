@@ -70,7 +70,7 @@ def test_each_way_to_unpack_codes(name):
 
     assert_fuses(model, *args)
     plan = explain(model, {"target": "npu"})(*args)
-    assert "npu_weight_quant_batchmatmul" in str(plan.to_dict())
+    assert "1 x weight_quant_batchmatmul" in str(plan)
 
 
 SPELLINGS = {

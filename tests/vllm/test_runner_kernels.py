@@ -8,6 +8,7 @@ from tests.vllm.engines import engine, saved, serve, workload
 PREFIX = "vllm.v1.worker.gpu."
 # The interpreter cannot run the original.
 COUNT_NANS = f"{PREFIX}metrics.logits._num_nans_kernel"
+ZERO_BLOCKS = "vllm.v1.worker.utils._zero_kv_blocks_kernel"
 
 
 def clones(args):
@@ -189,3 +190,11 @@ def test_nans_are_counted(kernel_registry):
     counts = noise(2)
     kernel_registry[COUNT_NANS][1][(2,)](torch.tensor([[0, torch.inf], [torch.nan, 1]]), 2, counts, 2, BLOCK_SIZE=8)
     assert counts.tolist() == [0, 1]
+
+
+def test_the_same_blocks_are_zeroed(kernel_registry):
+    caches = torch.ones(2, 2, 4, 12)
+    for kernel, pair in zip(kernel_registry[ZERO_BLOCKS], caches, strict=True):
+        layout = [each.data_ptr() for each in pair], [12, 12], [12, 7], [3, 1]
+        kernel[(2, 2, 2)](*map(torch.tensor, layout), BLOCK_SIZE=8)
+    assert torch.equal(*caches) and caches[1].eq(0).sum() == 38

@@ -220,3 +220,10 @@ def compute_slots(
                 local = (local // (cp_interleave * cp_size) * cp_interleave + local % cp_interleave)[ours]
             blocks = table_row(tables[group], strides[group], state)[local // size]
             slots[group, tokens][ours] = blocks.astype(np.int64) * size + local % size
+
+
+@replaces("utils._zero_kv_blocks_kernel", package="vllm.v1.worker")
+def zero_blocks(grid: Any, addresses: Array, strides: Array, page_sizes: Array, blocks: Array, **_: Any) -> None:
+    for address, stride, size in zip(addresses, strides, page_sizes, strict=True):
+        for block in blocks:
+            table_row(address, stride, block)[:size] = 0

@@ -35,9 +35,9 @@ class Launcher:
         self._function(grid, *arrays, **{name.lower(): value for name, value in constants.items()})
 
 
-def replaces(kernel: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def replaces(kernel: str, package: str = "vllm.v1.worker.gpu") -> Callable[[Callable[..., None]], Callable[..., None]]:
     def register(function: Callable[..., None]) -> Callable[..., None]:
-        REPLACEMENTS[f"vllm.v1.worker.gpu.{kernel}"] = Launcher(function)
+        REPLACEMENTS[f"{package}.{kernel}"] = Launcher(function)
         return function
 
     return register

@@ -7,6 +7,7 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import statically_known_true
 from ascend_compile.ops import Call
 from ascend_compile.ops.weight_only import ATEN, HIGH_FIRST, LOW_FIRST, UNPACKED, dequantize, unpack
 from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, size_symbols
@@ -39,6 +40,20 @@ def _signed_codes(weight: Tensor, packing: float, signed: float, run: float) -> 
     fields = (codes - (0 if signed else 8)).unflatten(1, (-1, 8)) & 15
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=weight.device)
     return (fields << shifts).sum(-1, dtype=torch.int32).contiguous()
+
+
+@from_weights
+def _flipped(words: Tensor, sign_bits: float) -> Tensor:
+    return words ^ int(sign_bits)
+
+
+def _as_the_operator_reads_it(weight: Tensor, packing: str, signed: bool, run: int) -> Tensor:
+    is_whole = weight.is_contiguous() and statically_known_true(weight.storage_offset() % 4 == 0)
+    if packing == HIGH_FIRST or run > 1 or not is_whole:
+        return _signed_codes(weight, float(_PACKINGS.index(packing)), float(signed), float(run))
+    dtype, sign_bits = (torch.int8, -0x80) if packing == UNPACKED else (torch.int32, -0x77777778)
+    words = weight if weight.dtype == dtype else weight.view(dtype)
+    return words if signed else _flipped(words, float(sign_bits))
 
 
 @from_weights
@@ -85,16 +100,13 @@ def weight_quant_batchmatmul(
     zero_point: float,
     run: int,
 ) -> Tensor:
-    is_native = (packing, weight.dtype, run) in ((UNPACKED, torch.int8, 1), (LOW_FIRST, torch.int32, 1))
-    if not (is_native and signed and weight.is_contiguous()):
-        weight = _signed_codes(weight, float(_PACKINGS.index(packing)), float(signed), float(run))
     shift = (0 if signed else 128 if packing == UNPACKED else 8) - float(zero_point)
     offsets = _constant_offsets(scales, shift, x.dtype) if shift and zero_points is None else None
     offsets = offsets if zero_points is None else _antiquant_offsets(zero_points, shift, x.dtype)
     outputs, count = scales.shape
     projected = vendor.npu_weight_quant_batchmatmul(
         as_matrix(x),
-        weight.t(),
+        _as_the_operator_reads_it(weight, packing, signed, run).t(),
         _as_table(scales, x.dtype).t(),
         None if offsets is None else offsets.t(),
         None,

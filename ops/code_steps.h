@@ -1,0 +1,82 @@
+// The dot product of one full-width load of 4- or 8-bit codes with x, lane by lane. x is put in the order
+// that masks give the codes in, so the codes are never shuffled.
+#pragma once
+
+#include "simd.h"
+
+namespace ascend {
+
+// In both kinds, `pack` takes a vector of x for each code of a lane, and writes kPacked vectors.
+template <int kCodeBits>
+struct StepInFloats {
+  static constexpr int kBits = kCodeBits, kCodes = 32 / kBits, kUnpacked = kCodes, kPacked = kCodes + 1;
+
+  static ASCEND_INLINE void pack(const Vec* x, int centre, Vec* packed) {
+    Vec total{};
+    for (int code = 0; code < kCodes; ++code)
+      packed[code] = x[code] * (1.f / (1 << shift_of(code))), total += x[code];
+    packed[kCodes] = total * float(-centre);
+  }
+
+  static ASCEND_INLINE void unpack(Bits words, Vec* codes) {
+#pragma GCC unroll 8
+    for (int code = 0; code < kCodes; ++code) {
+      const Bits half = code < kCodes / 2 ? words : words >> 16;
+      codes[code] = __builtin_convertvector((Ints)(half & ((1 << kBits) - 1) << shift_of(code)), Vec);
+    }
+  }
+
+  static ASCEND_INLINE Vec dot(const Vec* codes, const Vec* packed) {
+    Vec total = packed[kCodes];
+#pragma GCC unroll 8
+    for (int code = 0; code < kCodes; ++code) total += codes[code] * packed[code];
+    return total;
+  }
+
+ private:
+  // A code is masked where it lies in its half of a lane, and x is divided to make up for that.
+  static constexpr int shift_of(int code) { return code * kBits % 16; }
+};
+
+// For 16-bit floats, at twice the products an instruction. The 4 or 8 values of x in a lane become 16-bit
+// integers with one exponent. That is exact for a bfloat16 down to a 128th of the lane's largest, and any
+// value is within 2^-15 of that largest. A Vec only carries the bits of the integers.
+template <int kCodeBits>
+struct StepInWords {
+  static constexpr int kBits = kCodeBits, kCodes = 32 / kBits, kUnpacked = kCodes / 2,
+                       kPacked = kUnpacked + 2;
+
+  static ASCEND_INLINE void pack(const Vec* x, int centre, Vec* packed) {
+    constexpr float kRounder = 0x1.8p23f;
+    Bits exponent = Bits{} + (15 << 23), steps[kCodes], total{};
+    for (int code = 0; code < kCodes; ++code) {
+      const Bits own = (Bits)x[code] & 0x7f800000;
+      exponent = own > exponent ? own : exponent;
+    }
+    const Bits unit = exponent - (14 << 23);
+    for (int code = 0; code < kCodes; ++code)
+      total += steps[code] = (Bits)(x[code] * (Vec)((254 << 23) - unit) + kRounder) - (Bits)splat(kRounder);
+    for (int code = 0; code < kUnpacked; ++code)
+      packed[code] = (Vec)((steps[code] & 0xffff) | steps[code + kUnpacked] << 16);
+    packed[kUnpacked] = (Vec)(total * uint32_t(-centre)), packed[kUnpacked + 1] = (Vec)unit;
+  }
+
+  static ASCEND_INLINE void unpack(Bits words, Vec* codes) {
+    using Halves = uint16_t __attribute__((vector_size(sizeof(Bits))));
+#pragma GCC unroll 4
+    for (int code = 0; code < kUnpacked; ++code) {
+      const Halves shifted = (Halves)words >> code * kBits;
+      codes[code] = (Vec)(code + 1 < kUnpacked ? shifted & uint16_t((1 << kBits) - 1) : shifted);
+    }
+  }
+
+  static ASCEND_INLINE Vec dot(const Vec* codes, const Vec* packed) {
+    Ints total = (Ints)packed[kUnpacked];
+#pragma GCC unroll 4
+    for (int code = 0; code < kUnpacked; ++code)
+      total = add_word_pair_dot(total, (Words)codes[code], (Words)packed[code]);
+    return __builtin_convertvector(total, Vec) * packed[kUnpacked + 1];
+  }
+};
+
+}  // namespace ascend
