@@ -6,6 +6,18 @@
 
 namespace ascend {
 
+// Values whose largest has these bits become 16-bit multiples of this power of two. That is exact for a
+// bfloat16 down to a 128th of the largest, and any value is within 2^-15 of the largest.
+ASCEND_INLINE Vec unit_for(Bits largest) {
+  const Bits exponent = largest & 0x7f800000, least = Bits{} + (15 << 23);
+  return (Vec)((exponent > least ? exponent : least) - (14 << 23));
+}
+
+ASCEND_INLINE Bits steps_of(Vec values, Vec unit) {
+  constexpr float kRounder = 0x1.8p23f;
+  return (Bits)(values * (Vec)((254 << 23) - (Bits)unit) + kRounder) - (Bits)splat(kRounder);
+}
+
 // In both kinds, `pack` takes a vector of x for each code of a lane, and writes kPacked vectors.
 template <int kCodeBits>
 struct StepInFloats {
@@ -38,27 +50,24 @@ struct StepInFloats {
   static constexpr int shift_of(int code) { return code * kBits % 16; }
 };
 
-// For 16-bit floats, at twice the products an instruction. The 4 or 8 values of x in a lane become 16-bit
-// integers with one exponent. That is exact for a bfloat16 down to a 128th of the lane's largest, and any
-// value is within 2^-15 of that largest. A Vec only carries the bits of the integers.
+// For 16-bit floats, at twice the products an instruction. The 4 or 8 values of x in a lane share a unit.
+// A Vec only carries the bits of the integers.
 template <int kCodeBits>
 struct StepInWords {
   static constexpr int kBits = kCodeBits, kCodes = 32 / kBits, kUnpacked = kCodes / 2,
                        kPacked = kUnpacked + 2;
 
   static ASCEND_INLINE void pack(const Vec* x, int centre, Vec* packed) {
-    constexpr float kRounder = 0x1.8p23f;
-    Bits exponent = Bits{} + (15 << 23), steps[kCodes], total{};
+    Bits largest{}, steps[kCodes], total{};
     for (int code = 0; code < kCodes; ++code) {
-      const Bits own = (Bits)x[code] & 0x7f800000;
-      exponent = own > exponent ? own : exponent;
+      const Bits own = (Bits)x[code] & 0x7fffffff;
+      largest = own > largest ? own : largest;
     }
-    const Bits unit = exponent - (14 << 23);
-    for (int code = 0; code < kCodes; ++code)
-      total += steps[code] = (Bits)(x[code] * (Vec)((254 << 23) - unit) + kRounder) - (Bits)splat(kRounder);
+    const Vec unit = unit_for(largest);
+    for (int code = 0; code < kCodes; ++code) total += steps[code] = steps_of(x[code], unit);
     for (int code = 0; code < kUnpacked; ++code)
       packed[code] = (Vec)((steps[code] & 0xffff) | steps[code + kUnpacked] << 16);
-    packed[kUnpacked] = (Vec)(total * uint32_t(-centre)), packed[kUnpacked + 1] = (Vec)unit;
+    packed[kUnpacked] = (Vec)(total * uint32_t(-centre)), packed[kUnpacked + 1] = unit;
   }
 
   static ASCEND_INLINE void unpack(Bits words, Vec* codes) {

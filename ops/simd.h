@@ -56,6 +56,13 @@ ASCEND_INLINE void keep_in_register([[maybe_unused]] Vec& value) {
 #endif
 }
 
+// GCC would otherwise regroup a chain of integer sums into more than the registers hold.
+ASCEND_INLINE void keep_apart([[maybe_unused]] Ints& sum) {
+#if defined(__AVX512VL__) || (defined(__AVX__) && !defined(__AVX512F__))
+  asm("" : "+v"(sum));
+#endif
+}
+
 ASCEND_INLINE Vec splat(float value) { return value - Vec{}; }
 
 ASCEND_INLINE Vec load(const float* source) { return read_as<Vec>(source); }
@@ -253,6 +260,33 @@ ASCEND_INLINE Vec pick(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
     return from_b * kLanes + lane / 4 * 4 + kFirst + later;
   };
   return shuffle<source(kLane)...>(a, b);
+}
+
+// Four values from `offset` bytes into each of rows[0], rows[step] and so on.
+ASCEND_INLINE Vec load_quads(const char* const* rows, int step, int64_t offset) {
+  const auto quad = [&](int index) { return read_as<Quad>(rows[index * step] + offset); };
+#if defined(__AVX512DQ__)
+  return _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_set_m128(quad(1), quad(0))),
+                            _mm256_set_m128(quad(3), quad(2)), 1);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_set_m128(quad(1), quad(0));
+#else
+  Quad quads[kLanes / 4];
+  for (int index = 0; index < kLanes / 4; ++index) quads[index] = quad(index);
+  return read_as<Vec>(quads);
+#endif
+}
+
+// Of four vectors, within each group of four lanes.
+ASCEND_INLINE void transpose_quads(const Vec* source, Vec* target) {
+  const Vec low[] = {pick<0, true>(source[0], source[1], kEveryLane),
+                     pick<0, true>(source[2], source[3], kEveryLane)};
+  const Vec high[] = {pick<2, true>(source[0], source[1], kEveryLane),
+                      pick<2, true>(source[2], source[3], kEveryLane)};
+  target[0] = pick<0, false>(low[0], low[1], kEveryLane),
+  target[1] = pick<2, false>(low[0], low[1], kEveryLane);
+  target[2] = pick<0, false>(high[0], high[1], kEveryLane),
+  target[3] = pick<2, false>(high[0], high[1], kEveryLane);
 }
 
 // The sums of four vectors, side by side.

@@ -101,6 +101,7 @@ ASCEND_KERNEL(weight_only_linear) {
   check(linear);
   if (linear.out.width() == 0) return [](Team&) {};
   const bool by_rows = linear.words.holds_rows() && !linear.aten_block;
+  if (by_rows && suits_panels_of_codes(linear)) return multiply_panels_of_codes(linear);
   return by_rows ? multiply_rows_of_codes(linear) : multiply_columns_of_codes(linear);
 }
 

@@ -28,6 +28,16 @@ struct WeightOnly {
   uint32_t sign_bits() const { return !is_signed ? 0 : bits == 4 ? 0x88888888 : 0x80808080; }
   float origin() const { return zero_point + (is_signed ? 1 << (bits - 1) : 0); }
 
+  // Kernels take the centre from the codes exactly. What else the zero points and offsets do is in the
+  // addends.
+  bool is_centred() const {
+    return !zero_points && origin() >= 0 && origin() < 256 && origin() == int(origin());
+  }
+  int centre() const { return is_centred() ? origin() : 1 << (bits - 1); }
+  bool has_addends() const { return !is_centred() || offsets; }
+  // Whether x may be multiplied as 16-bit integers, whose rounding is far below the result's.
+  bool is_narrow() const { return x.dtype != DType::kFloat && out.dtype != DType::kFloat; }
+
   int64_t channel_of(int64_t word, int field) const {
     return word / run * run * fields() + (high_first ? fields() - 1 - field : field) * run + word % run;
   }
@@ -41,5 +51,8 @@ struct WeightOnly {
 // For words that are contiguous along the channels, and along the outputs.
 Task multiply_rows_of_codes(const WeightOnly& linear);
 Task multiply_columns_of_codes(const WeightOnly& linear);
+// In place of the former, for several rows of x.
+bool suits_panels_of_codes(const WeightOnly& linear);
+Task multiply_panels_of_codes(const WeightOnly& linear);
 
 }  // namespace ascend

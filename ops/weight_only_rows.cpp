@@ -68,15 +68,13 @@ class Multiplier {
         plan_(plan),
         rows_(rows),
         groups_(linear.groups()),
-        row_vectors_(plan.steps.size() * S::kPacked) {
+        row_vectors_(plan.steps.size() * S::kPacked),
+        centre_(linear.centre()) {
     static thread_local Scratch vectors, floats;
     const int64_t count = rows.end - rows.begin, table = round_up(kBlock * groups_ + kLanes, kLanes);
-    const float origin = linear.origin();
-    const bool is_centred = !linear.zero_points && origin >= 0 && origin < 256 && origin == int(origin);
-    centre_ = is_centred ? origin : 1 << (kBits - 1);
     packed_ = vectors.get<Vec>(count * row_vectors_);
     factors_ = floats.get<float>(2 * table + count * round_up(groups_, kLanes));
-    addends_ = !is_centred || linear.offsets ? factors_ + table : nullptr;
+    addends_ = linear.has_addends() ? factors_ + table : nullptr;
     group_sums_ = factors_ + 2 * table;
     for (int64_t row = 0; row < count; ++row) pack(row);
   }
@@ -255,7 +253,7 @@ class Multiplier {
   const Plan& plan_;
   const Range rows_;
   const int64_t groups_, row_vectors_;
-  int centre_;
+  const int centre_;
   Vec* packed_;
   float *factors_, *addends_, *group_sums_;
   bool is_finite_[kMostRows];
@@ -276,8 +274,9 @@ void multiply(const WeightOnly& linear, const Plan& plan, Team& team) {
 Task multiply_rows_of_codes(const WeightOnly& linear) {
   const auto in_floats = linear.bits == 4 ? multiply<StepInFloats<4>> : multiply<StepInFloats<8>>;
   const auto in_words = linear.bits == 4 ? multiply<StepInWords<4>> : multiply<StepInWords<8>>;
-  const bool is_wide = linear.x.dtype == DType::kFloat || linear.out.dtype == DType::kFloat;
-  return [=, plan = Plan(linear)](Team& team) { (is_wide ? in_floats : in_words)(linear, plan, team); };
+  return [=, plan = Plan(linear)](Team& team) {
+    (linear.is_narrow() ? in_words : in_floats)(linear, plan, team);
+  };
 }
 
 }  // namespace ascend

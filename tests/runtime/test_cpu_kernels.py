@@ -66,14 +66,14 @@ def weight_only_matmuls(draw):
     for packing in (UNPACKED, LOW_FIRST, HIGH_FIRST, ATEN):
         dtype = torch.uint8 if packing == ATEN else draw.choice(WORD_DTYPES[: 2 if packing == UNPACKED else 3])
         fields = 1 if packing == UNPACKED else 2 * dtype.itemsize
-        groups, group_size = size(12), 32 if packing == ATEN else 8 * size(9)
+        groups, group_size = size(12), 32 if packing == ATEN else draw.choice([8 * size(9), 32 * size(3)])
         outputs, depth = 64 * size(3) if packing == ATEN else 15 + size(600), groups * group_size
         words = random_words(dtype, outputs, depth // fields)
         by_columns = packing != ATEN and draw.random() < 0.4
         runs = [1, group_size // fields, *([depth // fields] if groups % fields == 0 and not by_columns else [])]
         scales = draw.choice([draw.values(outputs, groups), draw.values(groups, outputs).T]) / 99
         zero_points = draw.choice([None, torch.randint(16, scales.shape), draw.values(*scales.shape)])
-        x = draw.values(size(2), draw.choice([1, size(9, least=0), 70]), depth)
+        x = draw.values(size(2), draw.choice([1, size(9, least=0), 140]), depth)
         scheme = (packing, False, 8.0, 1)
         if packing != ATEN:
             scheme = packing, draw.random() < 0.5, draw.choice([0.0, 8.0]), draw.choice(runs) if fields > 1 else 1
@@ -153,6 +153,17 @@ def test_int8_matmuls_are_exact_at_the_ends_of_the_range(rows):
     one = torch.ones(1)
     result = native_kernel(ops.int8_linear)(x, one, weight, one, None, torch.float32)
     assert torch.equal(result.long(), x.long() @ weight.long().T)
+
+
+@pytest.mark.usefixtures("_instruction_set")
+@pytest.mark.parametrize("rows", [1, 6])
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
+def test_weight_only_matmuls_keep_small_inputs_beside_an_outlier(rows, size):
+    x, words = (size * torch.randn(rows, 128)).bfloat16(), random_words(torch.int8, 48, 128)
+    x[:, 5], words[:, 5] = 200 * size, 0
+    check(
+        ops.weight_only_linear, (x, words, torch.rand(48, 4).bfloat16() / 99, None, None, None, UNPACKED, True, 0.0, 1)
+    )
 
 
 @pytest.mark.usefixtures("_instruction_set")

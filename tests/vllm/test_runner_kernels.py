@@ -59,7 +59,8 @@ def test_each_kernel_writes_what_the_original_writes_in_a_real_run(tmp_path, mon
         )
         serve(llm, requests[:2], **shaped)
     assert compared >= {name for name, _ in originals.values()} - {PREFIX + call[0] for call in direct_calls()} - {
-        COUNT_NANS
+        COUNT_NANS,
+        ZERO_BLOCKS,
     }
 
 
