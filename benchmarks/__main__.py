@@ -7,10 +7,21 @@ from typing import Any
 
 import torch
 
-from benchmarks import contention, decode, engine, npu_counts, pretrained, serving, small_weights, startup
+from benchmarks import contention, decode, engine, npu_counts, pretrained, serving, small_weights, startup, warm_start
 from benchmarks.timing import plot, publish
 
-_PARTS = ("steps", "1B", "small-weights", "contention", "engine", "serving", "startup", "pretrained", "npu")
+_PARTS = (
+    "steps",
+    "1B",
+    "small-weights",
+    "contention",
+    "engine",
+    "serving",
+    "startup",
+    "warm-start",
+    "pretrained",
+    "npu",
+)
 
 
 def _steps(given: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -52,6 +63,7 @@ def main() -> None:
         "engine": engine.measure(given.rounds),
         "serving": serving.measure(given.rounds),
         "startup": startup.measure(),
+        "warm-start": warm_start.measure(),
         "pretrained": pretrained.measure(given.rounds),
         "npu": npu_counts.measure(),
     }

@@ -14,17 +14,23 @@ from benchmarks.decode import MODEL, transformers_steps
 from benchmarks.timing import interleaved
 
 BATCHES = (1, 8)
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+}
 _CALLS, _STEPS_A_CALL, _FIRST_LENGTH = 1, 4, 200
 
 
-def start_engine(model: str, backend: str, **settings: Any) -> Any:
+def start_engine(model: str, backend: str, compilation: dict[str, Any] | None = None, **settings: Any) -> Any:
     """In this process, which it changes for good."""
-    loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
-    os.environ.update(loopback, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
+    os.environ.update(ENVIRONMENT)
     from vllm import LLM
 
     settings = {"dtype": "bfloat16", "max_model_len": 1024, "enable_prefix_caching": False, **settings}
-    return LLM(model, compilation_config={"backend": backend}, **settings).llm_engine
+    return LLM(model, compilation_config={"backend": backend, **(compilation or {})}, **settings).llm_engine
 
 
 def _serve(backend: str, threads: int, commands: Connection) -> None:

@@ -24,7 +24,10 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "a grammar": {"regex": "[a-z ]{400,}"},
 }
 _SENTENCES = "The harbour lights went out one by one, and the last ferry turned slowly towards the open sea. "
-_TEXTS = {"repeating text": _SENTENCES * 4, "other text": "A short history of the printing press begins in"}
+_TEXTS = {
+    "repeating text": _SENTENCES * 6 + "The harbour",
+    "other text": "A short history of the printing press begins in",
+}
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 _ENGINES: list[Any] = []
 

@@ -44,7 +44,7 @@ def _first_call(backend: str, cache: str, model: str, **sizes: int) -> dict[str,
     }
 
 
-def _in_a_fresh_process(function: Callable[..., dict[str, float]], *args: Any, **kwargs: Any) -> dict[str, float]:
+def in_a_fresh_process(function: Callable[..., dict[str, float]], *args: Any, **kwargs: Any) -> dict[str, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args, **kwargs).result()
 
@@ -67,9 +67,9 @@ def _capture(sizes: range) -> dict[str, float]:
 def measure() -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as cache:
         for case, backend in (("Inductor, cold", "inductor"), ("cold", "ascend"), ("from the cache", "ascend")):
-            yield {"case": f"transformers, {case}", **_in_a_fresh_process(_first_call, backend, cache, "transformers")}
+            yield {"case": f"transformers, {case}", **in_a_fresh_process(_first_call, backend, cache, "transformers")}
         for layers, context in ((3, 256), (30, 256), (3, 2560)):
-            found = _in_a_fresh_process(_first_call, "ascend", cache, "gpt-fast", layers=layers, context=context)
+            found = in_a_fresh_process(_first_call, "ascend", cache, "gpt-fast", layers=layers, context=context)
             yield {"case": f"gpt-fast, {layers} layers, context {context}", **found}
     for sizes in (range(33, 34), range(11, 34, 11), range(2, 34)):
-        yield {"case": f"{len(sizes)} captured sizes up to 33", **_in_a_fresh_process(_capture, sizes)}
+        yield {"case": f"{len(sizes)} captured sizes up to 33", **in_a_fresh_process(_capture, sizes)}
