@@ -1,4 +1,4 @@
-"""Steps of SmolLM2-135M, of a model of Llama-3.2-1B's shape and of a CLIP tower, against their peers and the memory's speed."""
+"""Steps of decoders and of a CLIP tower, against tuned Inductor, llama.cpp and the memory's speed."""
 
 import copy
 import functools

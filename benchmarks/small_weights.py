@@ -49,8 +49,8 @@ class _QuantisedDecoder(Decoder):
 def _linear_layers(rounds: int) -> Iterator[dict[str, Any]]:
     """Together the layers are far larger than the cache."""
     width, count = 2048, 48
-    kinds = {bits: functools.partial(QuantisedLinear, width, width, bits) for bits in (8, 4)}
-    kinds[16] = functools.partial(nn.Linear, width, width, bias=False, dtype=torch.bfloat16)  # type: ignore[assignment]
+    kinds: dict[int, Any] = {bits: functools.partial(QuantisedLinear, width, width, bits) for bits in (8, 4)}
+    kinds[16] = functools.partial(nn.Linear, width, width, bias=False, dtype=torch.bfloat16)
     stacks = {bits: [make() for _ in range(count)] for bits, make in kinds.items()}
     for rows in (1, 8, 256):
         torch.compiler.reset()

@@ -43,7 +43,7 @@ def weight_only_linear(
     require(emit.sizes.holds(math.prod(shape) == math.prod(tensor(product).shape)), "the result is broadcast")
 
     def table(term: Term | None, name: str) -> Node | None:
-        return term and weight.table(emit, term, name)
+        return weight.table(emit, term, name) if term else None
 
     scales, offsets = table(weight.scales, "scales"), table(weight.offsets, "offsets")
     zero_points = table(weight.zero_points, "zero points")

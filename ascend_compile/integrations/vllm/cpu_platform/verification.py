@@ -84,7 +84,7 @@ def rejection_sample(
 ) -> tuple[Tensor, Tensor]:
     if watermark:
         given = dict(locals())
-        return interpreted_rejection_sample(**given.pop("watermark"), **given)  # type: ignore[no-any-return]
+        return interpreted_rejection_sample(**given.pop("watermark"), **given)
     cache, rates = draft_logits_cache, synthetic_conditional_rates
     logits = target_logits if cache is None else target_logits[:, : cache.values.shape[-1]]
 

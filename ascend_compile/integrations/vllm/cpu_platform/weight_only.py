@@ -14,7 +14,7 @@ from ascend_compile.ops.weight_only import LOW_FIRST, UNPACKED, unpack
 
 
 def _by_output(parameter: Any) -> Tensor:
-    return (parameter.data.T if parameter.output_dim else parameter.data).contiguous()  # type: ignore[no-any-return]
+    return (parameter.data.T if parameter.output_dim else parameter.data).contiguous()
 
 
 class WeightOnlyLinear(MPLinearKernel):

@@ -50,7 +50,7 @@ def weight_only_linear(
 ) -> Tensor:
     if packing == ATEN and not aten_block():
         # Without AVX2, ATen has another layout. The choice is made here, since a cached graph may move between CPUs.
-        return ops.weight_only_linear.reference(**locals())  # type: ignore[no-any-return]
+        return ops.weight_only_linear.reference(**locals())
     out = linear_result(x, weight)
     launch(
         "weight_only_linear",
