@@ -21,33 +21,23 @@ ASCEND_INLINE Bits steps_of(Vec values, Vec unit) {
 // In both kinds, `pack` takes a vector of x for each code of a lane, and writes kPacked vectors.
 template <int kCodeBits>
 struct StepInFloats {
-  static constexpr int kBits = kCodeBits, kCodes = 32 / kBits, kUnpacked = kCodes, kPacked = kCodes + 1;
+  static constexpr int kBits = kCodeBits, kCodes = 32 / kBits, kUnpacked = kCodes, kPacked = kCodes;
 
-  static ASCEND_INLINE void pack(const Vec* x, int centre, Vec* packed) {
-    Vec total{};
-    for (int code = 0; code < kCodes; ++code)
-      packed[code] = x[code] * (1.f / (1 << shift_of(code))), total += x[code];
-    packed[kCodes] = total * float(-centre);
-  }
+  static ASCEND_INLINE void pack(const Vec* x, int, Vec* packed) { std::copy_n(x, kCodes, packed); }
 
-  static ASCEND_INLINE void unpack(Bits words, Vec* codes) {
+  // Taking the centre off the sum instead would cost float32 some of its digits.
+  static ASCEND_INLINE void unpack(Bits words, int centre, Vec* codes) {
 #pragma GCC unroll 8
-    for (int code = 0; code < kCodes; ++code) {
-      const Bits half = code < kCodes / 2 ? words : words >> 16;
-      codes[code] = __builtin_convertvector((Ints)(half & ((1 << kBits) - 1) << shift_of(code)), Vec);
-    }
+    for (int code = 0; code < kCodes; ++code)
+      codes[code] = __builtin_convertvector((Ints)(words >> code * kBits & ((1 << kBits) - 1)) - centre, Vec);
   }
 
   static ASCEND_INLINE Vec dot(const Vec* codes, const Vec* packed) {
-    Vec total = packed[kCodes];
+    Vec total = codes[0] * packed[0];
 #pragma GCC unroll 8
-    for (int code = 0; code < kCodes; ++code) total += codes[code] * packed[code];
+    for (int code = 1; code < kCodes; ++code) total += codes[code] * packed[code];
     return total;
   }
-
- private:
-  // A code is masked where it lies in its half of a lane, and x is divided to make up for that.
-  static constexpr int shift_of(int code) { return code * kBits % 16; }
 };
 
 // For 16-bit floats, at twice the products an instruction. The 4 or 8 values of x in a lane share a unit.
@@ -70,7 +60,7 @@ struct StepInWords {
     packed[kUnpacked] = (Vec)(total * uint32_t(-centre)), packed[kUnpacked + 1] = unit;
   }
 
-  static ASCEND_INLINE void unpack(Bits words, Vec* codes) {
+  static ASCEND_INLINE void unpack(Bits words, int, Vec* codes) {
     using Halves = uint16_t __attribute__((vector_size(sizeof(Bits))));
 #pragma GCC unroll 4
     for (int code = 0; code < kUnpacked; ++code) {

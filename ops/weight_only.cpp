@@ -34,7 +34,7 @@ void read_table(const Tensor& table, Range outputs, Range groups, float* target)
 
 void check(const WeightOnly& linear) {
   const auto& [out, x, words, bias, scales, zero_points, offsets, bits, is_signed, zero_point, run,
-               high_first, aten_block] = linear;
+               high_first, aten_block, scales_last] = linear;
   require_float_rows(out, x);
   const bool are_bytes = words.dtype == DType::kInt8 || words.dtype == DType::kUInt8;
   require(
@@ -51,21 +51,23 @@ void check(const WeightOnly& linear) {
     require(!*each || (each->sizes == scales.sizes && each->dtype != DType::kBool),
             "weight_only_linear: the zero points and offsets must be like the scales");
   }
+  require(!scales_last || (scales.width() == 1 && !offsets),
+          "weight_only_linear: only a plain scale can come last");
   require(!bias || (bias.holds_float_rows() && bias.sizes == std::vector{out.width()}),
           "weight_only_linear: wrong bias");
 }
 
 }  // namespace
 
-void WeightOnly::read_groups(Range outputs, Range of_groups, float centre, float* factors,
-                             float* addends) const {
+void WeightOnly::read_groups(Range outputs, Range of_groups, float* factors, float* addends) const {
   static thread_local Scratch scratch;
   read_table(scales, outputs, of_groups, factors);
+  if (scales_last) std::fill_n(factors, outputs.end - outputs.begin, 1.f);
   if (!addends) return;
   const int64_t count = (outputs.end - outputs.begin) * (of_groups.end - of_groups.begin);
   float* given = scratch.get<float>(count + kLanes);
   if (zero_points) read_table(zero_points, outputs, of_groups, given);
-  const float shift = centre - origin();
+  const float shift = centre() - origin();
   for (int64_t i = 0; i < count; i += kLanes)
     store(addends + i, (shift - (zero_points ? load(given + i) : Vec{})) * load(factors + i));
   if (!offsets) return;
@@ -76,6 +78,8 @@ void WeightOnly::read_groups(Range outputs, Range of_groups, float centre, float
 void WeightOnly::finish(int64_t row, Range outputs, float* sums) const {
   static thread_local Scratch scratch;
   const int64_t count = outputs.end - outputs.begin;
+  for (int64_t i = 0; scales_last && i < count; ++i)
+    sums[i] *= read_float(scales.dtype, scales.at(outputs.begin + i));
   if (bias) {
     float* biases = scratch.get<float>(count + kLanes);
     widen(bias.dtype, bias.at(outputs.begin), count, biases);
@@ -97,7 +101,8 @@ ASCEND_KERNEL(weight_only_linear) {
                           float(arguments.scalar("zero_point")),
                           int64_t(arguments.scalar("run")),
                           bool(arguments.scalar("high_first")),
-                          int64_t(arguments.scalar("aten_block"))};
+                          int64_t(arguments.scalar("aten_block")),
+                          bool(arguments.scalar("scales_last"))};
   check(linear);
   if (linear.out.width() == 0) return [](Team&) {};
   const bool by_rows = linear.words.holds_rows() && !linear.aten_block;

@@ -19,6 +19,8 @@ struct WeightOnly {
   bool high_first;
   // In ATen's layout, a byte holds two outputs that are half a block apart. 0 for any other layout.
   int64_t aten_block;
+  // Whether the one scale of each output multiplies the sum, and not each code.
+  bool scales_last;
 
   int64_t depth() const { return x.width(); }
   int64_t groups() const { return scales.width(); }
@@ -44,7 +46,7 @@ struct WeightOnly {
 
   // Writes the scale of each output and group, in that order, and what is added to
   // (unsigned code - centre) * scale. Both need room for a vector more. `addends` may be null.
-  void read_groups(Range outputs, Range of_groups, float centre, float* factors, float* addends) const;
+  void read_groups(Range outputs, Range of_groups, float* factors, float* addends) const;
   void finish(int64_t row, Range outputs, float* sums) const;
 };
 

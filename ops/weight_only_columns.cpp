@@ -24,6 +24,7 @@ struct Chunk {
   int64_t word_stride, ahead;
   const float *factors, *addends;
   uint32_t sign_bits;
+  int centre;
 };
 
 // x is in the order of the codes. `sums` has a vector for each column of each row.
@@ -48,7 +49,7 @@ __attribute__((noinline)) void add_chunk(const Chunk& chunk, const float* x, int
         codes = kBits * kFields < 8 ? codes >> columns[column].shift : codes ^ chunk.sign_bits;
 #pragma GCC unroll 8
         for (int field = 0; field < kFields; ++field) {
-          const Ints code = (Ints)(codes >> field * kBits & ((1 << kBits) - 1));
+          const Ints code = (Ints)(codes >> field * kBits & ((1 << kBits) - 1)) - chunk.centre;
           const Vec weight = __builtin_convertvector(code, Vec) * factors[column] + addends[column];
 #pragma GCC unroll 4
           for (int row = 0; row < kRows; ++row)
@@ -91,11 +92,12 @@ void multiply_block(const WeightOnly& linear, const float* x, Range rows, Range 
   const int64_t stride = linear.aten_block ? linear.aten_block / 2 : linear.words.strides[1];
   const int64_t group_words = linear.group_size() / kFields, chunk_words = kChunkChannels / kFields;
   for (int64_t group = 0; group < linear.groups(); ++group) {
-    linear.read_groups(read, {group, group + 1}, 0, factors, addends);
+    linear.read_groups(read, {group, group + 1}, factors, addends);
     for (int64_t word = group * group_words, end = word + group_words; word < end; word += chunk_words) {
       const Range words{word, std::min(word + chunk_words, end)};
-      const Chunk chunk{columns,           count, words, stride, chunk_words * stride, factors, addends,
-                        linear.sign_bits()};
+      const Chunk chunk{
+          columns,        count, words, stride, chunk_words * stride, factors, addends, linear.sign_bits(),
+          linear.centre()};
       for (int64_t top = 0; top < height; top += kTileRows) {
         with_tile_rows(height - top, [&](auto tile_rows) {
           add_chunk<Word, kBits, kFields, tile_rows>(chunk, x + top * linear.depth(), linear.depth(),

@@ -107,7 +107,7 @@ void fill(Panel& panel, const char* const* words, int64_t first, uint32_t sign_b
 #pragma GCC unroll 4
       for (int word = 0; word < 4; ++word) {
         Vec codes[S::kUnpacked];
-        S::unpack((Bits)read[word] ^ sign_bits, codes);
+        S::unpack((Bits)read[word] ^ sign_bits, 0, codes);
 #pragma GCC unroll 4
         for (int code = 0; code < S::kUnpacked; ++code)
           panel.codes[chunk][(part / kVectors * 4 + word) * S::kUnpacked + code][part % kVectors] =
@@ -138,7 +138,7 @@ void multiply(const WeightOnly& linear, const Chunk* x, Range rows, Range wanted
   const int64_t groups = linear.groups(), chunks = linear.depth() / kChunk, height = rows.end - rows.begin;
   const int64_t first = std::max<int64_t>(wanted.end - kOutputs, 0), table = round_up(groups, 4) * kVectors;
   float *factors = floats.get<float>(2 * (table + 1) * kLanes), *addends = factors + (table + 1) * kLanes;
-  linear.read_groups({first, first + kOutputs}, {0, groups}, linear.centre(), factors,
+  linear.read_groups({first, first + kOutputs}, {0, groups}, factors,
                      linear.has_addends() ? addends : nullptr);
   Vec *tables = vectors.get<Vec>(2 * table + height * kVectors), *sums = tables + 2 * table;
   std::fill_n(sums, height * kVectors, Vec{});

@@ -90,7 +90,7 @@ class Multiplier {
         const int64_t begin = std::min(outputs.begin + stream * length + first, outputs.end - block.length);
         const int64_t table = stream * block.length * groups_;
         block.runs[stream] = {begin, begin + block.length};
-        linear_.read_groups(block.runs[stream], {0, groups_}, centre_, factors_ + table,
+        linear_.read_groups(block.runs[stream], {0, groups_}, factors_ + table,
                             addends_ ? addends_ + table : nullptr);
         list_words(block.runs[stream], stream * block.length, block.words);
       }
@@ -172,6 +172,7 @@ class Multiplier {
   template <int kRows, bool kSpansGroups>
   __attribute__((noinline)) void multiply_tile(int64_t top, const Block& block, Sums* sums) const {
     constexpr int kColumns = columns_of_tile(kRows);
+    const int centre = centre_;
     const Bits sign_bits = Bits{} + linear_.sign_bits();
     const int64_t steps = plan_.steps.size(),
                   parts = ceil_div(kRows * row_vectors_ * sizeof(Vec), kPartBytes);
@@ -198,7 +199,7 @@ class Multiplier {
           for (int column = 0; column < kColumns; ++column) {
             prefetch(columns[column] + offset + ahead);
             Vec codes[S::kUnpacked];
-            S::unpack(read_as<Bits>(columns[column] + offset) ^ sign_bits, codes);
+            S::unpack(read_as<Bits>(columns[column] + offset) ^ sign_bits, centre, codes);
             const Vec scale = kSpansGroups ? look_up(load(factors[column] + group), step->groups)
                                            : splat(factors[column][group]);
 #pragma GCC unroll 8

@@ -80,7 +80,7 @@ def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 
     int8, uint8, int32 = (functools.partial(random_words, each) for each in WORD_DTYPES)
     yield rows(1, 128), int8(96, 128), table(96, 1), None, None, None, UNPACKED, True, 0.0, 1
-    yield rows(2, 5, 70), int8(70, 53).T, table(53, 1), None, None, rows(53), UNPACKED, True, 0.0, 1
+    yield rows(2, 5, 70), int8(70, 53).T, table(53, 1), None, None, rows(53), UNPACKED, True, 0.0, 1, True
     yield rows(3, 96), uint8(50, 96), table(50, 3), uint8(50, 3), None, rows(50), UNPACKED, False, 0.0, 1
     yield rows(3, 192), int32(64, 24), table(64, 6), None, None, None, LOW_FIRST, True, 0.0, 1
     yield rows(1, 192), int32(24, 40).T, table(3, 40).T, uint8(40, 3) % 16, None, None, LOW_FIRST, False, 1.0, 1
@@ -111,10 +111,14 @@ def weight_only_linear(
     signed: bool,
     zero_point: float,
     run: int,
+    scales_last: bool = False,
 ) -> Tensor:
     """x @ ((codes - zero_point - zero_points) * scales + offsets).T + bias, for groups of adjacent channels.
 
-    The codes of one word belong to channels that are `run` apart.
+    The codes of one word belong to channels that are `run` apart. With `scales_last`, there is one group and no
+    offset, and the scales multiply the sums. That differs only where one is not finite.
     """
-    values = dequantize(weight, scales, zero_points, offsets, packing, signed, zero_point, run).to(wide(x).dtype)
-    return F.linear(wide(x), values, None if bias is None else bias.to(values.dtype)).to(x.dtype).contiguous()
+    inner = torch.ones_like(scales) if scales_last else scales
+    values = dequantize(weight, inner, zero_points, offsets, packing, signed, zero_point, run).to(wide(x).dtype)
+    sums = F.linear(wide(x), values) * (scales[:, 0] if scales_last else 1)
+    return (sums if bias is None else sums + bias).to(x.dtype).contiguous()

@@ -434,7 +434,7 @@ def int8_linear(draft):
 
 def weight_only_linear(draft):
     (x, shape), width = draft.activation(), draft.size(8, 16)
-    depth, group = shape[-1], draft.pick(*(size for size in (shape[-1], 8, 4) if shape[-1] % size == 0))
+    depth, group = shape[-1], draft.pick(*(size for size in (shape[-1], 8, 4) if size and shape[-1] % size == 0), 1)
     codes = draft.operand((width, depth), torch.int8)
     if draft.chance(60):
         words = draft.operand((width, depth // 2), torch.int8)
@@ -443,14 +443,17 @@ def weight_only_linear(draft):
         joined = draft.pick(f"torch.stack(({fields}), {draft.detail(-1, 0, 1)})", f"torch.cat(({fields}), -1)")
         codes = draft.let(f"{joined}.reshape({width}, -1){draft.pick('', ' - 8')}")
     if draft.chance(25):
-        return [f"F.linear({x}, {codes}.to({x}.dtype)) * ({draft.weight(width)} / 64){draft.pick('', ' + 1')}"]
+        return [
+            f"F.linear({x}, {codes}.to({x}.dtype)) * {draft.operand((width,), fill='scale')}{draft.pick('', ' + 1')}"
+        ]
 
     def table():
-        return draft.detail(draft.weight(width, depth // group, 1), draft.weight(width, 1, group), draft.weight(1))
+        shapes = (width, depth // group, 1), (width, 1, group), (1,)
+        return draft.detail(*(draft.operand(each, fill="scale") for each in shapes))
 
     values = f"{codes}.view({width}, -1, {group}).to({x}.dtype)"
     values = draft.let(draft.pick(values, f"{values} {draft.detail('-', '+')} {table()}"))
-    scaled = draft.let(_commuted(draft, values, "*", draft.let(f"{table()} / 64")) + draft.pick("", f" + {table()}"))
+    scaled = draft.let(_commuted(draft, values, "*", table()) + draft.pick("", f" + {table()}"))
     return [f"F.linear({x}, {scaled}.flatten(1), {draft.pick('None', draft.weight(width))})"]
 
 

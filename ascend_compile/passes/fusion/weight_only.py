@@ -58,7 +58,8 @@ def weight_only_linear(
         offsets = emit(aten.neg.default, offsets)
     tables = _for_each_group(emit, scales, zero_points, offsets)
     words, run = weight.words(emit)
-    codes = weight.codes.packing, weight.codes.signed, weight.codes.zero_point, run
+    scales_last = output_scales is not None and (zero_points is None or is_one(tensor(zero_points).shape[1]))
+    codes = weight.codes.packing, weight.codes.signed, weight.codes.zero_point, run, scales_last
     return _project(emit, x, words, *tables, bias and by_channel(emit, bias, emit.root, "bias"), *codes)
 
 
@@ -93,7 +94,7 @@ def _project(emit: Emit, x: Node, *operands: object) -> Node:
 )
 def aten_int8(emit: Emit, x: Node, words: Node, scales: Node) -> Node:
     scales = emit.reshape(scales, [tensor(words).shape[0], 1])
-    return _project(emit, x, words, scales, None, None, None, UNPACKED, True, 0.0, 1)
+    return _project(emit, x, words, scales, None, None, None, UNPACKED, True, 0.0, 1, True)
 
 
 @rule(

@@ -47,6 +47,7 @@ def weight_only_linear(
     signed: bool,
     zero_point: float,
     run: int,
+    scales_last: bool = False,
 ) -> Tensor:
     if packing == ATEN and not aten_block():
         # Without AVX2, ATen has another layout. The choice is made here, since a cached graph may move between CPUs.
@@ -65,6 +66,7 @@ def weight_only_linear(
         signed=signed,
         zero_point=zero_point,
         run=run,
+        scales_last=scales_last,
         high_first=packing == HIGH_FIRST,
         aten_block=aten_block() if packing == ATEN else 0,
     )

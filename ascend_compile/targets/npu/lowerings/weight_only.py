@@ -123,5 +123,5 @@ def weight_quant_batchmatmul(
     note="A quantised weight is expanded at each step, which is slow: npu_weight_quant_batchmatmul does not fit.",
     source="ATen",
 )
-def dequantize_and_matmul(x: Tensor, bias: Tensor | None, **weight: Any) -> Tensor:
+def dequantize_and_matmul(x: Tensor, bias: Tensor | None, scales_last: bool = False, **weight: Any) -> Tensor:
     return matmul(x, dequantize(**weight).to(x.dtype), None if bias is None else bias.to(x.dtype))
