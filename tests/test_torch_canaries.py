@@ -219,6 +219,9 @@ def test_private_aten_operators_are_what_tracing_gives():
         with pytest.raises(RuntimeError):
             assertion(*args)
     assert [each.name for each in operators.schema(private.grouped_mm.default).arguments[:2]] == ["self", "mat2"]
+    packed = private.pack_int4(torch.full((64, 32), 11, dtype=torch.int32), 1)
+    assert private.int4_mm(torch.ones(1, 32), packed, 32, torch.tensor([2.0, 1.0]).repeat(1, 64, 1)).eq(32 * 7).all()
+    assert private.int8_mm(torch.ones(1, 32), torch.ones(4, 32, dtype=torch.int8), torch.full((4,), 2.0)).eq(64).all()
 
 
 def test_overloads_and_their_kernels():

@@ -2,6 +2,8 @@
 
 import torch
 
+from ascend_compile.integrations.vllm.cpu_platform import suffix_kernels
+from ascend_compile.integrations.vllm.cpu_platform.launcher import Launcher
 from tests.models import tiny
 from tests.vllm.engines import engine, saved, serve, workload
 
@@ -16,14 +18,13 @@ def clones(args):
 
 
 def test_each_kernel_writes_what_the_original_writes_in_a_real_run(tmp_path, monkeypatch):
+    elsewhere = {COUNT_NANS, ZERO_BLOCKS, *(PREFIX + call[0] for call in direct_calls())}
     model = tiny("gemma3_text", sliding_window=16, layer_types=["sliding_attention", "full_attention"])
     speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     with engine(
         saved(model, tmp_path), enforce_eager=True, max_num_batched_tokens=24, speculative_config=speculation
     ) as llm:
         from vllm.triton_utils.dispatcher import _registry
-
-        from ascend_compile.integrations.vllm.cpu_platform.launcher import Launcher
 
         runner = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.model_runner
         # Some kernels are given these by address.
@@ -58,10 +59,7 @@ def test_each_kernel_writes_what_the_original_writes_in_a_real_run(tmp_path, mon
             stop_token_ids=[5],
         )
         serve(llm, requests[:2], **shaped)
-    assert compared >= {name for name, _ in originals.values()} - {PREFIX + call[0] for call in direct_calls()} - {
-        COUNT_NANS,
-        ZERO_BLOCKS,
-    }
+    assert compared | elsewhere >= {name for name, _ in originals.values()}
 
 
 def ints(*values):
@@ -115,6 +113,7 @@ def direct_calls():
     yield "input_batch._post_update_num_computed_tokens_kernel", (2,), (ints(2, 0), ints(5, 6, 7), ints(0, 3, 4)), {}
     yield from draft_calls()
     yield from forcing_calls()
+    yield from suffix_calls()
     kept = logits.masked_fill(logits < 1, -torch.inf)
     outputs = noise(4, 5), 5, torch.zeros(4, 9, dtype=torch.uint8), 9, noise(4), 70, 5
     sizes = {"ROWS_PER_REQUEST": 2, "BLOCK_SIZE": 64}
@@ -143,6 +142,25 @@ def draft_calls():
     yield "spec_decode.standalone_ar.speculator._prepare_prefill_inputs_kernel", (2,), arguments, block
     yield "model_states.mamba_hybrid._scatter_num_accepted_kernel", (3,), (ints(2, -1, 0), ints(0, 5, 12), noise(4)), {}
     yield "model_states.mamba_hybrid._fill_num_accepted_kernel", (3,), (ints(2, -1, 0), noise(4), 12), {}
+
+
+def suffix_calls():
+    """Texts of three words match often. The corpus is too small for all of them."""
+    name, texts, totals = "spec_decode.suffix.speculator._suffix_{}_kernel".format, noise(8, 30) % 3, noise(8) * 3
+    corpus, table, one = torch.full((70,), -1, dtype=torch.int32), torch.full((2, 16, 4), -1), torch.tensor([1])
+    hashing = {"HASH_MUL": 0x9E3779B97F4A7C15 - 2**64, "NUM_BUCKETS": 16, "SLOTS": 4}
+    answers = torch.stack((torch.arange(8), noise(8) // 4), 1)
+    ingest = texts, 30, answers, 8, totals, corpus, 70, one * 5, one * 3, one * 0, one * 0, table
+    yield name("ingest"), (8, 2), ingest, {**hashing, "BLOCK": 16}
+    Launcher(suffix_kernels.add_to_corpus)[8, 2](*ingest, **hashing)
+    requests, scores = (noise(8, 30) % 3, 30, torch.arange(8).flip(0), totals, noise(8) - 1), torch.ones(8, 2).long()
+    yield name("local_scan"), (8, 2), (*requests, scores, 2, 31), {"MAX_DEPTH": 6, "BLOCK": 16}
+    Launcher(suffix_kernels.find_suffixes)[8, 2](*requests, scores, 2, 31, MAX_DEPTH=6, BLOCK=16)
+    history, steps = (noise(18, 3, 2).long(), noise(8) - 2, noise(8) % 4), {"K": 3, "K_PO2": 4}
+    outputs = noise(8, 3).long(), noise(8), *history, torch.ones(8, 3)
+    sizes = {"HAS_CORPUS": True, "ADAPTIVE": True, "MAX_DEPTH": 6, "DEPTH_PO2": 8, "NB_PO2": 2, **hashing, **steps}
+    yield name("finalize"), (8,), (*requests, noise(8).long(), scores, 2, 2, 31, corpus, 70, table, *outputs), sizes
+    yield name("observe"), (8,), (requests[2], noise(8) % 4, noise(8) % 2, *history), steps
 
 
 def forcing_calls():

@@ -198,6 +198,7 @@ def replace_triton_kernels() -> None:
         draft_kernels,
         forcing_kernels,
         sampling_kernels,
+        suffix_kernels,
         verification,
     )
     from ascend_compile.integrations.vllm.cpu_platform.launcher import REPLACEMENTS
