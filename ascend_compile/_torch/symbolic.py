@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import SymFloat, SymInt
 from torch._dynamo.source import ConstantSource
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
@@ -23,6 +24,7 @@ __all__ = [
     "guard_scalar",
     "hint_of",
     "holds_over_range",
+    "is_contiguous_or_false",
     "new_symbolic_size",
     "shape_env_of",
     "statically_known_true",

@@ -116,3 +116,13 @@ def test_the_kernel_refuses_a_program_that_does_not_fit_its_operands():
         native_kernel(ops.elementwise)([torch.ones(2)], "load 0; add 0 5; store 1 float32 0", [], [2])
     with pytest.raises(ValueError, match="widths differ"):
         native_kernel(ops.elementwise)([torch.ones(3)], "load 0; store 0 float32 0", [], [2])
+
+
+def test_a_chain_over_strided_rows_whose_count_is_unbacked():
+    def model(x):
+        return torch.tanh(x * x) + x
+
+    x = torch.randn(2, 8, 3).mT
+    torch._dynamo.decorators.mark_unbacked(x, 1)
+    found = torch.compile(model, backend="ascend", fullgraph=True)(x)
+    torch.testing.assert_close(found, model(x), check_stride=True)

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from ascend_compile import ops
 from ascend_compile._torch.operators import PrivateAten
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.ops.row_program import REDUCTIONS
 from ascend_compile.passes.chains.expression import Builder, Expression
 from ascend_compile.passes.chains.formulas import is_nonzero
@@ -27,7 +28,7 @@ def replace_by_one_call(chain: Chain, emit: Emit) -> None:
     values = {node: translator.value_of(node) for node in sorted(chain.members)}
 
     def order(node: Node, rank: int) -> list[int]:
-        if emit.context.layout_is_free(node) or tensor(node).is_contiguous():
+        if emit.context.layout_is_free(node) or is_contiguous_or_false(tensor(node)):
             return list(range(rank))
         return [*memory_order(tensor(node)), *range(tensor(node).dim(), rank)]
 

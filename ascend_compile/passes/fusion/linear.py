@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.passes.fusion.matching import joined_halves
 from ascend_compile.rewrite.emit import Emit, Refused, require
 from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, operands, tensor
@@ -28,7 +29,9 @@ transposed = Call(aten.permute.default, Argument("weight"), [1, 0]) | Argument("
 def linear(emit: Emit, x: Node, weight: Node | None, columns: Node, bias: Node | None) -> Node:
     if weight is None:
         # GPT-2 keeps a weight with a row for each input channel.
-        require(columns.op == "placeholder" and tensor(columns).is_contiguous(), "the second operand is no weight")
+        require(
+            columns.op == "placeholder" and is_contiguous_or_false(tensor(columns)), "the second operand is no weight"
+        )
         weight = emit.permute(columns, (1, 0))
     require(tensor(x).dtype == tensor(weight).dtype == emit.dtype, "the dtypes differ")
     require(bias is None or emit.sizes.equal(tensor(bias).shape, tensor(weight).shape[:1]), "the bias broadcasts")
@@ -51,7 +54,7 @@ def patch_embedding(emit: Emit, x: Node, weight: Node, bias: Node | None, convol
     require(not transposed and groups == 1 and is_dense, "it is not a plain one")
     require(provably_equal(stride, patch) and min(stride) > 1, "its windows are not patches")
     require(emit.sizes.equal(image, [n * size for n, size in zip(counts, patch, strict=True)]), "a border is left over")
-    require(tensor(weight).is_contiguous(), "the weight is not contiguous")
+    require(is_contiguous_or_false(tensor(weight)), "the weight is not contiguous")
     rank = 2 + 2 * len(patch)
     tiled = emit.reshape(x, [batch, channels, *chain.from_iterable(zip(counts, patch, strict=True))])
     by_patch = emit.permute(tiled, [0, *range(2, rank, 2), *range(1, rank, 2)])

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from ascend_compile._torch.operators import PrivateAten
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.rewrite.emit import Context, Emit
 from ascend_compile.rewrite.nodes import arguments, base_of, calls, escapes, fake, is_tensor, tensor
 from ascend_compile.rewrite.storage import is_addressed
@@ -50,7 +51,7 @@ def _batch_sums(context: Context, members: list[Node], batch: Node) -> None:
             if calls(user, aten.add.Tensor) and not user.kwargs and not escapes(user) and not is_addressed(user):
                 shared = user.args[user.args[0] is member]
                 same_dtype = is_tensor(shared) and fake(shared).dtype == fake(user).dtype == torch.int64
-                if same_dtype and fake(user).is_contiguous():
+                if same_dtype and is_contiguous_or_false(fake(user)):
                     sums[shared][index] = user
     for shared, users in sums.items():
         if len(users) < len(members) or base_of(shared).op == "placeholder":

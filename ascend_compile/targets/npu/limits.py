@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.targets.limits import Need, need
 
 LARGE_CHIPS = ("A2", "A3", "A5")
@@ -23,5 +24,6 @@ def has_dense_pages(cache: Tensor) -> bool:
 
 DENSE_PAGES = dense_pages("key_cache", "value_cache")
 CONTIGUOUS_CACHES = need(
-    "contiguous caches", lambda call: call["key_cache"].is_contiguous() and call["value_cache"].is_contiguous()
+    "contiguous caches",
+    lambda call: is_contiguous_or_false(call["key_cache"]) and is_contiguous_or_false(call["value_cache"]),
 )

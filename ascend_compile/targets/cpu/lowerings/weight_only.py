@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.ops import Call
 from ascend_compile.ops.matmul import linear_result
 from ascend_compile.ops.weight_only import ATEN, HIGH_FIRST, UNPACKED, aten_block, codes_per_word
@@ -17,7 +18,7 @@ def _readable_in_place(call: Call) -> str | None:
     weight, packing, run = call["weight"], call["packing"], call["run"]
     (outputs, words), groups = weight.shape, call["scales"].shape[1]
     if packing == ATEN:
-        is_whole = weight.is_contiguous() and outputs % _WIDEST_ATEN_BLOCK == 0
+        is_whole = is_contiguous_or_false(weight) and outputs % _WIDEST_ATEN_BLOCK == 0
         return None if is_whole else f"needs a multiple of {_WIDEST_ATEN_BLOCK} outputs in ATen's layout"
     if packing == UNPACKED and weight.dtype.itemsize > 1:
         return "needs each unpacked code to be one byte"

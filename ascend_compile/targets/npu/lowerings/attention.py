@@ -9,6 +9,7 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.ops.cost import Cost, Operands
 from ascend_compile.ops.dense_attention import attention_result
 from ascend_compile.options import CHIPS
@@ -92,7 +93,7 @@ def is_token_major(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether to give the operator [batch, tokens, heads, channels]. It takes either layout, without gaps."""
 
     def copies(*heads: Tensor) -> list[bool]:
-        return [not each.is_contiguous() for each in heads]
+        return [not is_contiguous_or_false(each) for each in heads]
 
     # Keys and values are the larger, where they differ from the query.
     return copies(*(each.transpose(1, 2) for each in (key, value, query))) < copies(key, value, query) or all(

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.targets.limits import multiple_of, need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu.limits import DENSE_PAGES
@@ -58,4 +59,4 @@ def triton_kv_write(**operands: Any) -> None:
 
 
 def _is_strided(heads: Tensor) -> bool:
-    return not heads.is_contiguous()
+    return not is_contiguous_or_false(heads)

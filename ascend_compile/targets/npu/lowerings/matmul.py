@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.targets.limits import multiple_of, need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
@@ -58,7 +59,7 @@ def _dense(weight: Tensor) -> Tensor:
 
 
 def contiguous_weight(weight: Tensor) -> Tensor:
-    return weight if weight.is_contiguous() else _dense(weight)
+    return weight if is_contiguous_or_false(weight) else _dense(weight)
 
 
 @lowering(

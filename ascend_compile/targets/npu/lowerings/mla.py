@@ -8,6 +8,7 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.rewrite.inline import once_per_step
 from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, one_of, size_symbols
 from ascend_compile.targets.lowering import lowering
@@ -20,7 +21,8 @@ from ascend_compile.targets.npu.lowerings.attention import FIA_DOCS
 T, N, H, C, R, block, pages, window = size_symbols("T N H C R block pages window")
 
 CONTIGUOUS = need(
-    "contiguous caches", lambda call: call["latent_cache"].is_contiguous() and call["rotary_cache"].is_contiguous()
+    "contiguous caches",
+    lambda call: is_contiguous_or_false(call["latent_cache"]) and is_contiguous_or_false(call["rotary_cache"]),
 )
 DEEPSEEK_SIZES = [Eq(C, 512), Eq(R, 64)]
 HEADS = one_of(N, 1, 2, 4, 8, 16, 32, 64, 128)

@@ -7,6 +7,7 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.rewrite.sizes import is_one
 from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, size_symbols
 from ascend_compile.targets.lowering import lowering
@@ -55,7 +56,7 @@ def _spread(values: Tensor, width: float, dtype: torch.dtype) -> Tensor:
 
 
 def _for_each_channel(values: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
-    if values is None or (values.dtype == dtype and values.shape == x.shape[-1:] and values.is_contiguous()):
+    if values is None or (values.dtype == dtype and values.shape == x.shape[-1:] and is_contiguous_or_false(values)):
         return values
     return _spread(values, float(x.shape[-1]), dtype)
 

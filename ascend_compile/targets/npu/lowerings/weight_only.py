@@ -7,7 +7,7 @@ from sympy import Eq
 from torch import Tensor
 
 from ascend_compile import ops
-from ascend_compile._torch.symbolic import statically_known_true
+from ascend_compile._torch.symbolic import is_contiguous_or_false, statically_known_true
 from ascend_compile.ops import Call
 from ascend_compile.ops.weight_only import ATEN, HIGH_FIRST, LOW_FIRST, UNPACKED, dequantize, unpack
 from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, size_symbols
@@ -48,7 +48,7 @@ def _flipped(words: Tensor, sign_bits: float) -> Tensor:
 
 
 def _as_the_operator_reads_it(weight: Tensor, packing: str, signed: bool, run: int) -> Tensor:
-    is_whole = weight.is_contiguous() and statically_known_true(weight.storage_offset() % 4 == 0)
+    is_whole = is_contiguous_or_false(weight) and statically_known_true(weight.storage_offset() % 4 == 0)
     if packing == HIGH_FIRST or run > 1 or not is_whole:
         return _signed_codes(weight, float(_PACKINGS.index(packing)), float(signed), float(run))
     dtype, sign_bits = (torch.int8, -0x80) if packing == UNPACKED else (torch.int32, -0x77777778)
@@ -72,7 +72,7 @@ def _constant_offsets(scales: Tensor, shift: float, dtype: torch.dtype) -> Tenso
 
 
 def _as_table(table: Tensor, dtype: torch.dtype) -> Tensor:
-    return table if table.dtype == dtype and table.is_contiguous() else _dense_table(table, dtype)
+    return table if table.dtype == dtype and is_contiguous_or_false(table) else _dense_table(table, dtype)
 
 
 @lowering(

@@ -4,6 +4,7 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.rewrite.emit import Context, Emit
 from ascend_compile.rewrite.nodes import operand, tensor
 from ascend_compile.rewrite.sizes import is_one, provably_equal
@@ -25,7 +26,7 @@ def copy_heads_that_have_gaps(context: Context, target: Target) -> bool:
         route = (call := ops.Call.of(node)) and target.choose(call)
         heads = [current_value(operand(node, index)) for index in range(3)]
         if isinstance(route, Lowering) and route.function is fused_infer_attention and is_token_major(*heads):
-            for index in (at for at, each in enumerate(heads) if not each.transpose(1, 2).is_contiguous()):
+            for index in (at for at, each in enumerate(heads) if not is_contiguous_or_false(each.transpose(1, 2))):
                 node.update_arg(index, _dense(Emit(context, node), operand(node, index)))
                 changed = True
         elif isinstance(route, Lowering) and route.function is matmuls_and_softmax:

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
+from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.rewrite.emit import Context, Emit
 from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, is_view, operand, tensor
 from ascend_compile.rewrite.sizes import provably_equal
@@ -74,5 +75,7 @@ def rotate_together(context: Context) -> None:
 def _may_be_overwritten(heads: Node) -> bool:
     memory = base_of(heads)
     readers = [user for alias in aliases(memory) for user in alias.users if not is_view(user)]
-    fits = any(provably_equal(tensor(heads).shape[-1:], [size]) for size in (64, 128)) and tensor(heads).is_contiguous()
+    fits = any(provably_equal(tensor(heads).shape[-1:], [size]) for size in (64, 128)) and is_contiguous_or_false(
+        tensor(heads)
+    )
     return fits and memory.op == "call_function" and len(readers) == 1
