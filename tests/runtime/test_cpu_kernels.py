@@ -1,5 +1,7 @@
 """The native kernels against the references, over odd sizes, strides and thread counts."""
 
+import os
+
 import pytest
 import torch
 
@@ -190,6 +192,20 @@ def test_a_plain_softmax_gives_nan_where_its_reference_does(threads, tokens):
     for mask, keys_read in ((seen, keys), (hidden.half(), keys.nan_to_num()), (hidden.mT.contiguous().mT, keys)):
         args = query, keys_read, values, mask, 0.2, False, True
         torch.testing.assert_close(native_kernel(ops.attention)(*args), ops.attention.reference(*args), equal_nan=True)
+
+
+def test_threads_that_take_each_other_s_work_and_sleep_change_no_result_and_keep_their_cores():
+    x, weight, cores = torch.randn(2, 512), torch.randn(8192, 512), os.sched_getaffinity(0)
+
+    def project(threads):
+        torch.set_num_threads(threads)
+        return native_kernel(ops.linear)(x, weight, None)
+
+    expected = project(1)
+    assert all(torch.equal(project(threads), expected) for threads in (2, 3, 7) * 3)
+    step = torch.compile(lambda x: (x @ weight.T).relu() @ weight, backend="ascend")
+    torch.testing.assert_close([step(x) for _ in range(5)][-1], expected.relu() @ weight, rtol=1e-3, atol=0.1)
+    assert all(os.sched_getaffinity(int(thread)) == cores for thread in os.listdir("/proc/self/task"))
 
 
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)
