@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import pytest
 import torch
 
@@ -205,7 +206,7 @@ def test_threads_that_take_each_other_s_work_and_sleep_change_no_result_and_keep
     assert all(torch.equal(project(threads), expected) for threads in (2, 3, 7) * 3)
     step = torch.compile(lambda x: (x @ weight.T).relu() @ weight, backend="ascend")
     torch.testing.assert_close([step(x) for _ in range(5)][-1], expected.relu() @ weight, rtol=1e-3, atol=0.1)
-    assert all(os.sched_getaffinity(int(thread)) == cores for thread in os.listdir("/proc/self/task"))
+    assert all(os.sched_getaffinity(thread.id) == cores for thread in psutil.Process().threads())
 
 
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)
