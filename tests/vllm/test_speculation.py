@@ -153,9 +153,14 @@ def test_a_draft_compiled_with_other_options_leaves_its_target_s_graphs_alone(tm
     from ascend_compile.integrations.vllm import adapter as host
 
     model, drafting = eagle(tmp_path)
-    options = iter([host.options_of, lambda config: dataclasses.replace(options_of(config), disable_passes=("rope",))])
-    options_of = host.options_of
-    monkeypatch.setattr(host, "options_of", lambda config: next(options)(config))
+    initialise, options_of = host.PlatformAdapter.__init__, host.options_of
+
+    def initialise_a_draft_without_rope(adapter, config, *, is_main_model=True):
+        options = dataclasses.replace(options_of(config), disable_passes=() if is_main_model else ("rope",))
+        monkeypatch.setattr(host, "options_of", lambda _: options)
+        initialise(adapter, config, is_main_model=is_main_model)
+
+    monkeypatch.setattr(host.PlatformAdapter, "__init__", initialise_a_draft_without_rope)
     with engine(tmp_path, speculative_config={**drafting, "num_speculative_tokens": 1}) as llm:
         assert_replays_and_matches(llm, model, workload(256, 2))
         assert (report(llm)["fused"]["rope"], report(llm)["fused"]["attention_kv_write"]) == (4, 3)
