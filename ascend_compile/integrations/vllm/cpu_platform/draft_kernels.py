@@ -1,11 +1,23 @@
 """The kernels with which vLLM proposes draft tokens, and prepares the steps of a draft model."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ascend_compile.integrations.vllm.cpu_platform.launcher import Array, replaces
+
+
+def earlier_copies(text: Array, longest: int) -> Iterator[tuple[int, Array]]:
+    """For each length at which the text's last tokens also stand earlier in it, where those copies end."""
+    ends = np.arange(1, len(text))
+    for length in range(1, min(longest, len(text)) + 1):
+        ends = ends[ends >= length]
+        ends = ends[text[ends - length] == text[-length]]
+        if not len(ends):
+            return
+        yield length, ends
 
 
 @replaces("spec_decode.ngram.speculator._ngram_scan_kernel")
@@ -29,13 +41,9 @@ def find_ngrams(
     scores[: grid[0]] = 0
     for request, state in enumerate(states[: grid[0]]):
         text = tokens[state, : totals[state] if sampled_counts[request] > 0 else 0]
-        starts = np.arange(1, len(text))
-        for length in range(1, min(longest, len(text)) + 1):
-            starts = starts[starts > 0] - 1
-            starts = starts[text[starts] == text[-length]]
-            if not len(starts):
-                break
+        for length, ends in earlier_copies(text, longest):
             if length >= shortest:
+                starts = ends - length
                 np.maximum.at(scores[request], starts // block, length * (longest_text + 1) + starts + 1)
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ascend_compile.integrations.vllm.cpu_platform.draft_kernels import earlier_copies
 from ascend_compile.integrations.vllm.cpu_platform.launcher import Array, replaces
 
 _KEY_LENGTHS = (4, 2)
@@ -75,11 +76,7 @@ def find_suffixes(
     scores[: grid[0]] = 0
     for request, state in enumerate(states[: grid[0]]):
         text = tokens[state, : totals[state] if sampled_counts[request] > 0 else 0]
-        ends = np.arange(1, len(text))
-        for length in range(1, min(max_depth, len(text)) + 1):
-            ends = ends[ends >= length]
-            if not len(ends := ends[text[ends - length] == text[-length]]):
-                break
+        for length, ends in earlier_copies(text, max_depth):
             np.maximum.at(scores[request], ends // block, length * radix + ends)
 
 
