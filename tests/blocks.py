@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from tests.models import randomise_norms
-from tests.programs.formulas import CHAIN_STEPS
+from tests.programs.layer_formulas import CHAIN_STEPS
 
 WIDTH, HEADS, BATCH, TOKENS = 64, 4, 2, 9
 
