@@ -82,16 +82,6 @@ void write(const float* values, bool is_single, int64_t count, const Tensor& out
   }
 }
 
-float largest_or_nan(const float* values, int64_t count) {
-  const auto larger = [](auto a, auto b) { return (a > b) | (a != a) ? a : b; };
-  Vec best = splat(-kInfinity);
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) best = larger(best, load(values + i));
-  float result = std::accumulate(values + i, values + count, -kInfinity, larger);
-  for (int lane = 0; lane < kLanes; ++lane) result = larger(result, best[lane]);
-  return result;
-}
-
 template <typename T>
 ASCEND_INLINE Vec rounded_to(Vec x) {
   T narrowed[kLanes];

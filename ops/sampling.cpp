@@ -36,17 +36,6 @@ float setting(const Tensor& table, int64_t index) {
 
 ASCEND_INLINE bool any(Ints lanes) { return sum((Vec)(lanes & (Ints)splat(1.f))) != 0; }
 
-// NaN if there is one.
-float largest(const float* values, int64_t count) {
-  Vec best = splat(-kInfinity);
-  Ints unordered{};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec each = load(values + i);
-    best = each > best ? each : best, unordered |= each != each;
-  }
-  return any(unordered) ? NAN : largest_of(best);
-}
-
 template <typename Body>
 Task for_each_row(int64_t count, Body body) {
   return [=](Team& team) {
@@ -240,7 +229,7 @@ ASCEND_KERNEL(keep_likeliest) {
     const float share = top_p ? setting(top_p, row) : 1;
     if (count >= width && share >= 1) return;
     float* values = floats_of(logits, row);
-    const float top = largest(values, width);
+    const float top = largest_or_nan(values, width);
     if (!std::isfinite(top)) return;
     Cut cut(values, width, top);
     if (count < width) cut.keep_count(count);
@@ -314,7 +303,7 @@ ASCEND_KERNEL(gather_logprobs) {
               out.dtype == DType::kFloat,
           "gather_logprobs: expected a float for each token");
   return for_each_row(logits.rows(), [=](int64_t row) {
-    const float *values = floats_of(logits, row), top = largest(values, logits.width());
+    const float *values = floats_of(logits, row), top = largest_or_nan(values, logits.width());
     double total = 0;
     for (int64_t first = 0; first < logits.width(); first += kLanes)
       total += sum(exp(load(values + first) - top));

@@ -7,6 +7,7 @@
 
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "kernel.h"
@@ -308,6 +309,16 @@ ASCEND_INLINE float largest_of(Vec values) {
     best = other > best ? other : best;
   }
   return std::max(std::max(best[0], best[1]), std::max(best[2], best[3]));
+}
+
+inline float largest_or_nan(const float* values, int64_t count) {
+  const auto larger = [](auto a, auto b) { return (a > b) | (a != a) ? a : b; };
+  Vec best = splat(-kInfinity);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) best = larger(best, load(values + i));
+  float result = std::accumulate(values + i, values + count, -kInfinity, larger);
+  for (int lane = 0; lane < kLanes; ++lane) result = larger(result, best[lane]);
+  return result;
 }
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven Taylor terms are within an ulp.

@@ -1,4 +1,4 @@
-// The matmul of floats with a weight of 4- or 8-bit codes, which are turned into floats in registers alone.
+// The matmul of floats with a weight of 4- or 8-bit codes, which is never expanded as a whole.
 #pragma once
 
 #include <vector>
