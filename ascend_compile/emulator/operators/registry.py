@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.emulator.errors import CardError, NotEmulatedError
+from ascend_compile.options import EMULATED_CHIP_VARIABLE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,6 +56,10 @@ def require(holds: Any, limit: str) -> None:
     """A limit that the vendor documents."""
     if not holds:
         raise CardError(limit)
+
+
+def is_chip(*chips: str) -> bool:
+    return os.environ.get(EMULATED_CHIP_VARIABLE, "A2") in chips
 
 
 def covers_only(holds: Any, cases: str) -> None:

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from ascend_compile.emulator.operators.registry import require, stand_in
+from ascend_compile.emulator.operators.registry import covers_only, is_chip, require, stand_in
+
+_UB_BYTES = 192 * 1024
 
 
 @stand_in()
@@ -26,9 +28,19 @@ def npu_apply_rotary_pos_emb(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str = "BSND", rotary_mode: str = "half"
 ) -> tuple[Tensor, Tensor]:
     """It writes the query and the key in place, though its schema does not say so."""
-    require(query.shape[-1] in (64, 128) and rotary_mode == "half", 'heads of 64 or 128 channels and the mode "half"')
-    require(layout in ("BSND", "BSH"), "the layout BSND")
-    return query.copy_(npu_rotary_mul(query, cos, sin)), key.copy_(npu_rotary_mul(key, cos, sin))
+    covers_only(layout in ("BSND", "BSH") and query.dim() == key.dim() == 4, "the layout BSND")
+    size = query.shape[3]
+    require(key.shape[:2] == query.shape[:2] and key.shape[3] == size, "a query and a key that differ only in heads")
+    require(cos.shape == (*query.shape[:2], 1, size), "one row of angles for each token")
+    if not is_chip("A5"):
+        require(size in (64, 128) and rotary_mode == "half", 'heads of 64 or 128 channels and the mode "half"')
+        require(query.numel() and key.numel(), "a query and a key that are not empty")
+        # Five buffers hold a token's heads, and four its angles. bfloat16 is widened, and its angles take two more.
+        computed_in, widened_angles = (4, 2 * 4) if query.dtype == torch.bfloat16 else (query.itemsize, 0)
+        most = (_UB_BYTES // size - 4 * query.itemsize - widened_angles) // (5 * computed_in)
+        require(query.shape[2] + key.shape[2] <= most, f"at most {most} query and key heads, which must fit in UB")
+    query.copy_(npu_rotary_mul(query, cos, sin, rotary_mode))
+    return query, key.copy_(npu_rotary_mul(key, cos, sin, rotary_mode))
 
 
 def interleaved_rope_in_neox_order(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -6,13 +6,16 @@ import torch
 from torch.fx import Node
 
 from ascend_compile import ops
-from ascend_compile._torch.symbolic import is_contiguous_or_false
+from ascend_compile._torch.symbolic import is_contiguous_or_false, statically_known_true
 from ascend_compile.rewrite.emit import Context, Emit
 from ascend_compile.rewrite.nodes import aliases, arguments, base_of, calls, is_view, operand, tensor
 from ascend_compile.rewrite.sizes import provably_equal
 from ascend_compile.targets.npu import vendor
 
 aten = torch.ops.aten
+
+_UB_BYTES = 192 * 1024 - 256
+"""What an operator may use of a vector core's buffer on A2 and A3."""
 
 
 def split_projections(context: Context) -> None:
@@ -60,7 +63,7 @@ def rotate_together(context: Context) -> None:
             continue
         angles = operand(key, 1), operand(key, 2)
         query = waiting.pop(angles, None)
-        if query is None or any(user < key and not is_view(user) for each in aliases(query) for user in each.users):
+        if query is None or _is_read_before(query, key) or not _heads_fit(tensor(query), tensor(key)):
             waiting[angles] = key
             continue
         for view in sorted(each for each in aliases(query) if query < each < key)[::-1]:
@@ -70,6 +73,17 @@ def rotate_together(context: Context) -> None:
         for old, new in zip((query, key), rotated, strict=True):
             emit.replace(old, new)
         emit.commit()
+
+
+def _is_read_before(value: Node, place: Node) -> bool:
+    return any(user < place and not is_view(user) for alias in aliases(value) for user in alias.users)
+
+
+def _heads_fit(query: torch.Tensor, key: torch.Tensor) -> bool:
+    """The operator holds all of a token's heads in UB. The sum is that of CANN's manual, aclnnApplyRotaryPosEmb."""
+    is_widened = query.dtype == torch.bfloat16
+    heads = 5 * (query.shape[2] + key.shape[2]) * (4 if is_widened else query.itemsize)
+    return statically_known_true(128 * (heads + 4 * query.itemsize + 8 * is_widened) <= _UB_BYTES)
 
 
 def _may_be_overwritten(heads: Node) -> bool:
