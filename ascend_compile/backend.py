@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ascend_compile._torch.dynamo import compile_apart, graph_break_reason
+from ascend_compile._torch.dynamo import compile_apart, noting_graph_breaks
 from ascend_compile._torch.precompile import is_compiling_ahead_of_time
 from ascend_compile.compiler.ahead_of_time import SavedGraph
 from ascend_compile.compiler.pass_list import parse_options
-from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.pipeline import Compilation, forbid_if_strict
 from ascend_compile.compiler.request import Request
 from ascend_compile.diagnostics.report import Report
 from ascend_compile.diagnostics.units import describe_call, name_of
@@ -39,15 +39,17 @@ def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Cal
             compilation = Compilation(Request(target, counts=True, draws=True))
             present = target.device_type in (device_types(inputs) or {"cpu"})
             compiled = compilation.compile(module, inputs) if present else compilation.plan(module, inputs)
-            if reason := graph_break_reason(module):
-                compilation.report.fall_back("a graph break", reason)
             compilations.append(compilation)
             return compiled
 
-        compile_apart(model, backend=backend, dynamic=False)(*args, **kwargs)
+        with noting_graph_breaks() as graph_breaks:
+            compile_apart(model, backend=backend, dynamic=False)(*args, **kwargs)
         report = Report(model=name_of(model), workload=describe_call(args, kwargs))
         for compilation in compilations:
             report.absorb(compilation.report)
+        for reason in graph_breaks:
+            report.fall_back("a graph break", reason)
+        forbid_if_strict(options, report.fallbacks)
         return report
 
     return explain

@@ -1,6 +1,7 @@
 """What Dynamo and FX note on a graph."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -13,6 +14,8 @@ from torch._functorch import predispatch
 from torch._guards import CompileContext
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
+
+_MOST_FRAMES = 4096
 
 
 def compile_apart(model: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
@@ -33,17 +36,45 @@ def place_being_compiled() -> Hashable:
 
 
 @contextlib.contextmanager
-def tracing_whatever_it_can() -> Iterator[list[str]]:
-    """Dynamo then traces each layer again if it must, and runs in Python, with a warning, a frame that it fails on.
-
-    Gives a list that holds the new graph breaks, each with its source line, once the block has ended.
-    """
+def noting_graph_breaks() -> Iterator[list[str]]:
+    """Gives a list that holds, once the block has ended, each new graph break and each frame that Dynamo gave up."""
+    # Dynamo records a frame's failure only among its metrics, of which it keeps the newest few.
+    if (dynamo_utils._compilation_metrics.maxlen or 0) < _MOST_FRAMES:
+        dynamo_utils.set_compilation_metrics_limit(_MOST_FRAMES)
     known, reasons = len(dynamo_utils.graph_break_reasons), list[str]()
-    with dynamo_config.patch(recompile_limit=4096, accumulated_recompile_limit=65536, suppress_errors=True):
+    last = next(reversed(dynamo_utils._compilation_metrics), None)
+    yield reasons
+    reasons += map(_describe_break, dynamo_utils.graph_break_reasons[known:])
+    frames = list(itertools.takewhile(lambda each: each is not last, reversed(dynamo_utils._compilation_metrics)))
+    reasons += [
+        f"Dynamo leaves all of {each.co_name} to Python: {_first_line(each.fail_reason or each.fail_type)} "
+        f"({each.fail_user_frame_filename or each.co_filename}:{each.fail_user_frame_lineno or each.co_firstlineno})"
+        for each in reversed(frames)
+        if each.fail_type
+    ]
+
+
+@contextlib.contextmanager
+def tracing_whatever_it_can() -> Iterator[list[str]]:
+    """Dynamo then traces each layer again if it must, and runs in Python a frame that it fails on.
+
+    Gives what `noting_graph_breaks` does.
+    """
+    with (
+        noting_graph_breaks() as reasons,
+        dynamo_config.patch(recompile_limit=_MOST_FRAMES, accumulated_recompile_limit=65536, suppress_errors=True),
+    ):
         yield reasons
-    for each in dynamo_utils.graph_break_reasons[known:]:
-        line = [f" ({frame.filename}:{frame.lineno})" for frame in each.user_stack[-1:]]
-        reasons.append("".join([each.reason.strip().splitlines()[0], *line]))
+
+
+def _describe_break(ending: Any) -> str:
+    line = [f" ({frame.filename}:{frame.lineno})" for frame in ending.user_stack[-1:]]
+    return "".join([_first_line(ending.reason), *line])
+
+
+def _first_line(text: str) -> str:
+    """With the next one, if it only introduces that."""
+    return re.sub(r":\s*\n\s*", ": ", text.strip(), count=1).partition("\n")[0]
 
 
 def is_erased(node: Node) -> bool:
@@ -72,7 +103,7 @@ def input_name(placeholder: Node) -> str:
 def graph_break_reason(module: GraphModule) -> str | None:
     """Why Dynamo ended this graph before the function's end, if it did."""
     ending = getattr(module, "compile_subgraph_reason", None)
-    return ending.reason.strip().splitlines()[0] if ending and ending.graph_break else None
+    return _describe_break(ending) if ending and ending.graph_break else None
 
 
 def changes_no_setting(node: Node) -> bool:

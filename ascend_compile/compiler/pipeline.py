@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from ascend_compile._torch.aot import Convention, TracingError, functionalise, with_separate_storages
-from ascend_compile._torch.dynamo import input_name, is_weight
+from ascend_compile._torch.dynamo import graph_break_reason, input_name, is_weight
 from ascend_compile._torch.operators import any_autocast_enabled, disable_autocast
 from ascend_compile._torch.tensors import detect_fake_mode, inside_transform
 from ascend_compile.compiler import capturability
@@ -34,6 +34,7 @@ from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import base_of, fake, is_tensor, module_of, within_model, written_operands
 from ascend_compile.rewrite.sizes import Sizes
 from ascend_compile.rewrite.snapshot import Snapshot
+from ascend_compile.runtime.fallbacks import heard_by
 from ascend_compile.runtime.guard import GuardError
 from ascend_compile.runtime.prologue import with_prologue
 from ascend_compile.runtime.replay import Replayer
@@ -61,6 +62,13 @@ class Compilation:
         self._verifier: GraphVerifier | None = None
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
+        compiled = self._compile_or_leave_to_eager(module, inputs)
+        # The same graph may end a whole function elsewhere, so the compile cache must not hear of this.
+        if reason := graph_break_reason(module):
+            self._fall_back("a graph break", reason)
+        return compiled
+
+    def _compile_or_leave_to_eager(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
         if capturability.records_gradients(module):
             return self._leave_to_eager(module)
         # A caller that drops Dynamo's guards, as vLLM does, answers for its inputs itself.
@@ -70,8 +78,7 @@ class Compilation:
         try:
             compiled = None if inside_transform() else self._compile(module, with_separate_storages(inputs))
         except TracingError as error:
-            self._fall_back("the whole graph", f"runs in eager PyTorch: {error}")
-            self.report.launches_after, self.report.bytes_after = self.report.launches_before, self.report.bytes_before
+            self._runs_in_eager(f"runs in eager PyTorch: {error}")
             return eager
         return self._unless_eager_must_run(compiled, eager)
 
@@ -97,7 +104,10 @@ class Compilation:
         if capturability.records_gradients(module):
             return self._leave_to_eager(module)
         eager = Snapshot(module)
-        self._run_passes(module, with_separate_storages(inputs), lambda compiled, _: compiled.module.forward)
+        try:
+            self._run_passes(module, with_separate_storages(inputs), lambda compiled, _: compiled.module.forward)
+        except TracingError as error:
+            self._runs_in_eager(f"runs in eager PyTorch: {error}")
         return eager
 
     def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
@@ -131,12 +141,15 @@ class Compilation:
         return self._runner(stored, inputs)
 
     def _leave_to_eager(self, module: GraphModule) -> Function:
-        self._fall_back("the whole graph", _TRAINING)
+        self._describe_original(module)
+        self._runs_in_eager(_TRAINING)
         _warn_of_training()
         count("compiles")
-        self._describe_original(module)
-        self.report.launches_after, self.report.bytes_after = self.report.launches_before, self.report.bytes_before
         return module.forward
+
+    def _runs_in_eager(self, reason: str) -> None:
+        self._fall_back("the whole graph", reason)
+        self.report.launches_after, self.report.bytes_after = self.report.launches_before, self.report.bytes_before
 
     def _describe_original(self, module: GraphModule) -> None:
         self.report.graph_inputs = list(map(input_name, module.graph.find_nodes(op="placeholder")))
@@ -228,7 +241,7 @@ class Compilation:
         def after_prologue(run: Function) -> Function:
             return with_prologue(run, compiled.prologue, self._request.prepare) if compiled.prologue else run
 
-        run = executable = self._target.executable(compiled.module)
+        run = executable = heard_by(self._fall_back, self._target.executable(compiled.module))
         if compiled.inputs is not None:
             devices = [each.device for each in inputs if isinstance(each, Tensor)]
             index = next((each.index for each in devices if each.type == self._target.device_type), None)
@@ -241,6 +254,7 @@ class Compilation:
             run = _counting_host_updates(run, compiled.host_updates)
         if self._verifier and convention:
             run = self._verifier.inner(run, after_prologue(executable), compiled.guard, self.written_inputs)
+            run = heard_by(self._fall_back, run)
         return _called_directly(run, compiled.written_inputs)
 
     def _not_captured(self, reason: str) -> None:

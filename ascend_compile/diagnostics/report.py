@@ -55,10 +55,19 @@ class Report:
     graph_inputs: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list, repr=False)
+    followers: list["Report"] = field(default_factory=list, repr=False, compare=False)
 
     def fall_back(self, op: str, reason: str) -> None:
         if Fallback(op, reason) not in self.fallbacks:
             self.fallbacks.append(Fallback(op, reason))
+            for follower in self.followers:
+                follower.fall_back(op, reason)
+
+    def follow(self, other: "Report") -> None:
+        """Add another report's fallbacks: those that it has, and those that its graph meets when it runs."""
+        other.followers.append(self)
+        for fallback in other.fallbacks:
+            self.fall_back(fallback.op, fallback.reason)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -79,8 +88,7 @@ class Report:
         self.steps += other.steps
         self.host_updates += other.host_updates
         self.graph_inputs += other.graph_inputs
-        for fallback in other.fallbacks:
-            self.fall_back(fallback.op, fallback.reason)
+        self.follow(other)
         for text in other.notes:
             self.note(text)
 

@@ -120,11 +120,14 @@ class DeferredGraph:
         compilation = Compilation(request)
         with torch.inference_mode(False), torch.no_grad():
             compiled = compilation.compile(module, example(module.graph.find_nodes(op="placeholder")))
+        report = Report()
         if reported:
-            report = Report()
             for part in (lifted.report, compilation.report, self._adapter.report_of_kept(lifted.kept_layers, target)):
                 report.absorb(part)
-            self._publish(report, variant, is_counted=counts, from_cache=compilation.from_cache)
+        else:
+            report.follow(lifted.report)
+            report.follow(compilation.report)
+        self._publish(report, variant, is_counted=counts, from_cache=compilation.from_cache)
         arrange = lifted.arrange
 
         def run(args: Sequence[Any]) -> Any:
@@ -134,8 +137,9 @@ class DeferredGraph:
         return run
 
     def _publish(self, report: Report, variant: Variant, *, is_counted: bool, from_cache: bool) -> None:
-        added = report if is_counted else Report(fallbacks=report.fallbacks, notes=report.notes)
+        added = report if is_counted else Report(notes=report.notes)
         report_of(self._adapter.config).absorb(added)
+        report_of(self._adapter.config).follow(report)
         if self._has_attention and is_counted:
             origin = "loaded from the cache" if from_cache else "compiled"
             logger.info("ascend_compile %s for %s, %s: %s", origin, report.target, variant.label, report.summary())

@@ -14,6 +14,7 @@ from ascend_compile.ops.chain import elementwise_results
 from ascend_compile.ops.dense_attention import ABSORBING_BIAS
 from ascend_compile.ops.row_program import parse
 from ascend_compile.rewrite.sizes import is_one
+from ascend_compile.runtime.fallbacks import listener_of_running_graph
 from ascend_compile.targets.limits import FLOATS, need
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
@@ -22,9 +23,12 @@ from ascend_compile.targets.npu.lowerings import triton_ops
 logger = logging.getLogger(__name__)
 
 _MOST_TENSORS = 24
+# Triton's message quotes the kernel's source, and ends with the cause.
+_LONGEST_CAUSE = 300
 _ANY_DTYPE: dict[str, Any] = triton_ops.DECLARATION | {"dtypes": None}
 _ANY_FLOAT: dict[str, Any] = triton_ops.DECLARATION | {"dtypes": FLOATS}
-_not_compiled: set[str] = set()
+_not_compiled: set[tuple[str, str]] = set()
+"""Each program that has no kernel, with the cause."""
 
 
 def _run(inputs: list[Tensor], program: str, leading: list[int], widths: list[int]) -> list[Tensor]:
@@ -33,14 +37,18 @@ def _run(inputs: list[Tensor], program: str, leading: list[int], widths: list[in
 
     from ascend_compile.targets.npu.kernels.elementwise import run_program
 
-    if program not in _not_compiled:
+    fall_back, cause = listener_of_running_graph.get(), dict(_not_compiled).get(program)
+    if fall_back is None or cause is None:
         results = elementwise_results(inputs, program, leading, widths)
         try:
             run_program(parse(program), inputs, results, vector_cores=triton_ops.vector_cores(inputs[0]))
             return results
         except TritonError as error:
-            _not_compiled.add(program)
-            logger.warning("A fused chain runs as separate operators, since Triton refuses its kernel: %s", error)
+            if fall_back is None:
+                raise
+            _not_compiled.add((program, cause := " ".join(str(error).split())[-_LONGEST_CAUSE:]))
+            logger.warning("Triton refuses the kernel of a fused chain: %s", error)
+    fall_back("a fused chain", f"runs as separate operators, since Triton refuses its kernel: {cause}")
     by_reference: list[Tensor] = ops.elementwise.reference(inputs, program, leading, widths)
     return by_reference
 
