@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from ascend_compile._torch.dynamo import compile_apart, noting_graph_breaks
+from ascend_compile._torch.dynamo import compile_apart, leaving_no_weak_references, noting_graph_breaks
 from ascend_compile._torch.precompile import is_compiling_ahead_of_time
 from ascend_compile.compiler.ahead_of_time import SavedGraph
 from ascend_compile.compiler.pass_list import parse_options
@@ -42,7 +42,7 @@ def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Cal
             compilations.append(compilation)
             return compiled
 
-        with noting_graph_breaks() as graph_breaks:
+        with noting_graph_breaks() as graph_breaks, leaving_no_weak_references():
             compile_apart(model, backend=backend, dynamic=False)(*args, **kwargs)
         report = Report(model=name_of(model), workload=describe_call(args, kwargs))
         for compilation in compilations:

@@ -306,3 +306,21 @@ def test_outputs_that_reinterpret_memory_keep_their_meaning(model):
     for _ in range(3):
         x = torch.randn(4, 4)
         torch.testing.assert_close(run(x), model(x))
+
+
+@pytest.mark.parametrize("way", ["compile", "cache hit", "verify", "explain", "benchmark_passes"])
+def test_nothing_of_ours_blocks_a_swap_of_tensors(way, tmp_path):
+    model, x = torch.nn.Sequential(Mlp(), Mlp()), torch.randn(3, 32)
+
+    def step(x):
+        return model(x)
+
+    fast = compiled(step, verify=way == "verify", cache_dir=tmp_path)
+    if way == "cache hit":
+        fast(x), torch.compiler.reset()
+    elif way in ("explain", "benchmark_passes"):
+        getattr(ascend_compile, way)(step)(x)
+    fast(x), fast(x), gc.collect()
+    for each in (x, *model.parameters()):
+        torch.utils.swap_tensors(each, type(each)(torch.randn_like(each)))
+    torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-3)

@@ -1,9 +1,10 @@
 """What Dynamo and FX note on a graph."""
 
 import contextlib
+import copy
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.source import AttrSource, DefaultsSource, FloatTensorSource, GlobalSource
 from torch._functorch import predispatch
 from torch._guards import CompileContext
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 _MOST_FRAMES = 4096
@@ -75,6 +76,20 @@ def _describe_break(ending: Any) -> str:
 def _first_line(text: str) -> str:
     """With the next one, if it only introduces that."""
     return re.sub(r":\s*\n\s*", ": ", text.strip(), count=1).partition("\n")[0]
+
+
+def leaving_no_weak_references() -> Any:
+    """Those that tracing makes to the inputs block `swap_tensors`. Dynamo clears them only for a named backend."""
+    return dynamo_config.patch(invalidate_compile_context_weakrefs=True)
+
+
+def notes_to_keep(node: Node) -> dict[str, Any]:
+    """A copy of the node's metadata, without the weak reference to its input that Dynamo drops after compiling."""
+    notes = dict(node.meta)
+    if "grapharg" in notes:
+        notes["grapharg"] = copy.copy(notes["grapharg"])
+        notes["grapharg"].erase()
+    return notes
 
 
 def is_erased(node: Node) -> bool:
@@ -140,3 +155,23 @@ def enters_autocast(node: Node) -> bool:
 
 def leaves_autocast(node: Node) -> bool:
     return node.target is torch.amp.autocast_mode._exit_autocast
+
+
+def nodes_with_autocasts(graph: Graph) -> Iterator[tuple[Node, tuple[Any, ...]]]:
+    """Of Dynamo's graph: each other node, with the arguments of each `torch.autocast` that the graph has entered."""
+    autocasts: tuple[Any, ...] = ()
+    for node in list(graph.nodes):
+        if enters_autocast(node):
+            autocasts += (node.args,)
+        elif leaves_autocast(node):
+            autocasts = autocasts[:-1]
+        else:
+            yield node, autocasts
+
+
+@contextlib.contextmanager
+def entering(autocasts: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for settings in autocasts:
+            stack.enter_context(torch.autocast(*settings))
+        yield

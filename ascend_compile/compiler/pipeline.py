@@ -28,6 +28,7 @@ from ascend_compile.diagnostics.report import Fallback, Report
 from ascend_compile.diagnostics.verify_graph import GraphVerifier
 from ascend_compile.errors import FallbackError
 from ascend_compile.options import Options
+from ascend_compile.passes.invalid_calls import hide_invalid_calls
 from ascend_compile.passes.layout import ignores_layout
 from ascend_compile.passes.pre_aot.repeats import unfold
 from ascend_compile.rewrite.emit import Context
@@ -210,6 +211,7 @@ class Compilation:
         sizes = Sizes(graph, guarded=target.guarded)
         state.context = Context(graph, fake_mode, sizes, target.refusal, ignores_layout, frozen)
 
+        self.report.refused += hide_invalid_calls(graph)
         run_later_passes()
         state.module.recompile()
         for node in graph.nodes:

@@ -1,6 +1,5 @@
 """Count a graph's launches, and the bytes that they read and write as if no cache of the processor kept any."""
 
-import contextlib
 import logging
 import math
 import operator
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
-from ascend_compile._torch.dynamo import enters_autocast, leaves_autocast
+from ascend_compile._torch.dynamo import entering, nodes_with_autocasts
 from ascend_compile._torch.operators import OpOverload, schema
 from ascend_compile._torch.symbolic import hint_of
 from ascend_compile._torch.tensors import is_plain, tree_leaves
@@ -45,16 +44,10 @@ class Totals:
 
 def eager_totals(graph: Graph, size: int | None) -> Totals:
     """What Dynamo's graph launches in eager PyTorch. `size` stands for every symbolic size, if it is given."""
-    counter, totals, autocasts = _Counter(DryRun(size)), Totals(), list[Any]()
-    for node in graph.nodes:
-        if enters_autocast(node):
-            autocasts.append(node.args)
-        elif leaves_autocast(node):
-            autocasts.pop()
-        elif node.op in ("call_function", "call_method") and not node.meta.get(IS_BOOKKEEPING):
-            with contextlib.ExitStack() as stack:
-                for settings in autocasts:
-                    stack.enter_context(torch.autocast(*settings))
+    counter, totals = _Counter(DryRun(size)), Totals()
+    for node, autocasts in nodes_with_autocasts(graph):
+        if node.op in ("call_function", "call_method") and not node.meta.get(IS_BOOKKEEPING):
+            with entering(autocasts):
                 args, kwargs, result = example((node.args, node.kwargs, node))
                 launches, moved = counter.of_call(node, args, kwargs, result, repr(autocasts))
             totals.launches += launches

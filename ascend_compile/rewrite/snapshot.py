@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from ascend_compile._torch.dynamo import notes_to_keep
 from ascend_compile.rewrite.sizes import materialise
 
 
@@ -15,7 +16,7 @@ class Snapshot:
         self._owner = module
         # FX replaces a node's arguments and never edits them, so it is enough to hold on to them.
         self._nodes = {
-            node: (node.op, node.target, node.args, node.kwargs, node.name, node.type, dict(node.meta))
+            node: (node.op, node.target, node.args, node.kwargs, node.name, node.type, notes_to_keep(node))
             for node in module.graph.nodes
         }
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ascend_compile._torch.dynamo import compile_apart
+from ascend_compile._torch.dynamo import compile_apart, leaving_no_weak_references
 from ascend_compile.compiler.pass_list import parse_options
 from ascend_compile.compiler.pipeline import Compilation
 from ascend_compile.compiler.request import Request
@@ -137,7 +137,7 @@ def benchmarker(model: Callable[..., Any], given: Mapping[str, Any] | None) -> C
         cards: dict[str, Any] = {"devices": []}
         if npu and npu.is_initialized():
             cards = {"devices": [npu.current_device()], "device_type": "npu"}
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(**cards):
+        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(**cards), leaving_no_weak_references():
             function = compile_apart(copier.of_model(model), backend=recording.backend, dynamic=False)
             try:
                 function(*map(copier.of_value, args), **{key: copier.of_value(each) for key, each in kwargs.items()})

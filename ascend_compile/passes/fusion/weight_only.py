@@ -93,6 +93,7 @@ def _project(emit: Emit, x: Node, *operands: object) -> Node:
     stage=Stage.RECOGNISE,
 )
 def aten_int8(emit: Emit, x: Node, words: Node, scales: Node) -> Node:
+    require(is_one(tensor(x).stride(-1)), "PyTorch rejects an input whose rows are not contiguous")
     scales = emit.reshape(scales, [tensor(words).shape[0], 1])
     return _project(emit, x, words, scales, None, None, None, UNPACKED, True, 0.0, 1, True)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ascend_compile import ops
-from ascend_compile._torch.dynamo import has_dual_tensors
+from ascend_compile._torch.dynamo import entering, has_dual_tensors, nodes_with_autocasts
 from ascend_compile._torch.operators import any_autocast_enabled
 from ascend_compile._torch.symbolic import guard_scalar, statically_known_true
 from ascend_compile._torch.tensors import is_plain, is_transformed
@@ -25,12 +25,13 @@ Refusals = Callable[[Any, tuple[Any, ...]], str | None]
 def retarget(module: GraphModule, refusal: Refusals, disabled: tuple[str, ...]) -> list[Refusal]:
     """Each kind of call is left alone if the rule of its name is disabled."""
     has_tangents, refused = has_dual_tensors(module), []
-    for node in list(module.graph.nodes):
+    for node, autocasts in nodes_with_autocasts(module.graph):
         for function, name, rewrite in _CALLS:
             if calls(node, function) and name not in disabled and isinstance(example(node), Tensor):
                 try:
                     _require_plain_tensors(node, has_tangents)
-                    _replace(node, *rewrite(example(node), *node.args, **node.kwargs), refusal)
+                    with entering(autocasts):
+                        _replace(node, *rewrite(example(node), *node.args, **node.kwargs), refusal)
                 except Refused as reason:
                     refused.append(Refusal(name, str(reason), source_line(node)))
     return refused
@@ -47,6 +48,12 @@ def _require_plain_tensors(node: Node, has_tangents: bool) -> None:
 def _replace(node: Node, op: ops.Op, args: tuple[Any, ...], refusal: Refusals) -> None:
     graph, wanted = node.graph, example(node)
     operands = tuple(_prepared(op, index, each, wanted.dtype) for index, each in enumerate(example(args)))
+    dtypes = {
+        each.dtype
+        for name, each in zip(op.parameters, operands, strict=False)
+        if name != "mask" and isinstance(each, Tensor)
+    }
+    require(dtypes == {wanted.dtype}, f"the operands are {' and '.join(sorted(map(str, dtypes)))}, and need one dtype")
     if reason := refusal(op.functional, operands):
         raise Refused(reason)
     result = op.fake(*operands)
@@ -60,14 +67,11 @@ def _replace(node: Node, op: ops.Op, args: tuple[Any, ...], refusal: Refusals) -
 def _prepared(op: ops.Op, index: int, operand: Any, dtype: torch.dtype) -> Any:
     if not isinstance(operand, Tensor):
         return operand
-    if op.parameters[index] == "mask":
-        mask = operand[(None,) * (4 - operand.dim())] if operand.dim() < 4 else operand
-        is_autocast = (
-            mask.dtype == torch.float32 and any_autocast_enabled() and torch.is_autocast_enabled(mask.device.type)
-        )
-        return mask.to(dtype) if is_autocast else mask
-    # Only under autocast do the dtypes differ.
-    return operand.to(dtype)
+    if op.parameters[index] == "mask" and operand.dim() < 4:
+        operand = operand[(None,) * (4 - operand.dim())]
+    is_autocast = any_autocast_enabled() and not operand.is_meta and torch.is_autocast_enabled(operand.device.type)
+    is_cast = is_autocast and operand.is_floating_point() and torch.float64 not in (operand.dtype, dtype)
+    return operand.to(dtype) if is_cast else operand
 
 
 def call_op(overload: Any, dtype: torch.dtype, order: list[int] | None, *args: Any) -> Tensor:
