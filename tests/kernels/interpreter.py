@@ -1,6 +1,6 @@
 """Run a case in stock Triton's interpreter, checking every address that its kernels touch."""
 
-from collections import Counter
+from collections import Counter, deque
 from unittest import mock
 
 import numpy as np
@@ -20,23 +20,39 @@ def _span(tensor):
 
 def _run(launch):
     spans = [_span(each) for each in launch.arguments.values() if torch.is_tensor(each) and each.numel()]
-    loaded = Counter()
+    loaded, latest_loads = Counter(), deque(maxlen=2)
 
     def checked(name, mask_position):
         access = getattr(interpreter_builder, name)
 
         def call(pointers, *rest):
-            addresses = pointers.data[np.broadcast_to(rest[mask_position].data, pointers.data.shape)]
+            mask = np.broadcast_to(rest[mask_position].data, pointers.data.shape)
+            addresses = pointers.data[mask]
             if addresses.size:
                 low, high = addresses.min(), addresses.max()
                 assert any(first <= low and high <= last for first, last in spans), f"{name} is out of bounds"
+            result = access(pointers, *rest)
             if name == "create_masked_load":
                 loaded[interpreter_builder.grid_idx[0]] += addresses.size
-            return access(pointers, *rest)
+                latest_loads.append((result.data, mask))
+            return result
 
         return mock.patch.object(interpreter_builder, name, call)
 
-    with checked("create_masked_load", 0), checked("create_masked_store", 1), np.errstate(over="ignore"):
+    def narrowed_dot(left, right, *rest, dot=interpreter_builder.create_dot):
+        """The vendor's compiler multiplies only the keys that were loaded. The other columns hold what they held."""
+        product = dot(left, right, *rest)
+        for keys, mask in latest_loads:
+            if np.may_share_memory(keys, right.data) and right.data.strides != keys.strides:
+                product.data[:, ~mask.any(1)] = np.nan
+        return product
+
+    with (
+        checked("create_masked_load", 0),
+        checked("create_masked_store", 1),
+        mock.patch.object(interpreter_builder, "create_dot", narrowed_dot),
+        np.errstate(over="ignore"),
+    ):
         launch.kernel[(launch.programs,)](**launch.arguments)
     return [loaded[program] for program in range(launch.programs)]
 

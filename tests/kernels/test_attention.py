@@ -1,10 +1,13 @@
 """Paged attention in stock Triton's interpreter."""
 
+import numpy as np
 import pytest
 import torch
+import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from ascend_compile.targets.npu.kernels.paged_attention import attend
 from tests.kernels.attention_cases import DECODE, HUGE_CACHE, SPECULATION, Step, latent_steps, steps
@@ -60,6 +63,25 @@ def test_a_long_request_among_short_ones_is_shared_evenly_and_read_once():
     attention, _ = assert_agrees_with_reference(step)
     even_share = 2 * 4608 * step.head_size / step.cores
     assert even_share <= min(attention) <= max(attention) < 1.02 * even_share
+
+
+def test_scores_past_the_last_key_may_hold_nan():
+    # The interpreter puts NaN there, as an int8 matmul that ran before does on a card.
+    assert_agrees_with_reference(Step(((1, 5),), kv_heads=1))
+
+
+def test_a_prefill_of_more_than_2_to_the_31_steps_is_shared_evenly(monkeypatch):
+    tokens, block_size = 2**18, 16
+    query, cache = torch.ones(1, 32, 64, dtype=DTYPE), torch.full((1, block_size, 1, 64), 3.0, dtype=DTYPE)
+    metadata = torch.zeros(1, tokens // block_size).int(), torch.tensor([tokens]), torch.tensor([0, tokens])
+    operands = query.expand(tokens, -1, -1), cache, cache, *metadata, None, 1.0, True, 0, 0.0
+    result, (launch,) = record_launches(attend, *operands, cores=1, vector_cores=1)
+    # With a core for each token, the first four cores give the first four rows.
+    cores = TensorHandle(np.array([tokens], dtype=np.int32), tl.int32)
+    monkeypatch.setattr(interpreter_builder, "create_get_num_programs", lambda _: cores)
+    result[:5] = 0
+    launch.kernel[(4,)](**launch.arguments)
+    assert result[:5].flatten(1).mean(1).tolist() == [3, 3, 3, 3, 0]
 
 
 def test_a_window_costs_its_own_length():

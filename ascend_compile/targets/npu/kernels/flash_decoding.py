@@ -42,6 +42,12 @@ def _read_request(
 
 
 @triton.jit
+def _clamped(count: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """Steps are counted in int64, since a long prefill has more than 2^31. Within a request, int32 holds them."""
+    return tl.minimum(tl.maximum(count, 0), most).to(tl.int32)
+
+
+@triton.jit
 def _zero_tokens(out: tl.tensor, begin: tl.tensor, end: tl.tensor, TOKEN_SIZE: tl.constexpr) -> None:
     """Write this core's part of the zeros for the tokens from `begin` up to `end`."""
     first, stop = begin * TOKEN_SIZE + tl.program_id(0) * ZEROS_PER_STORE, end * TOKEN_SIZE
@@ -129,7 +135,7 @@ def attend_tiles(
 
     # The first pass over the requests counts the steps, and zeroes the padding between the real tokens.
     first_token = tl.minimum(tl.maximum(tl.load(query_starts).to(tl.int32), 0), tokens)
-    begin, last_real_end, all_steps = first_token, 0, 0
+    begin, last_real_end, all_steps = first_token, 0, tl.cast(0, tl.int64)
     for request in range(requests):
         end, _, tasks, _, steps = _read_request(
             lengths, query_starts, request, begin, tokens, max_length, HEAD_TILES, WINDOW, TILE_TOKENS, TILE_KEYS
@@ -138,7 +144,7 @@ def attend_tiles(
             if last_real_end < begin:
                 _zero_tokens(out, last_real_end, begin, HEADS * VALUE_SIZE)
             last_real_end = end
-            all_steps += tasks * steps
+            all_steps += tasks.to(tl.int64) * steps
         begin = end
     _zero_tokens(out, last_real_end, tokens, HEADS * VALUE_SIZE)
 
@@ -157,8 +163,8 @@ def attend_tiles(
         end, length, tasks, first_tile, steps = _read_request(
             lengths, query_starts, request, begin, tokens, max_length, HEAD_TILES, WINDOW, TILE_TOKENS, TILE_KEYS
         )
-        first_task = tl.maximum(low if SPLIT else low + steps - 1, 0) // steps
-        end_task = tl.minimum((low + share + steps - 1) // steps, tasks)
+        first_task = _clamped((low if SPLIT else low + steps - 1) // steps, tasks)
+        end_task = _clamped((low + share + steps - 1) // steps, tasks)
         for task in range(first_task, end_task):
             # Token tiles vary fastest, so that each core gets early and late ones of a causal prefill.
             token_tiles = tasks // HEAD_TILES
@@ -176,9 +182,9 @@ def attend_tiles(
             elif WINDOW > 0:
                 end_key = tl.minimum(position + task_tokens + (WINDOW - 1), length)
             if SPLIT:
-                first_step = low - task * steps
-                end_step = tl.minimum(first_step + share, steps)
-                first_key = tl.maximum(first_key, (first_tile + tl.maximum(first_step, 0)) * TILE_KEYS)
+                in_task = low - steps.to(tl.int64) * task
+                first_step, end_step = _clamped(in_task, steps), _clamped(in_task + share, steps)
+                first_key = tl.maximum(first_key, (first_tile + first_step) * TILE_KEYS)
                 end_key = tl.minimum(end_key, (first_tile + end_step) * TILE_KEYS)
 
             queries = _load_queries(
@@ -198,7 +204,7 @@ def attend_tiles(
                 sink = _load_sinks(sinks + head, task_heads, row_token, TILE_TOKENS, TILE_HEADS)
                 if SPLIT:
                     # Only the first part of a split task counts the sink.
-                    sink += tl.where(first_step > 0, MASKED, 0.0)
+                    sink = tl.where(first_step > 0, MASKED, sink)
                 maximum = tl.maximum(maximum, sink)
 
             pages = block_table + request * table_stride
@@ -238,7 +244,9 @@ def attend_tiles(
                     scores = SOFTCAP - 2 * SOFTCAP / (tl.exp(scores * (scale * (2 / SOFTCAP))) + 1.0)
                 else:
                     scores = scores * scale
-                scores += tl.where(column < count.to(tl.float32), 0.0, MASKED)
+                # The compiler narrows the matmul to the keys that were loaded. The other columns hold what the cube
+                # unit's last kernel left, which may be NaN, so only a select can mask them.
+                scores = tl.where(column < count.to(tl.float32), scores, MASKED)
                 if TILE_TOKENS > 1:
                     ahead = column - (row_token + (position - start).to(tl.float32))[:, None]
                     if CAUSAL:
@@ -262,7 +270,7 @@ def attend_tiles(
                     tl.store(partials + part * VALUE_COLUMNS + (row[:, None] * VALUE_COLUMNS + value_channel), result)
                     tl.store(log_sums + part + row, maximum + tl.log(total))
                 # Only a core's last task can go on in later cores, so the last of these values are the ones to keep.
-                later_parts = tl.where(first_step > 0, 0, (steps - end_step + share - 1) // share)
+                later_parts = tl.where(first_step > 0, 0, (steps - end_step + share - 1) // share).to(tl.int32)
                 split_offset, split_tokens, split_heads = offset, task_tokens, task_heads
             if not is_partial:
                 _store_result(out + offset, result, task_tokens, task_heads, HEADS, VALUE_SIZE, TILE_TOKENS, TILE_HEADS)
@@ -270,7 +278,7 @@ def attend_tiles(
                     tl.store(
                         out_log_sums + (token * HEADS + head) + row, maximum + tl.log(total), mask=row < task_heads
                     )
-        low -= tasks * steps
+        low -= tasks.to(tl.int64) * steps
         begin = end
 
     if SPLIT:
