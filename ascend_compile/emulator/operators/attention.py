@@ -19,6 +19,7 @@ from ascend_compile.emulator.operators.registry import (
 )
 
 UNLIMITED = 2**31 - 1
+MLA_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
 _COMPRESSED_MASK_SIZE = 2048
 
 
@@ -121,6 +122,11 @@ def fused_infer_attention(
     heads, kv_heads = num_query_heads, num_key_value_heads or num_query_heads
     require(query.dtype in FLOAT16S and query.dtype == key.dtype == value.dtype, "float16 or bfloat16 throughout")
     require(heads <= 256 and heads % kv_heads == 0, "at most 256 query heads, a multiple of the KV heads")
+    require(query_rope is not None or heads <= 64 * kv_heads, "at most 64 query heads for each KV head")
+    require(
+        query_rope is None or query.shape[-1] != 512 or heads in MLA_HEADS, "a power of two of MLA heads, up to 128"
+    )
+    require(layout == "TND" or len(query) <= 65536, "at most 65536 batch entries")
     require(learnable_sink is None or layout == "TND", "the layout TND where there are sinks")
     require_contiguous(atten_mask=atten_mask)
     keys_and_values = [each for each in (key, key_rope, value) if each is not None]
@@ -152,6 +158,12 @@ def fused_infer_attention(
             not one_query or (inner_precise < 2 and not result_layout), "the plain layouts and precisions for one query"
         )
         require(q.shape[-1] <= 512 + 64 * (query_rope is not None), "heads of at most 512 channels")
+        require(len(q) == 1 or layout == "TND" or q.shape[-1] % 16 == 0, "heads of a multiple of 16 channels")
+        require(not one_query or len(k) <= 262144, "at most 262144 keys for one query")
+        require(
+            block_table is not None or query_rope is not None or layout == "TND" or k.shape == v.shape,
+            "values like keys",
+        )
         if one_query or sparse_mode == 0:
             hidden = _full_mask(atten_mask, entry, len(queries), len(q), len(k))
         else:
@@ -212,7 +224,9 @@ def attention_by_device_lengths(*tensors: Tensor, actual_seq_kvlen: Tensor, **op
     require(
         actual_seq_kvlen.dtype == torch.int64 and len(actual_seq_kvlen) == len(tensors[0]), "an int64 length an entry"
     )
-    require_contiguous(key=tensors[1], value=tensors[2])
+    require_contiguous(query=tensors[0], key=tensors[1], value=tensors[2])
+    require(tensors[1].numel() <= UNLIMITED, "a cache of fewer than 2^31 elements")
+    require(tensors[1].shape[-1] <= 65535, "at most 65535 channels in a slot")
     return fused_infer_attention(*tensors, actual_seq_kvlen=actual_seq_kvlen.tolist(), **options)
 
 

@@ -15,6 +15,7 @@ from ascend_compile.emulator.operators.registry import (
     covers_only,
     require,
     require_contiguous,
+    require_floats,
     stand_in,
 )
 
@@ -37,6 +38,12 @@ def npu_moe_gating_top_k(
     eps: float = 1e-20,
 ) -> tuple[Tensor, Tensor, Tensor]:
     require(logits.dim() == 2 and logits.shape[1] <= 2048, "[tokens, experts], with at most 2048 experts")
+    require(
+        bias is None or (bias.shape, bias.dtype) == (logits.shape[1:], logits.dtype), "a bias that suits the logits"
+    )
+    group_size, remainder = divmod(logits.shape[1], group_count)
+    require(not remainder and -(-group_size // 32) * group_count <= 64, "equal groups that fit 64 runs of 32 experts")
+    require(k_group <= group_count and 0 < k <= k_group * group_size, "k experts within the groups that are chosen")
     scores = logits.float().sigmoid() if norm_type else logits.float().softmax(-1)
     groups = (scores if bias is None else scores + bias).unflatten(1, (group_count, -1))
     group_scores = groups.topk(2).values.sum(-1) if group_select_mode else groups.amax(-1)
@@ -50,6 +57,7 @@ def npu_moe_gating_top_k(
 
 @stand_in()
 def npu_moe_gating_top_k_softmax_v2(logits: Tensor, *, k: int = 1, renorm: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    require_floats(logits)
     require(logits.dim() in (2, 3) and 0 < k <= min(1024, logits.shape[-1]), "2 or 3 dimensions, and k up to 1024")
     weights, experts = (logits.float() if renorm else logits.float().softmax(-1)).topk(k)
     return (weights.softmax(-1) if renorm else weights).to(logits.dtype), experts.int(), torch.empty(0)
@@ -70,7 +78,7 @@ def npu_moe_init_routing_v2(
     """The rows sorted by expert, where each went, and how many each expert of the active range has."""
     covers_only(active_num in (-1, 0, experts.numel()) and expert_tokens_num_type in (0, 1), "all rows, with counts")
     require_contiguous(x=x, expert_idx=experts)
-    require(experts.dtype == torch.int32, "int32 expert ids")
+    require(experts.dtype == torch.int32 and expert_num <= 10240, "int32 ids of at most 10240 experts")
     first, end = active_expert_range or (0, expert_num)
     chosen = experts.flatten()
     active = (chosen >= first) & (chosen < end)
@@ -98,7 +106,9 @@ def npu_grouped_matmul(
     output_dtype: int | None = None,
 ) -> list[Tensor]:
     covers_only(len(x) == len(weight) == 1 and split_item in (2, 3) and group_type == 0, "one tensor, grouped by rows")
-    require(group_list.dtype == torch.int64, "an int64 group list")
+    require(group_list.dtype == torch.int64 and len(group_list) <= 1024, "an int64 list of at most 1024 groups")
+    width = weight[0].shape[1 if weight[0].mT.is_contiguous() else 2]
+    require(max(x[0].shape[1], width) < 65536, "last dimensions below 65536")
     counts = group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
     dtype = x[0].dtype if output_dtype is None else DTYPE_OF_CODE[output_dtype]
     grouped = int(counts.sum())
@@ -167,6 +177,7 @@ CARD_CHECKS["npu::npu_grouped_matmul_swiglu_quant_v2"] = _require_nz_weights
 @stand_in()
 def npu_moe_token_unpermute(rows: Tensor, row_indices: Tensor, weights: Tensor | None = None) -> Tensor:
     require(row_indices.dtype == torch.int32, "int32 indices")
+    require(weights is None or weights.shape[1] <= 512, "at most 512 choices for each token")
     restored = rows[row_indices.long()]
     if weights is None:
         return restored

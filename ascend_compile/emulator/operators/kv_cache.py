@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ascend_compile.emulator.operators.registry import (
     covers_only,
+    is_chip,
     require,
     require_contiguous,
     require_dense_pages,
@@ -61,7 +62,8 @@ def read_pages(cache: Tensor, table_row: Tensor, length: int) -> Tensor:
 
 @stand_in()
 def npu_scatter_nd_update_(data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    require((indices >= 0).all(), "indices that are not negative")
+    require(indices.dim() > 1 and updates.dtype == data.dtype, "a matrix of indices, and updates of the data's dtype")
+    require(((indices >= 0) & (indices < torch.tensor(data.shape[: indices.shape[-1]]))).all(), "indices in range")
     data[indices.long().unbind(-1)] = updates
     return data
 
@@ -79,7 +81,10 @@ def npu_scatter_nd_update(data: Tensor, indices: Tensor, updates: Tensor) -> Ten
 
 @stand_in()
 def scatter_update_(data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
-    require(indices.shape == data.shape[:1] and (indices >= 0).all(), "one index, not negative, for each batch entry")
+    require(is_chip("A2", "A3"), "an A2 or an A3")
+    require(2 <= data.dim() == updates.dim() <= 8 and data.dtype == updates.dtype, "updates that are like the data")
+    require(updates.numel() and indices.shape == data.shape[:1], "an update and an index for each batch entry")
+    require(((indices >= 0) & (indices + updates.shape[axis] <= data.shape[axis])).all(), "indices in range")
     for entry, start in enumerate(indices.tolist()):
         data[entry].narrow(axis % data.dim() - 1, start, updates.shape[axis]).copy_(updates[entry])
     return data

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from ascend_compile.emulator.errors import CardError
-from ascend_compile.emulator.operators.attention import attend
+from ascend_compile.emulator.operators.attention import MLA_HEADS, attend
 from ascend_compile.emulator.operators.formats import FRACTAL_NZ, format_of
 from ascend_compile.emulator.operators.kv_cache import read_pages, write_slots
 from ascend_compile.emulator.operators.norm import normalised
 from ascend_compile.emulator.operators.registry import (
     CARD_CHECKS,
+    FLOAT16S,
     UNREAD_RESULTS,
     covers_only,
+    is_chip,
     require,
     require_contiguous,
     require_dense_pages,
@@ -42,12 +44,15 @@ def write_latents(
     covers_only(cache_mode in ("Norm", "PA", "PA_BNSD"), "caches in the ND format")
     require(kv.shape[1::2] == (1, _KV_LORA_RANK + _ROTARY_DIM), "an input of [batch, 1, tokens, 576]")
     require(cos.shape == sin.shape == (*kv.shape[:3], _ROTARY_DIM), "cos and sin for each token")
+    operands = (kv, gamma, cos, sin, rotary_cache, latent_cache)
+    require(kv.dtype in FLOAT16S and all(each.dtype == kv.dtype for each in operands), "float16 or bfloat16 throughout")
     require(index.dtype == torch.int64, "int64 slots")
     require_dense_pages(k_cache=rotary_cache, ckv_cache=latent_cache)
     rotary_key = interleaved_rope_in_neox_order(kv[..., _KV_LORA_RANK:], cos, sin).to(kv.dtype)
     latent = normalised(kv[..., :_KV_LORA_RANK], gamma, epsilon)[0].to(kv.dtype)
     for cache, fresh in ((rotary_cache, rotary_key), (latent_cache, latent)):
         if cache_mode == "Norm":
+            require(((index >= 0) & (index < cache.shape[2])).all(), "positions inside the cache")
             cache[torch.arange(len(kv))[:, None], 0, index] = fresh[:, 0]
         else:
             require(cache.shape[2] == 1, "paged caches of one head")
@@ -100,11 +105,15 @@ def npu_mla_prolog_v3(
         require(row_scales.dtype == scales.dtype == torch.float32, "float32 scales")
         return (rows.double() @ weight.double()).float() * row_scales * scales
 
-    require_contiguous(token_x=x, weight_uk=key_up, rope_sin=sin, rope_cos=cos)
+    require_contiguous(
+        token_x=x, weight_uk=key_up, gamma_cq=query_gamma, gamma_ckv=kv_gamma, rope_sin=sin, rope_cos=cos
+    )
     require(x.shape[1] in (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192), "one of its listed hidden sizes")
     require(query_down.shape[1] in (1536, 2048), "a query rank of 1536 or 2048")
-    require(len(key_up) in (1, 2, 4, 8, 16, 32, 64, 128), "a power of two of heads, up to 128")
-    require(latent_cache.shape[1] % 16 == 0, "blocks of a multiple of 16 slots")
+    require(len(key_up) in MLA_HEADS, "a power of two of heads, up to 128")
+    require(key_up.shape[1] in (128, 192), "heads of 128 or 192 channels beside the rotary ones")
+    require(key_up.dtype == query_gamma.dtype == cos.dtype == torch.bfloat16, "bfloat16 for all that is not quantised")
+    _require_small_blocks(latent_cache)
     low_rank = normalised(project(x, dequant_scale_x, query_down, dequant_scale_w_dq), query_gamma, rmsnorm_epsilon_cq)[
         0
     ]
@@ -119,6 +128,10 @@ def npu_mla_prolog_v3(
         kv, kv_gamma, cos, sin, cache_index, rotary_cache, latent_cache, epsilon=rmsnorm_epsilon_ckv, cache_mode="PA"
     )
     return query.to(cos.dtype), rotary_query.to(cos.dtype), *[torch.empty(0)] * 3
+
+
+def _require_small_blocks(cache: Tensor) -> None:
+    require(cache.shape[1] % 16 == 0 and cache.shape[1] <= 1024, "blocks of a multiple of 16 slots, up to 1024")
 
 
 def _require_nz_weights(
@@ -151,7 +164,16 @@ def npu_sparse_flash_attention(
     require_contiguous(
         query=query, key=key, value=value, query_rope=query_rope, key_rope=key_rope, sparse_indices=sparse_indices
     )
-    require(key.shape[1] % sparse_block_size == 0, "sparse blocks that divide a page")
+    require(query.dtype in FLOAT16S and query.dtype == key.dtype == value.dtype, "float16 or bfloat16 throughout")
+    require((*key.shape[2:], key_rope.shape[3]) == (1, _KV_LORA_RANK, _ROTARY_DIM), "one KV head of 512 + 64 channels")
+    _require_small_blocks(key)
+    if is_chip("A5"):
+        require(query.shape[2] <= 128 and sparse_block_size == 1, "at most 128 heads, and single keys chosen")
+    else:
+        require(query.shape[2] in MLA_HEADS, "a power of two of heads, up to 128")
+    require(
+        128 % sparse_block_size == key.shape[1] % sparse_block_size == 0, "sparse blocks that divide a page and 128"
+    )
     require(sparse_indices.dtype == actual_seq_lengths_kv.dtype == torch.int32, "int32 indices and lengths")
     results = []
     for entry, length in enumerate(actual_seq_lengths_kv.tolist()):

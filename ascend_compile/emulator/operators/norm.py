@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ascend_compile.emulator.operators.registry import require, stand_in
+from ascend_compile.emulator.operators.registry import require, require_floats, stand_in
 
 
 def normalised(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -15,7 +15,7 @@ def normalised(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor
 
 @stand_in()
 def npu_rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
-    require(2 <= x.dim() <= 8, "2 to 8 dimensions")
+    require_floats(x, 2)
     require(gamma.dtype in (x.dtype, torch.float32), "a gamma of the input's dtype or float32")
     result, reciprocal = normalised(x, gamma, epsilon)
     return result.to(x.dtype), reciprocal
@@ -30,6 +30,7 @@ def gemma_rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Ten
 def add_rms_norm_bias(
     x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None = None, epsilon: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
+    require_floats(x)
     require(x.dtype == residual.dtype == gamma.dtype, "operands of one dtype")
     require(x.shape == residual.shape and x.numel(), "two summands of one shape that are not empty")
     result, reciprocal = normalised(x.float() + residual, gamma, epsilon)
@@ -46,7 +47,9 @@ def npu_add_layer_norm(
     x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor, epsilon: float = 1e-5, additional_output: bool = False
 ) -> tuple[Tensor, ...]:
     """Without `additional_output`, the sum is left unwritten."""
+    require_floats(x)
     require(x.dtype == residual.dtype == gamma.dtype == beta.dtype, "operands of one dtype")
+    require(beta.shape == gamma.shape, "a beta in the shape of gamma")
     require(x.shape == residual.shape and x.numel(), "two summands of one shape that are not empty")
     total = x.float() + residual
     mean = total.mean(-1, keepdim=True)

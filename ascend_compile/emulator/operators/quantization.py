@@ -19,6 +19,8 @@ def per_token(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _norm_of_sum(x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Tensor:
+    require(x.dtype in FLOAT16S and x.dtype == residual.dtype == gamma.dtype, "float16 or bfloat16 throughout")
+    require(x.shape == residual.shape and x.numel() and x.dim() <= 8, "two summands of one shape that are not empty")
     require(beta is None or (beta.shape, beta.dtype) == (gamma.shape, gamma.dtype), "a beta that is like gamma")
     normed = normalised(x.float() + residual, gamma, epsilon)[0]
     return normed if beta is None else normed + beta
@@ -37,6 +39,7 @@ def npu_quantize(
 ) -> Tensor:
     covers_only(DTYPE_OF_CODE.get(dtype) in (torch.qint8, torch.int8), "int8")
     require(scales.shape in ((1,), (x.shape[axis],)), "a scale for each channel")
+    require(not div_mode or scales.dtype in (torch.float32, torch.bfloat16), "float32 or bfloat16 scales to divide by")
     if div_mode and zero_points is not None:
         require(zero_points.dtype in (torch.int8, torch.int32, torch.bfloat16), "integer or bfloat16 zero points")
     steps = x.float() / scales if div_mode else x.float() * scales
@@ -61,7 +64,7 @@ def npu_add_rms_norm_dynamic_quant(
     epsilon: float = 1e-6,
 ) -> tuple[Tensor, ...]:
     covers_only(list(output_mask) == [True, False], "one quantised result")
-    require(x.dtype == gamma.dtype, "a gamma of the input's dtype")
+    require(x.dim() > 1, "at least 2 dimensions")
     steps, scales = per_token(_norm_of_sum(x, residual, gamma, beta, epsilon))
     return steps, steps.new_empty(0), x + residual, scales, scales.new_empty(0)
 
@@ -90,7 +93,8 @@ def npu_add_rms_norm_quant(
 
 @stand_in()
 def npu_dequant_swiglu_quant(x: Tensor, *, activate_left: bool = False, quant_mode: int = 0) -> tuple[Tensor, Tensor]:
-    require(x.dim() == 2, "2 dimensions")
+    require(x.dim() == 2 and x.dtype in FLOAT16S, "a matrix of float16 or bfloat16")
+    require(x.shape[1] and x.shape[1] % 2 == 0, "an even number of channels")
     covers_only(quant_mode == 1, "a scale for each token")
     gate, up = x.float().chunk(2, -1)[:: 1 if activate_left else -1]
     return per_token(gate * torch.sigmoid(gate) * up)
@@ -110,7 +114,10 @@ def npu_quant_matmul(
     # An int64 scale holds a float32's bits.
     scale = scale if scale.is_floating_point() else scale.int().view(torch.float32)
     require(scale.shape in ((1,), weight.shape[1:]), "one scale, or one for each channel")
-    require(max(x.shape[-1], weight.shape[-1]) <= 65535, "last dimensions of at most 65535")
+    require(x.numel() and weight.numel(), "operands that are not empty")
+    # Of a transposed weight, the dimension that counts is the last in memory.
+    width = weight.shape[-2 if weight.mT.is_contiguous() else -1]
+    require(max(x.shape[-1], width) <= 65535, "last dimensions of at most 65535")
     result = x.double() @ weight.double()
     # An int32 bias is added before the scales, and any other after them.
     if bias is not None and bias.dtype == torch.int32:
@@ -136,8 +143,9 @@ def npu_weight_quant_batchmatmul(
     covers_only(quant_scale is None and quant_offset is None, "a result in floats")
     require(x.dim() == weight.dim() == 2 and x.dtype in FLOAT16S and x.numel() > 0, "a 16-bit matrix that is not empty")
     require(weight.dtype in (torch.int8, torch.int32), "an int8 weight, or int4 in int32")
-    require(weight.is_contiguous() or weight.T.is_contiguous(), "a weight that is contiguous or transposed")
+    require(all(each.is_contiguous() or each.T.is_contiguous() for each in (x, weight)), "operands without gaps")
     if weight.dtype == torch.int32:
+        require(weight.numel() > 1, "more than one word of int4")
         # Eight codes are packed along whichever dimension is contiguous.
         is_transposed = weight.stride(0) == 1 and weight.stride(1) == len(weight)
         words = weight.T if is_transposed else weight

@@ -15,6 +15,7 @@ from ascend_compile.options import EMULATED_CHIP_VARIABLE
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FLOAT16S = (torch.float16, torch.bfloat16)
+FLOATS = (*FLOAT16S, torch.float32)
 DTYPE_OF_CODE = {1: torch.int8, 5: torch.float16, 6: torch.float32, 12: torch.qint8, 15: torch.bfloat16}
 """Some operators take a dtype as its number in c10::ScalarType."""
 
@@ -66,6 +67,11 @@ def covers_only(holds: Any, cases: str) -> None:
     """A limit of the stand-in, which the real operator does not have."""
     if not holds:
         raise NotEmulatedError(cases)
+
+
+def require_floats(x: Tensor, fewest_dimensions: int = 1) -> None:
+    require(x.dtype in FLOATS, "float32, float16 or bfloat16")
+    require(fewest_dimensions <= x.dim() <= 8, f"{fewest_dimensions} to 8 dimensions")
 
 
 def require_contiguous(**tensors: Tensor | None) -> None:

@@ -1,19 +1,28 @@
 """RoPE."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from ascend_compile.emulator.operators.registry import covers_only, is_chip, require, stand_in
+from ascend_compile.emulator.operators.registry import covers_only, is_chip, require, require_floats, stand_in
 
 _UB_BYTES = 192 * 1024
 
 
 @stand_in()
 def npu_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str = "half") -> Tensor:
+    """The docs give [-1, 1] for cos and sin. The kernel only multiplies and adds them, so that is not required."""
+    require_floats(x)
     require(rotary_mode in ("half", "interleave"), 'the mode "half" or "interleave"')
     require(x.dim() == cos.dim() == 4 and cos.shape == sin.shape, "4 dimensions, and cos and sin of one shape")
     require(x.dtype == cos.dtype == sin.dtype, "operands of one dtype")
     require(x.shape[-1] % 2 == 0 and x.shape[-1] < 896, "an even head size below 896")
+    require(cos.shape[-1] == x.shape[-1], "an angle for each channel")
+    sharing = [size for size, angles in zip(x.shape[:3], cos.shape, strict=False) if angles == 1]
+    require(max(sharing, default=1) < 1000, "fewer than 1000 heads, and batch entries, that share their angles")
+    if rotary_mode == "interleave":
+        require(len(sharing) >= 2 and math.prod(sharing) < 1000, "angles by token, for fewer than 1000 heads in all")
     half = x.shape[-1] // 2
     first, second = (
         (slice(half), slice(half, None)) if rotary_mode == "half" else (slice(0, None, 2), slice(1, None, 2))

@@ -5,10 +5,19 @@ import math
 from torch import Tensor
 
 from ascend_compile._torch.symbolic import is_contiguous_or_false
+from ascend_compile.rewrite.sizes import provably_equal
 from ascend_compile.targets.limits import Need, need
 
 LARGE_CHIPS = ("A2", "A3", "A5")
 AT_MOST_8_DIMENSIONS = need("1 to 8 dimensions", lambda call: 1 <= call["x"].dim() <= 8)
+RESIDUAL_LIKE_X = need(
+    "a residual of the input's shape and dtype",
+    lambda call: (
+        call["residual"] is not None
+        and call["residual"].dtype == call.dtype
+        and provably_equal(call["residual"].shape, call["x"].shape)
+    ),
+)
 
 
 def dense_pages(*caches: str) -> Need:

@@ -54,7 +54,7 @@ def swiglu(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
             "a GELU gate from one projection", lambda call: call["activation"].startswith("gelu") and call["up"] is None
         )
     ],
-    limits=(D <= 1024, multiple_of(D, 32), rows <= 200_000),
+    limits=(*_NOT_EMPTY, D <= 1024, multiple_of(D, 32), rows <= 200_000),
     source="op-plugin docs, npu_gelu_mul, which has no GE converter",
 )
 def gelu_mul(x: Tensor, up: None, activation: str) -> Tensor:
@@ -66,4 +66,5 @@ def gelu_mul(x: Tensor, up: None, activation: str) -> Tensor:
 def activation_then_mul(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
     half = x.shape[-1] // 2
     gate, up = (x[..., :half], x[..., half:]) if up is None else (x, up)
-    return (vendor.npu_fast_gelu(gate) if activation == "quick_gelu" else ops.ACTIVATIONS[activation](gate)) * up
+    is_fast_gelu = activation == "quick_gelu" and gate.dim() <= 8
+    return (vendor.npu_fast_gelu if is_fast_gelu else ops.ACTIVATIONS[activation])(gate) * up

@@ -20,7 +20,7 @@ from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.limits import LARGE_CHIPS
 
-B, N, D, Dv, L = size_symbols("B N D Dv L")
+B, N, H, S, D, Dv, L = size_symbols("B N H S D Dv L")
 
 FIA_DOCS = "op-plugin docs, npu_fused_infer_attention_score_v2; on A5, vllm-ascend's use of it"
 _SHARED_BOOL_MASK = need(
@@ -32,7 +32,7 @@ _FIA: dict[str, Any] = {
     "chips": LARGE_CHIPS,
     "dtypes": FLOAT16S,
     "needs": [_PLAIN_SCORES, _SHARED_BOOL_MASK],
-    "limits": [B <= 65536, N <= 256, D <= 512, multiple_of(D, 16), Eq(Dv, D), L <= 262144],
+    "limits": [B <= 65536, N <= 256, N <= 64 * H, S <= 20971520, D <= 512, multiple_of(D, 16), Eq(Dv, D), L <= 262144],
     "source": FIA_DOCS,
 }
 _SDPA: dict[str, Any] = {

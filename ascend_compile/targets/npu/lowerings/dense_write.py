@@ -11,7 +11,7 @@ from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.limits import CONTIGUOUS_CACHES, LARGE_CHIPS
 
-(W,) = size_symbols("W")
+B, H, D, Dv, W = size_symbols("B H D Dv W")
 
 
 @once_per_step
@@ -52,7 +52,9 @@ def scatter_pa_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cac
     vendor.npu_scatter_pa_kv_cache(*fresh, *blocks, dense_slots(positions, batch * heads, length), cache_mode="Norm")
 
 
-@lowering(ops.dense_write, chips=("A2", "A3"), limits=[Eq(W, 1)], source="op-plugin docs, scatter_update_")
+@lowering(
+    ops.dense_write, chips=("A2", "A3"), limits=[Eq(W, 1), B * H * D * Dv > 0], source="op-plugin docs, scatter_update_"
+)
 def scatter_update(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, positions: Tensor) -> None:
     """The operator writes a run of positions from a given start, and one position is always a run."""
     for fresh, cache in ((key, key_cache), (value, value_cache)):

@@ -45,9 +45,20 @@ _GROUPED: dict[str, Any] = {
         )
     ],
 }
-_GROUPED_LIMITS = (T > 0, E > 1, E <= 1024, D < 65536, N < 65536)
+_GROUPED_LIMITS = (T * K * D * N > 0, E > 1, E <= 1024, D < 65536, N < 65536)
 _NOT_QUANTISED, _PER_TOKEN = -1, 1
 _WIDEST_FUSED_SWIGLU = 10240
+
+
+@lowering(
+    ops.moe,
+    chips=["A5"],
+    needs=[*_GROUPED["needs"], need("int8 weights", lambda call: call["gate_up_scales"] is not None)],
+    limits=_GROUPED_LIMITS,
+    source="As grouped_matmul_and_sum. On A5 npu_grouped_matmul_swiglu_quant_v2 takes no int8 in the NZ format",
+)
+def grouped_matmul_then_swiglu(topk_weights: Tensor, **operands: Any) -> Tensor:
+    return grouped_matmul_and_sum(topk_weights, **operands, may_fuse_swiglu=False)
 
 
 @lowering(
@@ -79,6 +90,7 @@ def _sorted_results(
     down_biases: Tensor | None,
     gate_up_scales: Tensor | None,
     down_scales: Tensor | None,
+    may_fuse_swiglu: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Each choice's result, sorted by expert, and the row at which each choice stands."""
     count = int(gate_up.shape[0])
@@ -108,7 +120,9 @@ def _sorted_results(
         )[0]
 
     # The vendor has a grouped matmul with SwiGLU only for int8 weights in the NZ format.
-    fuses_swiglu = activation == "silu" and gate_up.shape[1] <= _WIDEST_FUSED_SWIGLU
+    _, outputs, inputs = gate_up.shape
+    fits = outputs <= _WIDEST_FUSED_SWIGLU and outputs % 32 == inputs % 16 == 0
+    fuses_swiglu = may_fuse_swiglu and activation == "silu" and fits
     if gate_up_scales is not None and fuses_swiglu and not are_remade_at_each_step(gate_up):
         weights = [formats.transposed_to_nz(gate_up)], [_in_dtype(gate_up_scales, torch.float32)]
         hidden, scales = vendor.npu_grouped_matmul_swiglu_quant_v2(

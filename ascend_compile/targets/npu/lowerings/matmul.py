@@ -65,8 +65,8 @@ def contiguous_weight(weight: Tensor) -> Tensor:
 @lowering(
     ops.head_linear,
     chips=("A2", "A3"),
-    limits=[multiple_of(K, 16), multiple_of(M, 16), N * K < 65536, M < 65536, rows > 0],
-    source="op-plugin docs, npu_transpose_batchmatmul",
+    limits=[multiple_of(K, 16), multiple_of(M, 16), N * K < 65536, M < 65536, rows * N * K * M > 0],
+    source="op-plugin docs, npu_transpose_batchmatmul. Only the newest CANN lifts their limit on `K*N`",
 )
 def transpose_batchmatmul(x: Tensor, weights: Tensor) -> Tensor:
     by_token = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])

@@ -18,7 +18,7 @@ from ascend_compile.targets.npu.lowerings import by_token, triton_ops
 from ascend_compile.targets.npu.lowerings import paged_attention as paged
 from ascend_compile.targets.npu.lowerings.attention import FIA_DOCS
 
-T, N, H, C, R, block, pages, window = size_symbols("T N H C R block pages window")
+T, N, H, C, R, blocks, block, pages, window = size_symbols("T N H C R blocks block pages window")
 
 CONTIGUOUS = need(
     "contiguous caches",
@@ -26,7 +26,7 @@ CONTIGUOUS = need(
 )
 DEEPSEEK_SIZES = [Eq(C, 512), Eq(R, 64)]
 HEADS = one_of(N, 1, 2, 4, 8, 16, 32, 64, 128)
-_PAGES = [*DEEPSEEK_SIZES, multiple_of(block, 16), block <= 1024, Eq(window, 0)]
+_PAGES = [*DEEPSEEK_SIZES, Eq(H, 1), multiple_of(block, 16), block <= 1024, Eq(window, 0)]
 
 
 def _as_batch(query: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def _keys_of_each_token(
     modes=["ge"],
     dtypes=FLOAT16S,
     needs=[CONTIGUOUS],
-    limits=[*_PAGES, HEADS],
+    limits=[*_PAGES, HEADS, T <= 65536, pages * block <= 262144, blocks * block * C <= vendor.UNLIMITED],
     source=f"torchair docs, ops.npu_fused_infer_attention_score_v2; {FIA_DOCS}",
 )
 def tensor_length_latent_attention(

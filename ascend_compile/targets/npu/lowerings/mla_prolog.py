@@ -18,7 +18,7 @@ from ascend_compile.targets.npu.lowerings.dense_write import dense_slots
 from ascend_compile.targets.npu.lowerings.mla import CONTIGUOUS, DEEPSEEK_SIZES, HEADS
 from ascend_compile.targets.npu.runtime import formats
 
-D, K, Q, block, rows, rope_style = size_symbols("D K Q block rows rope_style")
+D, K, N, Q, block, rows, rope_style = size_symbols("D K N Q block rows rope_style")
 
 
 @once_per_step
@@ -31,7 +31,7 @@ def _has_small_blocks(call: ops.Call) -> bool:
     return bool(size % 16 == 0 and (call["x"].dim() == 3 or size <= 1024))
 
 
-_PROLOG: dict[str, Any] = {"limits": [*DEEPSEEK_SIZES, Eq(rope_style, ops.INTERLEAVED_TO_NEOX), rows > 0]}
+_PROLOG_LIMITS = [*DEEPSEEK_SIZES, Eq(rope_style, ops.INTERLEAVED_TO_NEOX), rows > 0]
 _WEIGHTS = ("query_down", "query_norm", "query_up", "key_up", "kv_down", "kv_norm")
 _ONE_DTYPE = need(
     "weights of the input's dtype",
@@ -49,7 +49,7 @@ _V3_SIZES = [
     HEADS,
 ]
 _V3_SOURCE = "op-plugin docs, npu_mla_prolog_v3. They forbid slot -1, which vllm-ascend passes for padding"
-_PROLOG_V3: dict[str, Any] = {"chips": LARGE_CHIPS, "limits": [*_PROLOG["limits"], *_V3_SIZES], "source": _V3_SOURCE}
+_PROLOG_V3: dict[str, Any] = {"chips": LARGE_CHIPS, "limits": [*_PROLOG_LIMITS, *_V3_SIZES], "source": _V3_SOURCE}
 _V3_NEEDS = [
     matmul.FROZEN,
     need("bfloat16", lambda call: call.dtype == torch.bfloat16),
@@ -92,8 +92,8 @@ def mla_prolog_v3(
         formats.transposed_to_nz(query_up),
         matmul.contiguous_weight(key_up),
         formats.transposed_to_nz(kv_down),
-        query_norm,
-        kv_norm,
+        matmul.contiguous_weight(query_norm),
+        matmul.contiguous_weight(kv_norm),
         *(_in_shape(each, [flat.shape[0], 64], x.dtype) for each in (sin, cos)),
         *caches,
         cache_index=_in_shape(slot_mapping, [flat.shape[0]], torch.int64),
@@ -116,8 +116,9 @@ def prepared_mla_prolog_v3(x: Tensor, x_scales: Tensor | None, **operands: Any) 
     """A graph must be given weights that are in the NZ format."""
     query_down, query_up, kv_down = (formats.to_nz(operands[name]) for name in ("query_down", "query_up", "kv_down"))
     query, rotated, *_ = vendor.npu_mla_prolog_v3(
-        *(x.contiguous(), query_down, query_up, operands["key_up"], kv_down),
-        *(operands[name] for name in ("query_norm", "kv_norm", "sin", "cos", "latent_cache", "rotary_cache")),
+        *(x.contiguous(), query_down, query_up, operands["key_up"].contiguous(), kv_down),
+        *(operands[name].contiguous() for name in ("query_norm", "kv_norm", "sin", "cos")),
+        *(operands["latent_cache"], operands["rotary_cache"]),
         cache_index=_in_shape(operands["slot_mapping"], [x.shape[0]], torch.int64),
         rmsnorm_epsilon_cq=operands["query_eps"],
         rmsnorm_epsilon_ckv=operands["kv_eps"],
@@ -143,8 +144,10 @@ _QUERY_ROUTES: dict[ops.Op, Any] = {
     chips=("A2", "A3"),
     dtypes=FLOAT16S,
     needs=[_ONE_DTYPE, CONTIGUOUS],
-    source="op-plugin docs, npu_kv_rmsnorm_rope_cache. Its second version declares its writes",
-    **_PROLOG,
+    source="op-plugin docs, npu_kv_rmsnorm_rope_cache. Its second version declares its writes. They ask for a block "
+    "for each token, which vllm-ascend's prefills do not have",
+    # The queries take npu_rotary_mul.
+    limits=[*_PROLOG_LIMITS, N < 1000],
 )
 def kv_rmsnorm_rope_cache(
     x: Tensor,

@@ -8,7 +8,7 @@ from ascend_compile.rewrite.inline import once_per_step
 from ascend_compile.targets.limits import need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
-from ascend_compile.targets.npu.limits import AT_MOST_8_DIMENSIONS, LARGE_CHIPS
+from ascend_compile.targets.npu.limits import AT_MOST_8_DIMENSIONS, LARGE_CHIPS, RESIDUAL_LIKE_X
 from ascend_compile.targets.npu.runtime.derived import from_weights
 
 rows, D = size_symbols("rows D")
@@ -54,7 +54,10 @@ def rms_norm_in_one_dtype(x: Tensor, weight: Tensor | None, eps: float, weight_o
 
 
 @lowering(
-    ops.add_rms_norm, needs=[AT_MOST_8_DIMENSIONS], limits=(rows > 0, D > 0), source="op-plugin docs, npu_add_rms_norm"
+    ops.add_rms_norm,
+    needs=[AT_MOST_8_DIMENSIONS, RESIDUAL_LIKE_X],
+    limits=(rows > 0, D > 0),
+    source="op-plugin docs, npu_add_rms_norm",
 )
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
@@ -85,13 +88,14 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     modes=("aclgraph", "eager"),
     needs=[
         AT_MOST_8_DIMENSIONS,
+        RESIDUAL_LIKE_X,
         need(
             "a weight and a bias of its dtype",
             lambda call: all(each is not None for each in call.args) and _of_one_dtype(call, "weight", "bias"),
         ),
     ],
     limits=(rows > 0, D > 0),
-    source="torch_npu's schema and Meta kernel of npu_add_layer_norm, which has no GE converter",
+    source="ops-nn docs, aclnnAddLayerNorm. npu_add_layer_norm has no GE converter",
 )
 def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     normed, _, _, total = vendor.npu_add_layer_norm(x.contiguous(), residual.contiguous(), weight, bias, eps, True)

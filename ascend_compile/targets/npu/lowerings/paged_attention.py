@@ -209,7 +209,7 @@ _HOST_LENGTHS: dict[str, Any] = {
         need("contiguous blocks of a multiple of 16 slots, up to 1024", _is_uncached_or_well_paged),
         need("bfloat16 where there are sinks", lambda call: call["sinks"] is None or call.dtype == torch.bfloat16),
     ],
-    "limits": [Eq(softcap, 0), Or(Eq(D, 128), Eq(D, 64) & Eq(N, H)), Eq(Dv, D), R <= 4096],
+    "limits": [Eq(softcap, 0), N <= 256, N <= 64 * H, Or(Eq(D, 128), Eq(D, 64) & Eq(N, H)), Eq(Dv, D), R <= 4096],
     "source": FIA_DOCS,
 }
 lowering(ops.paged_attention, modes=["eager"], **_HOST_LENGTHS)(host_length_attention)

@@ -12,18 +12,18 @@ from ascend_compile.rewrite.sizes import is_one
 from ascend_compile.targets.limits import FLOAT16S, multiple_of, need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
+from ascend_compile.targets.npu.limits import RESIDUAL_LIKE_X
 from ascend_compile.targets.npu.lowerings import triton_ops
 from ascend_compile.targets.npu.lowerings.activation import SILU_GATE, gate_then_up
 from ascend_compile.targets.npu.lowerings.matmul import as_matrix, matmul
 from ascend_compile.targets.npu.lowerings.norm import gamma
 from ascend_compile.targets.npu.runtime.derived import from_weights
 
-rows, D, K, quant_min, min_scale = size_symbols("rows D K quant_min min_scale")
+rows, D, K, N, quant_min, min_scale = size_symbols("rows D K N quant_min min_scale")
 
 _CHIPS = ("A2", "A3")
 _STATIC = need("a given scale", lambda call: call["scale"] is not None)
 _DYNAMIC = need("a scale for each token", lambda call: call["scale"] is None and call["zero_point"] is None)
-_RESIDUAL = need("a residual", lambda call: call["residual"] is not None)
 # The vendor's operators would need them cast at each step.
 _FLOAT16_ZERO_POINTS = need(
     "float16 zero points", lambda call: call["zero_point"] is not None and call["zero_point"].dtype == torch.float16
@@ -94,8 +94,8 @@ def divide_and_round(
     ops.norm_quant,
     chips=_CHIPS,
     dtypes=FLOAT16S,
-    needs=[_RESIDUAL, _DYNAMIC],
-    limits=[_NO_FLOOR, rows > 0],
+    needs=[RESIDUAL_LIKE_X, _DYNAMIC],
+    limits=[_NO_FLOOR, rows > 0, D > 0],
     source="op-plugin docs, npu_add_rms_norm_dynamic_quant",
 )
 def add_rms_norm_dynamic_quant(
@@ -110,19 +110,19 @@ def add_rms_norm_dynamic_quant(
 
 @lowering(
     ops.norm_quant,
-    chips=(*_CHIPS, "310P"),
+    chips=_CHIPS,
     modes=("aclgraph", "eager"),
     dtypes=FLOAT16S,
     needs=[
-        _RESIDUAL,
+        RESIDUAL_LIKE_X,
         _STATIC,
         need(
             "float16, or a scale that is bfloat16 already",
             lambda call: call.dtype == torch.float16 or call["scale"].dtype == call.dtype,
         ),
     ],
-    limits=[Eq(quant_min, -128), D >= 32, rows > 0],
-    source="op-plugin docs, npu_add_rms_norm_quant, which has no GE converter",
+    limits=[Eq(quant_min, -128), rows > 0, D > 0],
+    source="op-plugin docs, npu_add_rms_norm_quant, which has no GE converter, and on 310P takes no inf or NaN",
 )
 def add_rms_norm_quant(
     x: Tensor,
@@ -146,7 +146,7 @@ def add_rms_norm_quant(
     chips=_CHIPS,
     dtypes=FLOAT16S,
     needs=[SILU_GATE, _DYNAMIC],
-    limits=[_NO_FLOOR, multiple_of(D, 128), rows > 0],
+    limits=[_NO_FLOOR, multiple_of(D, 128), rows > 0, D > 0],
     source="op-plugin docs, npu_dequant_swiglu_quant",
 )
 def swiglu_quant(x: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -186,8 +186,14 @@ def _joint_scales(x_scale: Tensor, weight_scales: Tensor) -> Tensor:
     ops.int8_linear,
     chips=_CHIPS,
     dtypes=FLOAT16S,
-    limits=[K <= 65535, rows > 0],
-    source="op-plugin docs, npu_quant_matmul",
+    needs=[
+        need(
+            "at most 65535 outputs, or a contiguous weight",
+            lambda call: is_contiguous_or_false(call["weight"]) or call["weight"].shape[0] <= 65535,
+        )
+    ],
+    limits=[K <= 65535, rows * K * N > 0],
+    source="op-plugin docs, npu_quant_matmul; ops-nn docs, aclnnQuantMatmulV4, on transposed weights and biases",
 )
 def quant_matmul(
     x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None, dtype: torch.dtype

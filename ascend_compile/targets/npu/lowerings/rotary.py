@@ -52,7 +52,12 @@ _ROTARY_MUL: dict[str, Any] = {
 }
 
 
-@lowering(ops.rope, **_ROTARY_MUL, source="op-plugin docs, npu_rotary_mul; on A5, vllm-ascend's use of it")
+@lowering(
+    ops.rope,
+    **_ROTARY_MUL,
+    source="op-plugin docs, npu_rotary_mul; on A5, vllm-ascend's use of it. The docs give [-1, 1] for cos and sin, "
+    "which YaRN exceeds, but the kernel (ops-transformer, rotary_position_embedding) only multiplies and adds them",
+)
 def rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rope_style: int) -> Tensor:
     heads, last, rotary_dim = _heads_dimension(x, cos), x.dim() - 1, cos.shape[-1]
     order = [dim for dim in memory_order(x) if dim not in (heads, last)] + ([last] if heads is None else [heads, last])

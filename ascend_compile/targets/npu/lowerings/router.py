@@ -31,6 +31,7 @@ def gating_top_k_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple
     limits=[
         T > 0,
         top_k > 0,
+        topk_groups <= groups,
         Eq(E % groups, 0),
         2 * groups < E,
         groups * ceiling(E / groups / 32) <= 64,

@@ -86,7 +86,15 @@ def _as_table(table: Tensor, dtype: torch.dtype) -> Tensor:
         ),
         need("scales and zero points that the input's dtype holds", _tables_fit),
     ],
-    limits=[K <= 65535, N <= 65535, multiple_of(K, 8), Eq(groups, 1) | multiple_of(K, 32 * groups), rows > 0],
+    limits=[
+        K <= 65535,
+        N <= 65535,
+        multiple_of(K, 8),
+        Eq(groups, 1) | multiple_of(K, 32 * groups),
+        # It cannot tell which way a weight of one word lies.
+        K * N > 8,
+        rows > 0,
+    ],
     source="op-plugin docs, npu_weight_quant_batchmatmul",
 )
 def weight_quant_batchmatmul(
@@ -105,7 +113,7 @@ def weight_quant_batchmatmul(
     offsets = offsets if zero_points is None else _antiquant_offsets(zero_points, shift, x.dtype)
     outputs, count = scales.shape
     projected = vendor.npu_weight_quant_batchmatmul(
-        as_matrix(x),
+        as_matrix(x).contiguous(),
         _as_the_operator_reads_it(weight, packing, signed, run).t(),
         _as_table(scales, x.dtype).t(),
         None if offsets is None else offsets.t(),
