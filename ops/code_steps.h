@@ -18,21 +18,25 @@ ASCEND_INLINE Bits steps_of(Vec values, Vec unit) {
   return (Bits)(values * (Vec)((254 << 23) - (Bits)unit) + kRounder) - (Bits)splat(kRounder);
 }
 
-// In both kinds, `pack` takes a vector of x for each code of a lane, and writes kPacked vectors.
+// In both kinds, `pack` takes a vector of x for each code of a lane, and writes kPacked vectors. Where each
+// group has a centre of its own, `pack` is given a centre of 1.
 template <int kCodeBits>
 struct StepInFloats {
   static constexpr int kBits = kCodeBits, kCodes = 32 / kBits, kUnpacked = kCodes, kPacked = kCodes;
+  static constexpr bool kRoundsX = false;
 
   static ASCEND_INLINE void pack(const Vec* x, int, Vec* packed) { std::copy_n(x, kCodes, packed); }
 
   // Taking the centre off the sum instead would cost float32 some of its digits.
-  static ASCEND_INLINE void unpack(Bits words, int centre, Vec* codes) {
+  static ASCEND_INLINE void unpack(Bits words, Ints centres, Vec* codes) {
 #pragma GCC unroll 8
     for (int code = 0; code < kCodes; ++code)
-      codes[code] = __builtin_convertvector((Ints)(words >> code * kBits & ((1 << kBits) - 1)) - centre, Vec);
+      codes[code] =
+          __builtin_convertvector((Ints)(words >> code * kBits & ((1 << kBits) - 1)) - centres, Vec);
   }
 
-  static ASCEND_INLINE Vec dot(const Vec* codes, const Vec* packed) {
+  template <bool kOwnCentres>
+  static ASCEND_INLINE Vec dot(const Vec* codes, Ints, const Vec* packed) {
     Vec total = codes[0] * packed[0];
 #pragma GCC unroll 8
     for (int code = 1; code < kCodes; ++code) total += codes[code] * packed[code];
@@ -46,6 +50,7 @@ template <int kCodeBits>
 struct StepInWords {
   static constexpr int kBits = kCodeBits, kCodes = 32 / kBits, kUnpacked = kCodes / 2,
                        kPacked = kUnpacked + 2;
+  static constexpr bool kRoundsX = true;
 
   static ASCEND_INLINE void pack(const Vec* x, int centre, Vec* packed) {
     Bits largest{}, steps[kCodes], total{};
@@ -60,7 +65,7 @@ struct StepInWords {
     packed[kUnpacked] = (Vec)(total * uint32_t(-centre)), packed[kUnpacked + 1] = unit;
   }
 
-  static ASCEND_INLINE void unpack(Bits words, int, Vec* codes) {
+  static ASCEND_INLINE void unpack(Bits words, Ints, Vec* codes) {
     using Halves = uint16_t __attribute__((vector_size(sizeof(Bits))));
 #pragma GCC unroll 4
     for (int code = 0; code < kUnpacked; ++code) {
@@ -69,8 +74,9 @@ struct StepInWords {
     }
   }
 
-  static ASCEND_INLINE Vec dot(const Vec* codes, const Vec* packed) {
-    Ints total = (Ints)packed[kUnpacked];
+  template <bool kOwnCentres>
+  static ASCEND_INLINE Vec dot(const Vec* codes, Ints centres, const Vec* packed) {
+    Ints total = (Ints)(kOwnCentres ? (Bits)packed[kUnpacked] * (Bits)centres : (Bits)packed[kUnpacked]);
 #pragma GCC unroll 4
     for (int code = 0; code < kUnpacked; ++code)
       total = add_word_pair_dot(total, (Words)codes[code], (Words)packed[code]);

@@ -59,20 +59,30 @@ void check(const WeightOnly& linear) {
 
 }  // namespace
 
-void WeightOnly::read_groups(Range outputs, Range of_groups, float* factors, float* addends) const {
+bool WeightOnly::read_groups(Range outputs, Range of_groups, const GroupTables& tables) const {
   static thread_local Scratch scratch;
-  read_table(scales, outputs, of_groups, factors);
-  if (scales_last) std::fill_n(factors, outputs.end - outputs.begin, 1.f);
-  if (!addends) return;
+  read_table(scales, outputs, of_groups, tables.factors);
+  if (scales_last) std::fill_n(tables.factors, outputs.end - outputs.begin, 1.f);
+  if (!tables.addends) return false;
   const int64_t count = (outputs.end - outputs.begin) * (of_groups.end - of_groups.begin);
-  float* given = scratch.get<float>(count + kLanes);
-  if (zero_points) read_table(zero_points, outputs, of_groups, given);
-  const float shift = centre() - origin();
-  for (int64_t i = 0; i < count; i += kLanes)
-    store(addends + i, (shift - (zero_points ? load(given + i) : Vec{})) * load(factors + i));
-  if (!offsets) return;
-  read_table(offsets, outputs, of_groups, given);
-  for (int64_t i = 0; i < count; i += kLanes) store(addends + i, load(addends + i) + load(given + i));
+  float *given_zeros = scratch.get<float>(2 * (count + kLanes)),
+        *given_offsets = given_zeros + count + kLanes;
+  if (zero_points) read_table(zero_points, outputs, of_groups, given_zeros);
+  if (offsets) read_table(offsets, outputs, of_groups, given_offsets);
+  const Vec origins = splat(origin()), highest = splat((1 << bits) - 1);
+  Vec any_addend{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec factor = load(tables.factors + i), zero = zero_points ? load(given_zeros + i) : Vec{};
+    const Vec offset = offsets ? load(given_offsets + i) : Vec{};
+    Vec root = offsets ? origins + zero - offset / factor : origins + zero;
+    root = root > 0 ? root : Vec{};
+    const Ints centre = __builtin_convertvector((root < highest ? root : highest) + 0.5f, Ints);
+    store(tables.centres + i, (Vec)centre);
+    const Vec addend = (__builtin_convertvector(centre, Vec) - origins - zero) * factor + offset;
+    store(tables.addends + i, addend);
+    any_addend = addend != 0 ? splat(1) : any_addend;
+  }
+  return sum(any_addend) != 0;
 }
 
 void WeightOnly::finish(int64_t row, Range outputs, float* sums) const {
@@ -106,7 +116,6 @@ ASCEND_KERNEL(weight_only_linear) {
   check(linear);
   if (linear.out.width() == 0) return [](Team&) {};
   const bool by_rows = linear.words.holds_rows() && !linear.aten_block;
-  if (by_rows && suits_panels_of_codes(linear)) return multiply_panels_of_codes(linear);
   return by_rows ? multiply_rows_of_codes(linear) : multiply_columns_of_codes(linear);
 }
 

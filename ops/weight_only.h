@@ -7,6 +7,19 @@
 
 namespace ascend {
 
+// The centres are integers, whose bits the floats only carry. They and the addends are both null or neither.
+struct GroupTables {
+  float *factors, *centres, *addends;
+
+  // Three tables of `size` floats each.
+  static GroupTables at(float* memory, int64_t size, bool has_addends) {
+    return {memory, has_addends ? memory + size : nullptr, has_addends ? memory + 2 * size : nullptr};
+  }
+  GroupTables from(int64_t index) const {
+    return {factors + index, centres ? centres + index : nullptr, addends ? addends + index : nullptr};
+  }
+};
+
 // out = x @ weight.T + bias, where weight = (codes - zero_point - zero_points) * scales + offsets.
 struct WeightOnly {
   Tensor out, x, words, bias;
@@ -30,30 +43,30 @@ struct WeightOnly {
   uint32_t sign_bits() const { return !is_signed ? 0 : bits == 4 ? 0x88888888 : 0x80808080; }
   float origin() const { return zero_point + (is_signed ? 1 << (bits - 1) : 0); }
 
-  // Kernels take the centre from the codes exactly. What else the zero points and offsets do is in the
-  // addends.
-  bool is_centred() const {
-    return !zero_points && origin() >= 0 && origin() < 256 && origin() == int(origin());
+  // A kernel's weight is (unsigned code - centre) * factor + addend. The centre is the code whose weight is
+  // nearest to 0, and is taken off exactly, so that a large activation with no weight adds nothing.
+  // Without addends, all groups have one centre, which is the origin.
+  bool has_addends() const {
+    return zero_points || offsets || !(origin() >= 0 && origin() < 256 && origin() == int(origin()));
   }
-  int centre() const { return is_centred() ? origin() : 1 << (bits - 1); }
-  bool has_addends() const { return !is_centred() || offsets; }
-  // Whether x may be multiplied as 16-bit integers, whose rounding is far below the result's.
+  // Whether x may be multiplied as 16-bit integers, in the rows where their rounding is far below the
+  // result's.
   bool is_narrow() const { return x.dtype != DType::kFloat && out.dtype != DType::kFloat; }
 
   int64_t channel_of(int64_t word, int field) const {
     return word / run * run * fields() + (high_first ? fields() - 1 - field : field) * run + word % run;
   }
 
-  // Writes the scale of each output and group, in that order, and what is added to
-  // (unsigned code - centre) * scale. Both need room for a vector more. `addends` may be null.
-  void read_groups(Range outputs, Range of_groups, float* factors, float* addends) const;
+  // Writes a value for each output and group, in that order. Each table needs room for a vector more.
+  // Says whether an addend may be other than 0, which none is for whole zero points.
+  bool read_groups(Range outputs, Range of_groups, const GroupTables& tables) const;
   void finish(int64_t row, Range outputs, float* sums) const;
 };
 
 // For words that are contiguous along the channels, and along the outputs.
 Task multiply_rows_of_codes(const WeightOnly& linear);
 Task multiply_columns_of_codes(const WeightOnly& linear);
-// In place of the former, for several rows of x.
+// The former's product in integers, for several rows of x.
 bool suits_panels_of_codes(const WeightOnly& linear);
 Task multiply_panels_of_codes(const WeightOnly& linear);
 

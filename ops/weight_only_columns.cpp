@@ -22,9 +22,8 @@ struct Chunk {
   int64_t count;
   Range words;
   int64_t word_stride, ahead;
-  const float *factors, *addends;
+  GroupTables tables;
   uint32_t sign_bits;
-  int centre;
 };
 
 // x is in the order of the codes. `sums` has a vector for each column of each row.
@@ -34,11 +33,13 @@ __attribute__((noinline)) void add_chunk(const Chunk& chunk, const float* x, int
   for (int64_t first = 0; first < chunk.count; first += kColumns) {
     Column columns[kColumns];
     Vec factors[kColumns], addends[kColumns], totals[kRows][kColumns] = {};
+    Ints centres[kColumns];
 #pragma GCC unroll 4
     for (int column = 0; column < kColumns; ++column) {
       columns[column] = chunk.columns[std::min(first + column, chunk.count - 1)];
-      factors[column] = load(chunk.factors + columns[column].index);
-      addends[column] = load(chunk.addends + columns[column].index);
+      factors[column] = load(chunk.tables.factors + columns[column].index);
+      addends[column] = load(chunk.tables.addends + columns[column].index);
+      centres[column] = (Ints)load(chunk.tables.centres + columns[column].index);
     }
     for (int64_t word = chunk.words.begin; word < chunk.words.end; ++word) {
       prefetch(columns[0].words + word * chunk.word_stride + chunk.ahead);
@@ -49,7 +50,7 @@ __attribute__((noinline)) void add_chunk(const Chunk& chunk, const float* x, int
         codes = kBits * kFields < 8 ? codes >> columns[column].shift : codes ^ chunk.sign_bits;
 #pragma GCC unroll 8
         for (int field = 0; field < kFields; ++field) {
-          const Ints code = (Ints)(codes >> field * kBits & ((1 << kBits) - 1)) - chunk.centre;
+          const Ints code = (Ints)(codes >> field * kBits & ((1 << kBits) - 1)) - centres[column];
           const Vec weight = __builtin_convertvector(code, Vec) * factors[column] + addends[column];
 #pragma GCC unroll 4
           for (int row = 0; row < kRows; ++row)
@@ -88,16 +89,15 @@ void multiply_block(const WeightOnly& linear, const float* x, Range rows, Range 
   }
   Vec* sums = scratch.get<Vec>(height * count);
   std::fill_n(sums, height * count, Vec{});
-  alignas(64) float factors[kWidestBlock + kLanes], addends[kWidestBlock + kLanes], results[kWidestBlock];
+  alignas(64) float memory[3 * (kWidestBlock + kLanes)], results[kWidestBlock];
+  const GroupTables tables = GroupTables::at(memory, kWidestBlock + kLanes, true);
   const int64_t stride = linear.aten_block ? linear.aten_block / 2 : linear.words.strides[1];
   const int64_t group_words = linear.group_size() / kFields, chunk_words = kChunkChannels / kFields;
   for (int64_t group = 0; group < linear.groups(); ++group) {
-    linear.read_groups(read, {group, group + 1}, factors, addends);
+    linear.read_groups(read, {group, group + 1}, tables);
     for (int64_t word = group * group_words, end = word + group_words; word < end; word += chunk_words) {
       const Range words{word, std::min(word + chunk_words, end)};
-      const Chunk chunk{
-          columns,        count, words, stride, chunk_words * stride, factors, addends, linear.sign_bits(),
-          linear.centre()};
+      const Chunk chunk{columns, count, words, stride, chunk_words * stride, tables, linear.sign_bits()};
       for (int64_t top = 0; top < height; top += kTileRows) {
         with_tile_rows(height - top, [&](auto tile_rows) {
           add_chunk<Word, kBits, kFields, tile_rows>(chunk, x + top * linear.depth(), linear.depth(),

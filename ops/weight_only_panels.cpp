@@ -1,7 +1,5 @@
 // Codes that are contiguous along the channels, against several rows of 16-bit floats. A small panel of codes
 // is transposed, so that each lane sums 32 channels of one output in integers before anything is scaled.
-#include <cmath>
-
 #include "code_steps.h"
 #include "dot.h"
 #include "weight_only.h"
@@ -23,7 +21,7 @@ struct Chunk {
 struct Panel {
   Vec codes[kChunksOfPanel][kPairs][kVectors];
   int32_t groups[kChunksOfPanel];
-  const Vec *factors, *addends;  // [group, kVectors]
+  const Vec *factors, *centres, *addends;  // [group, kVectors]
   int64_t count;
 };
 
@@ -50,14 +48,16 @@ Chunk pack(const float* x, const int32_t* channels, int centre) {
   }
   const Vec unit = unit_for((Bits)splat(largest_of(largest)));
   Chunk chunk{{}, 0, unit[0], sum(total)};
-  Ints steps{};
+  Bits steps{};
   for (int at = 0; at < kPairs / kLanes; ++at) {
     const Bits low = steps_of(values[at], unit), high = steps_of(values[at + kPairs / kLanes], unit);
     const Bits pairs = (low & 0xffff) | high << 16;
     std::memcpy(chunk.pairs + at * kLanes, &pairs, sizeof pairs);
-    steps += (Ints)(low + high);
+    steps += low + high;
   }
-  chunk.centring = -centre * int32_t(sum(__builtin_convertvector(steps, Vec)));
+  uint32_t all_steps = 0;
+  for (int lane = 0; lane < kLanes; ++lane) all_steps += steps[lane];
+  chunk.centring = all_steps * -centre;
   return chunk;
 }
 
@@ -107,12 +107,22 @@ void fill(Panel& panel, const char* const* words, int64_t first, uint32_t sign_b
 #pragma GCC unroll 4
       for (int word = 0; word < 4; ++word) {
         Vec codes[S::kUnpacked];
-        S::unpack((Bits)read[word] ^ sign_bits, 0, codes);
+        S::unpack((Bits)read[word] ^ sign_bits, Ints{}, codes);
 #pragma GCC unroll 4
         for (int code = 0; code < S::kUnpacked; ++code)
           panel.codes[chunk][(part / kVectors * 4 + word) * S::kUnpacked + code][part % kVectors] =
               codes[code];
       }
+    }
+  }
+}
+
+void take_centres_off(Panel& panel) {
+  for (int64_t chunk = 0; chunk < panel.count; ++chunk) {
+    for (int at = 0; at < kVectors; ++at) {
+      const Bits centres = (Bits)panel.centres[panel.groups[chunk] * kVectors + at];
+      for (auto& pair : panel.codes[chunk])
+        pair[at] = (Vec)((Words)pair[at] - (Words)(centres | centres << 16));
     }
   }
 }
@@ -137,14 +147,15 @@ void multiply(const WeightOnly& linear, const Chunk* x, Range rows, Range wanted
   static thread_local Scratch floats, vectors;
   const int64_t groups = linear.groups(), chunks = linear.depth() / kChunk, height = rows.end - rows.begin;
   const int64_t first = std::max<int64_t>(wanted.end - kOutputs, 0), table = round_up(groups, 4) * kVectors;
-  float *factors = floats.get<float>(2 * (table + 1) * kLanes), *addends = factors + (table + 1) * kLanes;
-  linear.read_groups({first, first + kOutputs}, {0, groups}, factors,
-                     linear.has_addends() ? addends : nullptr);
-  Vec *tables = vectors.get<Vec>(2 * table + height * kVectors), *sums = tables + 2 * table;
+  const int64_t size = (table + 1) * kLanes;
+  const GroupTables given = GroupTables::at(floats.get<float>(3 * size), size, linear.has_addends());
+  const bool has_addends = linear.read_groups({first, first + kOutputs}, {0, groups}, given);
+  Vec *tables = vectors.get<Vec>(3 * table + height * kVectors), *sums = tables + 3 * table;
   std::fill_n(sums, height * kVectors, Vec{});
   Panel panel;
-  panel.factors = transposed(factors, groups, tables);
-  panel.addends = linear.has_addends() ? transposed(addends, groups, tables + table) : nullptr;
+  panel.factors = transposed(given.factors, groups, tables);
+  panel.centres = given.centres ? transposed(given.centres, groups, tables + table) : nullptr;
+  panel.addends = has_addends ? transposed(given.addends, groups, tables + 2 * table) : nullptr;
   const char* words[kOutputs];
   for (int output = 0; output < kOutputs; ++output) words[output] = linear.words.at(first + output);
   const int64_t chunks_of_group = chunks / groups, lines = kOutputs * kChunk * linear.bits / 8 / 64;
@@ -154,6 +165,7 @@ void multiply(const WeightOnly& linear, const Chunk* x, Range rows, Range wanted
     for (int64_t at = 0; at < panel.count; ++at)
       panel.groups[at] = group += chunk + at == (group + 1) * chunks_of_group;
     (linear.bits == 4 ? fill<4> : fill<8>)(panel, words, chunk, linear.sign_bits());
+    if (panel.centres) take_centres_off(panel);
     for (int64_t top = 0; top < height; top += kHighestTile) {
       Ahead none{nullptr, 0};
       with_tile_rows<kHighestTile>(height - top, [&](auto tile_rows) {
@@ -167,22 +179,11 @@ void multiply(const WeightOnly& linear, const Chunk* x, Range rows, Range wanted
                   reinterpret_cast<float*>(sums + row * kVectors) + wanted.begin - first);
 }
 
-// Also false where a sum could overflow.
-bool is_finite(const Tensor& x, float* floats) {
-  Vec magnitudes{};
-  for (int64_t row = 0; row < x.rows(); ++row) {
-    widen(x.dtype, x.row(row), x.width(), floats);
-    for (int64_t at = 0; at < x.width(); at += kLanes)
-      magnitudes += (Vec)((Bits)load(floats + at) & 0x7fffffff);
-  }
-  return std::isfinite(sum(magnitudes) * 512);
-}
-
 }  // namespace
 
 bool suits_panels_of_codes(const WeightOnly& linear) {
   constexpr int64_t kFewestRows = 3;
-  return linear.is_narrow() && linear.x.rows() >= kFewestRows && linear.out.width() >= kOutputs &&
+  return linear.x.rows() >= kFewestRows && linear.out.width() >= kOutputs &&
          linear.group_size() % kChunk == 0 && linear.group_size() % (linear.run * linear.fields()) == 0;
 }
 
@@ -198,7 +199,7 @@ Task multiply_panels_of_codes(const WeightOnly& linear) {
   return [=](Team& team) {
     static thread_local Scratch floats, packed;
     float* values = floats.get<float>(depth + kLanes);
-    if (!is_finite(linear.x, values)) return multiply_rows_of_codes(linear)(team);
+    const int centre = linear.has_addends() ? 0 : linear.origin();
     for (int64_t top = 0; top < linear.x.rows(); top += kMostRows) {
       const int64_t height = std::min(kMostRows, linear.x.rows() - top);
       Chunk* x = packed.get<Chunk>(height * chunks);
@@ -206,8 +207,7 @@ Task multiply_panels_of_codes(const WeightOnly& linear) {
         const int64_t tile = row - row % kHighestTile, tile_rows = std::min(kHighestTile, height - tile);
         widen(linear.x.dtype, linear.x.row(top + row), depth, values);
         for (int64_t chunk = 0; chunk < chunks; ++chunk)
-          x[tile * chunks + chunk * tile_rows + row - tile] =
-              pack(values, &channels[chunk * kChunk], linear.centre());
+          x[tile * chunks + chunk * tile_rows + row - tile] = pack(values, &channels[chunk * kChunk], centre);
       }
       Pieces pieces = team.pieces(linear.out.width(), kOutputs, depth * height);
       while (const auto piece = pieces.take()) {

@@ -1,5 +1,7 @@
 // A weight whose codes are contiguous along the channels. A step is one full-width load of them.
 #include <cmath>
+#include <numeric>
+#include <span>
 
 #include "code_steps.h"
 #include "dot.h"
@@ -21,6 +23,30 @@ struct CodeStep {
   Ints groups;                  // of each lane, counted from first_group
   int32_t offset, first_group;  // the former in bytes
 };
+
+// Rounding x to words errs by at most 2^-13 of its root mean square, which a few outliers can make far larger
+// than the other values. If the outliers' weights are small, that error is much of the result. So the root
+// mean square must be near the geometric mean, which is read from the exponents. Zeros count in neither.
+bool suits_words(const Tensor& x, int64_t row) {
+  static thread_local Scratch scratch;
+  float* values = scratch.get<float>(x.width() + kLanes);
+  widen(x.dtype, x.row(row), x.width(), values);
+  Vec squares{};
+  Ints exponents{}, counts{};
+#pragma GCC unroll 4
+  for (int64_t at = 0; at < x.width(); at += kLanes) {
+    const Vec value = load(values + at);
+    squares += value * value;
+    exponents += (Ints)((Bits)value << 1 >> 24);
+    counts -= value != 0;
+  }
+  const float count = sum(__builtin_convertvector(counts, Vec));
+  if (count == 0) return true;
+  const float typical_exponent = sum(__builtin_convertvector(exponents, Vec)) / count - 126.5f;
+  const float spread = 0.5f * std::log2(sum(squares) / count) - typical_exponent;
+  // It is not finite where a value is not, or where the squares overflow or vanish.
+  return std::isfinite(spread) && spread < (x.dtype == DType::kHalf ? 4 : 5);
+}
 
 // What depends on the layout alone.
 struct Plan {
@@ -63,24 +89,24 @@ struct Plan {
 template <typename S>
 class Multiplier {
  public:
-  Multiplier(const WeightOnly& linear, const Plan& plan, Range rows)
+  Multiplier(const WeightOnly& linear, const Plan& plan, std::span<const int64_t> rows)
       : linear_(linear),
         plan_(plan),
         rows_(rows),
         groups_(linear.groups()),
         row_vectors_(plan.steps.size() * S::kPacked),
-        centre_(linear.centre()) {
+        centre_(linear.has_addends() ? 1 : linear.origin()) {
     static thread_local Scratch vectors, floats;
-    const int64_t count = rows.end - rows.begin, table = round_up(kBlock * groups_ + kLanes, kLanes);
+    const int64_t count = rows.size(), table = round_up(kBlock * groups_ + kLanes, kLanes);
     packed_ = vectors.get<Vec>(count * row_vectors_);
-    factors_ = floats.get<float>(2 * table + count * round_up(groups_, kLanes));
-    addends_ = linear.has_addends() ? factors_ + table : nullptr;
-    group_sums_ = factors_ + 2 * table;
+    tables_ = GroupTables::at(floats.get<float>(3 * table + count * round_up(groups_, kLanes)), table,
+                              linear.has_addends());
+    group_sums_ = tables_.factors + 3 * table;
     for (int64_t row = 0; row < count; ++row) pack(row);
   }
 
   void multiply(Range outputs) {
-    const int64_t run = rows_.end - rows_.begin == 1 ? kLongestRun : 4;
+    const int64_t run = rows_.size() == 1 ? kLongestRun : 4;
     const int64_t length = ceil_div(outputs.end - outputs.begin, kStreams);
     for (int64_t first = 0; first < length; first += run) {
       Block block;
@@ -88,10 +114,9 @@ class Multiplier {
       for (int64_t stream = 0; stream < kStreams; ++stream) {
         // A run that would pass the end repeats some outputs instead.
         const int64_t begin = std::min(outputs.begin + stream * length + first, outputs.end - block.length);
-        const int64_t table = stream * block.length * groups_;
         block.runs[stream] = {begin, begin + block.length};
-        linear_.read_groups(block.runs[stream], {0, groups_}, factors_ + table,
-                            addends_ ? addends_ + table : nullptr);
+        block.has_addends |= linear_.read_groups(block.runs[stream], {0, groups_},
+                                                 tables_.from(stream * block.length * groups_));
         list_words(block.runs[stream], stream * block.length, block.words);
       }
       multiply(block);
@@ -106,25 +131,27 @@ class Multiplier {
   struct Block {
     Range runs[kStreams];
     int64_t length;
+    bool has_addends = false;
     const char* words[kBlock];
   };
 
   void multiply(const Block& block) {
-    const int64_t count = rows_.end - rows_.begin, width = kStreams * block.length;
+    const int64_t count = rows_.size(), width = kStreams * block.length;
     for (int64_t top = 0; top < count; top += kHighestTile) {
       const int64_t height = std::min(kHighestTile, count - top);
       alignas(64) Sums sums[kHighestTile];
       for (int64_t row = 0; row < height; ++row) std::fill_n(sums[row], width, 0.f);
       with_tile_rows<kHighestTile>(height, [&](auto rows) {
-        plan_.spans_groups ? multiply_tile<rows, true>(top, block, sums)
-                           : multiply_tile<rows, false>(top, block, sums);
+        if (tables_.centres) return multiply_tile<rows, true, true>(top, block, sums);
+        plan_.spans_groups ? multiply_tile<rows, true, false>(top, block, sums)
+                           : multiply_tile<rows, false, false>(top, block, sums);
       });
       for (int64_t row = top; row < top + height; ++row) {
-        for (int64_t index = 0; addends_ && index < width; ++index)
+        for (int64_t index = 0; block.has_addends && index < width; ++index)
           sums[row - top][index] += added(row, index);
         if (!is_finite_[row]) multiply_in_order(row, width, block.words, sums[row - top]);
         for (int64_t stream = 0; stream < kStreams; ++stream)
-          linear_.finish(rows_.begin + row, block.runs[stream], sums[row - top] + stream * block.length);
+          linear_.finish(rows_[row], block.runs[stream], sums[row - top] + stream * block.length);
       }
     }
   }
@@ -133,9 +160,9 @@ class Multiplier {
   void pack(int64_t row) {
     static thread_local Scratch scratch;
     const int64_t depth = linear_.depth(), top = row - row % kHighestTile;
-    const int64_t height = std::min(kHighestTile, rows_.end - rows_.begin - top);
+    const int64_t height = std::min<int64_t>(kHighestTile, std::ssize(rows_) - top);
     float* x = scratch.get<float>(depth + kLanes);
-    widen(linear_.x.dtype, linear_.x.row(rows_.begin + row), depth, x);
+    widen(linear_.x.dtype, linear_.x.row(rows_[row]), depth, x);
     x[depth] = 0;
     float* group_sums = group_sums_ + row * round_up(groups_, kLanes);
     std::fill_n(group_sums, round_up(groups_, kLanes), 0.f);
@@ -149,10 +176,10 @@ class Multiplier {
       }
       S::pack(values, centre_, target);
       target += height * S::kPacked;
-      for (int lane = 0; addends_ && lane < kLanes; ++lane)
+      for (int lane = 0; tables_.addends && lane < kLanes; ++lane)
         group_sums[step.first_group + step.groups[lane]] += total[lane];
     }
-    is_finite_[row] = std::isfinite(sum(magnitudes) * 512);
+    is_finite_[row] = S::kRoundsX || std::isfinite(sum(magnitudes) * 512);
   }
 
   // A row's last step may reach beyond its end, which is harmless unless the weight ends there too.
@@ -169,10 +196,11 @@ class Multiplier {
     }
   }
 
-  template <int kRows, bool kSpansGroups>
+  template <int kRows, bool kSpansGroups, bool kOwnCentres>
   __attribute__((noinline)) void multiply_tile(int64_t top, const Block& block, Sums* sums) const {
     constexpr int kColumns = columns_of_tile(kRows);
-    const int centre = centre_;
+    const Ints common_centres = Ints{} + centre_;
+    const int64_t to_centres = kOwnCentres ? tables_.centres - tables_.factors : 0;
     const Bits sign_bits = Bits{} + linear_.sign_bits();
     const int64_t steps = plan_.steps.size(),
                   parts = ceil_div(kRows * row_vectors_ * sizeof(Vec), kPartBytes);
@@ -191,20 +219,24 @@ class Multiplier {
 #pragma GCC unroll 4
         for (int column = 0; column < kColumns; ++column)
           columns[column] = block.words[index_of(column)],
-          factors[column] = factors_ + index_of(column) * groups_;
+          factors[column] = tables_.factors + index_of(column) * groups_;
         const Vec* x = part_of_x;
         for (const CodeStep* step = begin; step < end; ++step, x += kRows * S::kPacked) {
           const int64_t offset = step->offset, group = step->first_group;
 #pragma GCC unroll 4
           for (int column = 0; column < kColumns; ++column) {
             prefetch(columns[column] + offset + ahead);
+            const Ints centres = kOwnCentres
+                                     ? (Ints)look_up(load(factors[column] + to_centres + group), step->groups)
+                                     : common_centres;
             Vec codes[S::kUnpacked];
-            S::unpack(read_as<Bits>(columns[column] + offset) ^ sign_bits, centre, codes);
+            S::unpack(read_as<Bits>(columns[column] + offset) ^ sign_bits, centres, codes);
             const Vec scale = kSpansGroups ? look_up(load(factors[column] + group), step->groups)
                                            : splat(factors[column][group]);
 #pragma GCC unroll 8
             for (int row = 0; row < kRows; ++row) {
-              totals[row * kColumns + column] += S::dot(codes, x + row * S::kPacked) * scale;
+              totals[row * kColumns + column] +=
+                  S::template dot<kOwnCentres>(codes, centres, x + row * S::kPacked) * scale;
               // Otherwise GCC starts every sum at once, and spills them.
               if constexpr (kRows > 1) asm volatile("" ::: "memory");
             }
@@ -227,16 +259,16 @@ class Multiplier {
     const float* group_sums = group_sums_ + row * round_up(groups_, kLanes);
     Vec total{};
     for (int32_t group = 0; group < groups_; group += kLanes) {
-      const Vec addends = load(addends_ + index * groups_ + group);
+      const Vec addends = load(tables_.addends + index * groups_ + group);
       total += (lane_numbers() + group < int32_t(groups_) ? addends : Vec{}) * load(group_sums + group);
     }
     return sum(total);
   }
 
-  // Taking the centre off afterwards would turn an infinite product into NaN.
+  // An addend of 0 would turn an infinite product into NaN, and a sum may overflow before it is scaled.
   void multiply_in_order(int64_t row, int64_t count, const char* const* words, float* sums) const {
     const Tensor& x = linear_.x;
-    const char* values = x.row(rows_.begin + row);
+    const char* values = x.row(rows_[row]);
     for (int64_t index = 0; index < count; ++index) {
       sums[index] = 0;
       for (int64_t at = 0; at < linear_.depth(); ++at) {
@@ -244,7 +276,9 @@ class Multiplier {
         const int64_t group = index * groups_ + channel / linear_.group_size();
         const int code =
             (words[index][at * kBits / 8] ^ linear_.sign_bits()) >> (at * kBits % 8) & ((1 << kBits) - 1);
-        const float weight = (code - centre_) * factors_[group] + (addends_ ? addends_[group] : 0);
+        const int centre = tables_.centres ? read_as<int32_t>(tables_.centres + group) : centre_;
+        const float weight =
+            (code - centre) * tables_.factors[group] + (tables_.addends ? tables_.addends[group] : 0);
         sums[index] += read_float(x.dtype, values + channel * size_of(x.dtype)) * weight;
       }
     }
@@ -252,20 +286,21 @@ class Multiplier {
 
   const WeightOnly& linear_;
   const Plan& plan_;
-  const Range rows_;
+  const std::span<const int64_t> rows_;
   const int64_t groups_, row_vectors_;
   const int centre_;
   Vec* packed_;
-  float *factors_, *addends_, *group_sums_;
+  GroupTables tables_;
+  float* group_sums_;
   bool is_finite_[kMostRows];
 };
 
 template <typename S>
-void multiply(const WeightOnly& linear, const Plan& plan, Team& team) {
-  for (int64_t top = 0; top < linear.x.rows(); top += kMostRows) {
-    const Range rows{top, std::min(top + kMostRows, linear.x.rows())};
-    Multiplier<S> multiplier(linear, plan, rows);
-    Pieces pieces = team.pieces(linear.out.width(), kLongestRun, linear.depth() * (rows.end - rows.begin));
+void multiply(const WeightOnly& linear, const Plan& plan, std::span<const int64_t> rows, Team& team) {
+  for (size_t top = 0; top < rows.size(); top += kMostRows) {
+    const size_t height = std::min<size_t>(kMostRows, rows.size() - top);
+    Multiplier<S> multiplier(linear, plan, rows.subspan(top, height));
+    Pieces pieces = team.pieces(linear.out.width(), kLongestRun, linear.depth() * height);
     while (const auto piece = pieces.take()) multiplier.multiply(*piece);
   }
 }
@@ -275,8 +310,21 @@ void multiply(const WeightOnly& linear, const Plan& plan, Team& team) {
 Task multiply_rows_of_codes(const WeightOnly& linear) {
   const auto in_floats = linear.bits == 4 ? multiply<StepInFloats<4>> : multiply<StepInFloats<8>>;
   const auto in_words = linear.bits == 4 ? multiply<StepInWords<4>> : multiply<StepInWords<8>>;
+  const Task in_panels = suits_panels_of_codes(linear) ? multiply_panels_of_codes(linear) : Task();
+  std::vector<int64_t> all_rows(linear.x.rows());
+  std::iota(all_rows.begin(), all_rows.end(), 0);
   return [=, plan = Plan(linear)](Team& team) {
-    (linear.is_narrow() ? in_words : in_floats)(linear, plan, team);
+    if (!linear.is_narrow()) return in_floats(linear, plan, all_rows, team);
+    std::vector<int64_t> uneven_rows;
+    for (const int64_t row : all_rows) {
+      if (!suits_words(linear.x, row)) uneven_rows.push_back(row);
+    }
+    // The words take every row, so that no row's result depends on another's values.
+    if (uneven_rows.size() < all_rows.size()) {
+      in_panels ? in_panels(team) : in_words(linear, plan, all_rows, team);
+      if (!uneven_rows.empty()) team.barrier();
+    }
+    in_floats(linear, plan, uneven_rows, team);
   };
 }
 
