@@ -22,6 +22,8 @@ std::map<std::string, Kernel>& kernels() {
 // Unwinds the threads that wait for one that has failed.
 struct Abandoned {};
 
+thread_local std::vector<Scratch*> large_scratches;
+
 inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -31,6 +33,17 @@ inline void relax() {
 }
 
 }  // namespace
+
+void Scratch::grow(size_t lines) {
+  constexpr size_t kMostKeptBytes = 16 << 20;
+  lines_.resize(lines);
+  if (lines * sizeof(Line) > kMostKeptBytes) large_scratches.push_back(this);
+}
+
+void Scratch::release_large_ones() {
+  for (Scratch* each : large_scratches) each->lines_ = std::vector<Line>();
+  large_scratches.clear();
+}
 
 bool register_kernel(const char* name, Kernel kernel) { return kernels().emplace(name, kernel).second; }
 
@@ -174,6 +187,8 @@ void run(const Task* tasks, size_t count, int threads) {
       shared.release();
     }
     Placement::release();
+    // The others may still be reading the shared floats, which are the first thread's.
+    if (team.rank > 0) Scratch::release_large_ones();
   };
   if (threads == 1) {
     work(Team(0, 1, shared));
@@ -181,6 +196,7 @@ void run(const Task* tasks, size_t count, int threads) {
 #pragma omp parallel num_threads(threads)
     work(Team(omp_get_thread_num(), omp_get_num_threads(), shared));
   }
+  Scratch::release_large_ones();
   if (shared.error) std::rethrow_exception(shared.error);
 }
 

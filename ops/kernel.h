@@ -120,20 +120,25 @@ inline Range split(int64_t count, int64_t part, int64_t parts, int64_t grain = 1
           std::min(count, grains * (part + 1) / parts * grain)};
 }
 
-// Memory that grows to the largest request and is aligned to a cache line.
+// One thread's memory, which grows to the largest request and is aligned to a cache line.
 class Scratch {
  public:
   template <typename T>
   T* get(int64_t count) {
     const size_t lines = ceil_div(count * sizeof(T), sizeof(Line)) + 1;
-    if (lines > lines_.size()) lines_.resize(lines);
+    if (lines > lines_.size()) grow(lines);
     return reinterpret_cast<T*>(lines_.data());
   }
+
+  // Frees what this thread's scratches hold for a request so large that it is unlikely to come again.
+  static void release_large_ones();
 
  private:
   struct alignas(64) Line {
     char bytes[64];
   };
+  void grow(size_t lines);
+
   std::vector<Line> lines_;
 };
 
