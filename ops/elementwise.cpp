@@ -24,9 +24,9 @@ namespace {
 
 // clang-format off
 enum Operation {
-  kLoad, kConstant, kSum, kMax, kWidth, kAdd, kSub, kMul, kDiv, kMaximum, kMinimum, kLess, kLessEqual, kEqual,
-  kWhere, kNeg, kAbs, kSqrt, kFloor, kExp, kLog, kSin, kCos, kTanh, kErf, kSigmoid, kExactGelu, kTanhGelu,
-  kToBFloat16, kToHalf, kOperationCount
+  kLoad, kConstant, kSum, kMax, kMean, kVariance, kDeviation, kWidth, kAdd, kSub, kMul, kDiv, kMaximum, kMinimum,
+  kLess, kLessEqual, kEqual, kWhere, kMulAdd, kNeg, kAbs, kSqrt, kFloor, kExp, kLog, kSin, kCos, kTanh, kErf,
+  kSigmoid, kExactGelu, kTanhGelu, kToBFloat16, kToHalf, kOperationCount
 };
 // clang-format on
 
@@ -60,10 +60,11 @@ const float* read(const Tensor& x, const char* source, int64_t count, float* out
     with_float_type(x.dtype, [&](auto type) { gather<decltype(type)>(source, stride, count, out); });
   } else if (x.dtype == DType::kInt64 || x.dtype == DType::kInt32) {
     (x.dtype == DType::kInt64 ? gather<int64_t> : gather<int32_t>)(source, stride, count, out);
-  } else if (x.dtype == DType::kUInt8) {
-    gather<uint8_t>(source, stride, count, out);
   } else {
-    (x.dtype == DType::kBool ? gather<bool> : gather<int8_t>)(source, stride, count, out);
+    (x.dtype == DType::kInt8 ? gather<int8_t> : gather<uint8_t>)(source, stride, count, out);
+    // Bytes that are viewed as bools may hold any value.
+    for (int64_t i = 0; x.dtype == DType::kBool && i < count; i += kLanes)
+      store(out + i, load(out + i) != 0 ? splat(1) : Vec{});
   }
   return out;
 }
@@ -82,16 +83,44 @@ void write(const float* values, bool is_single, int64_t count, const Tensor& out
   }
 }
 
-template <typename T>
-ASCEND_INLINE Vec rounded_to(Vec x) {
-  T narrowed[kLanes];
+ASCEND_INLINE Vec rounded_to_half(Vec x) {
+  Half narrowed[kLanes];
   store(narrowed, x);
   return load(narrowed);
 }
 
+float mean_of(const float* row, int64_t count) {
+  const float mean = sum_of(row, count) / count;
+  const bool may_be_flat = std::abs(mean - row[0]) <= std::abs(row[0]) * 0x1p-14f;
+  return may_be_flat || !std::isfinite(mean) ? mean_in_double(row, count) : mean;
+}
+
+double squared_distances(const float* row, int64_t count, float mean) {
+  const double total = sum_of(row, count, [=](auto value) { return (value - mean) * (value - mean); });
+  if (are_accurate(mean, total / count)) return total;
+  return squared_distances_in_double(row, count, mean_in_double(row, count));
+}
+
+float reduce(int operation, const float* row, int64_t count, float mean, float divisor) {
+  switch (operation) {
+    case kSum:
+      return sum_of(row, count);
+    case kMax:
+      return largest_or_nan(row, count);
+    case kMean:
+      return mean_of(row, count);
+    case kVariance:
+      return squared_distances(row, count, mean) / divisor;
+    case kDeviation:
+      return std::sqrt(squared_distances(row, count, mean) / divisor);
+    default:
+      return count;
+  }
+}
+
 // `masks` are 0 for the operands of width 1, and all ones for the others.
-void compute(int operation, const std::array<const float*, 3>& in, const std::array<int64_t, 3>& masks,
-             int64_t count, float* __restrict out) {
+ASCEND_INLINE void compute(int operation, const std::array<const float*, 3>& in,
+                           const std::array<int64_t, 3>& masks, int64_t count, float* __restrict out) {
   const float *a = in[0], *b = in[1], *c = in[2];
   // The stores could alias whatever a lambda takes by reference, which would then be read again each time.
   const auto unary = [=](auto function) {
@@ -103,6 +132,16 @@ void compute(int operation, const std::array<const float*, 3>& in, const std::ar
     const int64_t mask = masks[0];
 #pragma GCC unroll 4
     for (int64_t i = 0; i < count; i += kLanes) store(out + i, function(load(a + (i & mask)), load(b + i)));
+  };
+  const auto ternary = [=](auto function) {
+    if (masks[0] & masks[1] & masks[2]) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < count; i += kLanes)
+        store(out + i, function(load(a + i), load(b + i), load(c + i)));
+      return;
+    }
+    for (int64_t i = 0; i < count; i += kLanes)
+      store(out + i, function(load(a + (i & masks[0])), load(b + (i & masks[1])), load(c + (i & masks[2]))));
   };
   const Vec one = splat(1), zero{};
   switch (operation) {
@@ -135,13 +174,13 @@ void compute(int operation, const std::array<const float*, 3>& in, const std::ar
     case kTanhGelu:
       return unary([](Vec x) { return activate(kGeluTanh, x); });
     case kToBFloat16:
-      return unary(rounded_to<BFloat16>);
+      return unary([](Vec x) { return (Vec)(nearest_bfloat16(x) & 0xffff0000); });
     case kToHalf:
-      return unary(rounded_to<Half>);
+      return unary([](Vec x) { return rounded_to_half(x); });
     case kWhere:
-      for (int64_t i = 0; i < count; i += kLanes)
-        store(out + i, load(a + (i & masks[0])) != 0 ? load(b + (i & masks[1])) : load(c + (i & masks[2])));
-      return;
+      return ternary([](Vec condition, Vec x, Vec y) { return condition != 0 ? x : y; });
+    case kMulAdd:
+      return ternary([](Vec x, Vec y, Vec z) { return x * y + z; });
     case kSqrt:
       std::transform(a, a + count, out, [](float x) { return std::sqrt(x); });
       return;
@@ -181,23 +220,25 @@ class Chain {
     align_with_results();
     merge_dimensions();
     find_widths();
+    find_fixed_values();
     assign_slots();
   }
 
   void run(Team& team) const {
     static thread_local Scratch scratch;
-    const int64_t tile = has_reductions_ ? widest_ : std::min(widest_, kTile),
-                  tiles = ceil_div(widest_, tile);
+    const int64_t tile = tile_width(), tiles = ceil_div(widest_, tile);
     const Range items = team.share(outputs_[0].rows() * tiles, row_grain(tile));
-    // The extra vector keeps the rows of different values in different sets of the cache.
-    const int64_t stride = round_up(tile, kLanes) + kLanes;
-    float* memory = scratch.get<float>(stride * code_.size());
+    if (items.begin == items.end) return;
+    float* memory = scratch.get<float>(floats_);
     static thread_local std::vector<Value> values;
     values.assign(code_.size(), {});
     for (int64_t item = items.begin; item < items.end; ++item) {
       const int64_t row = item / tiles, first = item % tiles * tile;
-      for (size_t index = 0; index < code_.size(); ++index)
-        update(index, row, first, tile, values.data(), memory + slots_[index] * stride);
+      if (item == items.begin) {
+        for (const int index : fixed_) update(index, row, first, tile, values.data(), memory + slots_[index]);
+        for (const int index : fixed_) values[index].is_new = false;
+      }
+      for (const int index : moving_) update(index, row, first, tile, values.data(), memory + slots_[index]);
       for (size_t index = 0; index < outputs_.size(); ++index) {
         const Tensor& out = outputs_[index];
         if (first >= out.width()) continue;
@@ -216,12 +257,17 @@ class Chain {
     bool is_new = false;
   };
 
+  int64_t tile_width() const { return has_reductions_ ? widest_ : std::min(widest_, kTile); }
+
   void update(size_t index, int64_t row, int64_t first, int64_t tile, Value* values, float* out) const {
     const auto& [operation, operands, literal, width] = code_[index];
     Value& value = values[index];
     const int64_t count = width == 1 ? 1 : std::min(tile, width - first);
     value.is_new = std::exchange(value.count, count) != count || varies_[index];
-    if (count <= 0) return;
+    if (count <= 0) {
+      value.floats = out;
+      return;
+    }
     if (operation == kLoad) {
       const Tensor& x = inputs_[static_cast<int>(literal)];
       const char* source = x.row(row) + (width == 1 ? 0 : first * x.strides.back());
@@ -233,11 +279,12 @@ class Chain {
       const Value &a = values[operands[0]], &b = values[operands[1]], &c = values[operands[2]];
       if (!(value.is_new |= a.is_new | b.is_new | c.is_new)) return;
       value.floats = out;
-      if (operation == kSum) out[0] = sum_of(a.floats, a.count);
-      if (operation == kMax) out[0] = largest_or_nan(a.floats, a.count);
-      if (operation == kWidth) out[0] = a.count;
       const auto mask = [&](int which) { return -int64_t{code_[operands[which]].width != 1}; };
-      compute(operation, {a.floats, b.floats, c.floats}, {mask(0), mask(1), mask(2)}, count, out);
+      if (operation <= kWidth) {
+        out[0] = reduce(operation, a.floats, a.count, b.floats[0], c.floats[0]);
+      } else {
+        compute(operation, {a.floats, b.floats, c.floats}, {mask(0), mask(1), mask(2)}, count, out);
+      }
     }
     if (width == 1 && value.is_new) store(out, splat(out[0]));
   }
@@ -342,12 +389,28 @@ class Chain {
     }
   }
 
+  // Those that are the same in every row and tile, as constants and weights are.
+  void find_fixed_values() {
+    std::vector<char> moves;
+    for (const Instruction& each : code_) {
+      bool own = each.width != 1 && widest_ > tile_width();
+      if (each.operation == kLoad) {
+        const Tensor& x = inputs_[static_cast<int>(each.literal)];
+        own |=
+            std::any_of(x.strides.begin(), x.strides.end() - 1, [](int64_t stride) { return stride != 0; });
+      }
+      for (int operand : each.operands) own |= each.operation > kConstant && moves[operand];
+      (own ? moving_ : fixed_).push_back(moves.size());
+      moves.push_back(own);
+    }
+  }
+
   // A value that is new in each row gives up its memory after its last use, so that a row's work stays in the
   // first-level cache.
   void assign_slots() {
     const int count = code_.size();
     const bool is_tiled = !has_reductions_ && widest_ > kTile;
-    std::vector<int> last_uses(count), free;
+    std::vector<int> last_uses(count);
     for (int index = 0; index < count; ++index) {
       const Instruction& each = code_[index];
       bool varies = false;
@@ -361,20 +424,30 @@ class Chain {
       varies_.push_back(varies);
     }
     for (int stored : stored_) last_uses[stored] = count;
+    // The extra vector keeps the rows of different values in different sets of the cache.
+    const int64_t row_floats = round_up(tile_width(), kLanes) + kLanes;
+    const auto shares_a_slot = [&](int index) { return varies_[index] && code_[index].width != 1; };
+    std::vector<int64_t> free;
     for (int index = 0; index < count; ++index) {
-      slots_.push_back(varies_[index] && !free.empty() ? free.back() : index);
-      if (slots_.back() != index) free.pop_back();
+      if (shares_a_slot(index) && !free.empty()) {
+        slots_.push_back(free.back());
+        free.pop_back();
+      } else {
+        slots_.push_back(floats_);
+        floats_ += code_[index].width == 1 ? kLanes : row_floats;
+      }
       for (int earlier = 0; earlier < index; ++earlier) {
-        if (varies_[earlier] && last_uses[earlier] == index) free.push_back(slots_[earlier]);
+        if (shares_a_slot(earlier) && last_uses[earlier] == index) free.push_back(slots_[earlier]);
       }
     }
   }
 
   std::vector<Tensor> inputs_, outputs_;
   std::vector<Instruction> code_;
-  std::vector<int> stored_, slots_;
+  std::vector<int> stored_, fixed_, moving_;
+  std::vector<int64_t> slots_;  // where each value starts in a thread's floats
   std::vector<char> varies_;
-  int64_t widest_ = 1;
+  int64_t widest_ = 1, floats_ = 0;
   bool has_reductions_ = false;
 };
 

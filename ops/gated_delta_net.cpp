@@ -94,7 +94,7 @@ struct Layer {
 
   void load_unit_vector(const float* source, float scale, float* target) const {
     widen(DType::kFloat, reinterpret_cast<const char*>(source), depth(), target);
-    scale /= std::sqrt(sum_of<true>(target, depth()) + 1e-6f);
+    scale /= std::sqrt(sum_of_squares(target, depth()) + 1e-6f);
     for (int64_t i = 0; i < depth(); i += kLanes) store(target + i, load(target + i) * scale);
   }
 

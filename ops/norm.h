@@ -19,10 +19,9 @@ inline void load_gains(const Tensor& weight, float offset, int64_t width, float*
 
 // Sums in runs, so that rounding errors do not grow with the width, and two vectors at a time, so that one
 // addition need not wait for the last.
-template <bool kSquares = false>
-inline float sum_of(const float* values, int64_t count) {
+template <typename Term>
+ASCEND_INLINE double sum_of(const float* values, int64_t count, Term term) {
   constexpr int64_t kRun = 32 * kLanes;
-  const auto term = [](auto value) { return kSquares ? value * value : value; };
   double total = 0;
   int64_t i = 0;
   while (i + 2 * kLanes <= count) {
@@ -32,15 +31,43 @@ inline float sum_of(const float* values, int64_t count) {
     total += sum(even + odd);
   }
   for (; i < count; ++i) total += term(values[i]);
-  return static_cast<float>(total);
+  return total;
+}
+
+inline float sum_of(const float* values, int64_t count) {
+  return sum_of(values, count, [](auto value) { return value; });
+}
+
+inline float sum_of_squares(const float* values, int64_t count) {
+  return sum_of(values, count, [](auto value) { return value * value; });
+}
+
+// Whether sums of floats gave these moments well. They do not where squares overflow or vanish, nor in a row
+// so flat that the mean's rounding is much of its deviation. Such rows are rare, and are summed in double.
+inline bool are_accurate(float mean, float variance) {
+  return variance > 0x1p-100f && variance < kInfinity && mean * mean <= 4096 * variance;
+}
+
+// It is exact for equal values.
+inline double mean_in_double(const float* values, int64_t count) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < count; ++i) total += values[i];
+  return total / count;
+}
+
+inline double squared_distances_in_double(const float* values, int64_t count, double mean) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < count; ++i) total += (values[i] - mean) * (values[i] - mean);
+  return total;
 }
 
 inline float norm_scale(const float* values, int64_t width, float eps) {
-  return 1 / std::sqrt(sum_of<true>(values, width) / width + eps);
+  return 1 / std::sqrt(sum_of_squares(values, width) / width + eps);
 }
 
-inline void normalise(float* values, const float* gains, int64_t width, float eps) {
-  const float scale = norm_scale(values, width, eps);
+inline void scale_row(float* values, float scale, const float* gains, int64_t width) {
   for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) * scale * load(gains + i));
 }
 

@@ -26,6 +26,21 @@ void write_normalised(const float* values, float scale, const float* gains, cons
   }
 }
 
+// Centres the row, and gives what normalises it. Gives nothing, and spoils the row, if floats do not suffice.
+std::optional<float> centre(float* values, int64_t width, float eps) {
+  const float mean = sum_of(values, width) / width;
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) - mean);
+  const float variance = sum_of_squares(values, width) / width;
+  return are_accurate(mean, variance) ? std::optional(1 / std::sqrt(variance + eps)) : std::nullopt;
+}
+
+void standardise_in_double(float* values, int64_t width, float eps) {
+  const double mean = mean_in_double(values, width);
+  const double scale = 1 / std::sqrt(squared_distances_in_double(values, width, mean) / width + eps);
+  for (int64_t i = 0; i < width; ++i) values[i] = (values[i] - mean) * scale;
+}
+
 }  // namespace
 
 ASCEND_KERNEL(rms_norm) {
@@ -60,7 +75,7 @@ ASCEND_KERNEL(rms_norm) {
     if (bias) widen(bias.dtype, bias.data, width, biases);
     load_gains(weight, weight_offset, width, gains);
 
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const auto read = [&](int64_t row) __attribute__((always_inline)) {
       if (adds_directly) {
         with_float_type(x.dtype, [&]<typename T>(T) {
           add_row(x.row_as<T>(row), residual.row_as<T>(row), width, total ? total.row_as<T>(row) : nullptr,
@@ -74,18 +89,23 @@ ASCEND_KERNEL(rms_norm) {
         for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) + load(addend + i));
         if (total) narrow(values, width, total.dtype, total.row(row));
       }
-      if (centred) {
-        const float mean = sum_of(values, width) / width;
-        for (int64_t i = 0; i < width; i += kLanes) store(values + i, load(values + i) - mean);
+    };
+
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      read(row);
+      std::optional<float> scale = centred ? centre(values, width, eps) : norm_scale(values, width, eps);
+      if (!scale) {
+        read(row);
+        standardise_in_double(values, width, eps);
+        scale = 1;
       }
       if (writes_directly) {
         with_float_type(out.dtype, [&]<typename T>(T) {
-          write_normalised(values, norm_scale(values, width, eps), gains, bias ? biases : nullptr, width,
-                           out.row_as<T>(row));
+          write_normalised(values, *scale, gains, bias ? biases : nullptr, width, out.row_as<T>(row));
         });
         continue;
       }
-      normalise(values, gains, width, eps);
+      scale_row(values, *scale, gains, width);
       for (int64_t i = 0; bias && i < width; i += kLanes)
         store(values + i, load(values + i) + load(biases + i));
       output.write(row, {0, x.width()}, values, x.dtype, team.alone());

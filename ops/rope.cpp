@@ -50,7 +50,7 @@ ASCEND_KERNEL(rope) {
       if (const char* next = sin.row(row); next != loaded_sin)
         widen(sin.dtype, loaded_sin = next, rotated, sines);
       if (normed || !rotates_directly) widen(x.dtype, x.row(row), width, values);
-      if (normed) normalise(values, gains, width, eps);
+      if (normed) scale_row(values, norm_scale(values, width, eps), gains, width);
       if (rotates_directly) {
         with_float_type(x.dtype, [&]<typename T>(T) {
           normed ? rotate_halves(values, cosines, sines, half, out.row_as<T>(row))

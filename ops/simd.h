@@ -92,10 +92,14 @@ ASCEND_INLINE Vec load(const Half* source) {
 
 ASCEND_INLINE void store(float* target, Vec values) { std::memcpy(target, &values, sizeof values); }
 
-ASCEND_INLINE void store(BFloat16* target, Vec values) {
+// The nearest bfloat16 is in the high half of each lane, and the even one of two that are as near.
+ASCEND_INLINE Bits nearest_bfloat16(Vec values) {
   const Bits bits = (Bits)values;
-  const Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  const Bits wide = values == values ? nearest_even : Bits{} + 0x7fc0;
+  return values == values ? bits + 0x7fff + (bits >> 16 & 1) : Bits{} + 0x7fc00000;
+}
+
+ASCEND_INLINE void store(BFloat16* target, Vec values) {
+  const Bits wide = nearest_bfloat16(values) >> 16;
 #if defined(__AVX__) && !defined(__AVX512F__)
   const __m128i narrow =
       _mm_packus_epi32(_mm256_castsi256_si128((__m256i)wide), _mm256_extracti128_si256((__m256i)wide, 1));
@@ -369,6 +373,7 @@ inline void widen(DType dtype, const char* row, int64_t count, float* target) {
   with_float_type(dtype, [&](auto type) {
     const auto* source = reinterpret_cast<const decltype(type)*>(row);
     int64_t index = 0;
+#pragma GCC unroll 4
     for (; index + kLanes <= count; index += kLanes) store(target + index, load(source + index));
     if (index < count) store(target + index, Vec{});
     for (; index < count; ++index) target[index] = source[index];

@@ -20,9 +20,9 @@ def elementwise_results(inputs: list[Tensor], program: str, leading: list[int], 
 def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     """Together they have every instruction."""
     name, x = str(dtype).removeprefix("torch."), torch.randn(2, 3, 140, dtype=dtype)
-    norm = "load 0; load 1; add 0 1; sum 2; width 2; div 3 4; sub 2 5; mul 6 6; sum 7; div 8 4; sqrt 9; div 6 10"
-    stores = f"store 2 {name} 0 1 2; store 11 {name} 1 0 2; store 5 float32 0 1 2"
-    yield [x[..., 70:], torch.randn(2, 1, 70)], f"{norm}; {stores}", [2, 3], [70, 70, 1]
+    norm = "load 0; load 1; add 0 1; mean 2; width 2; variance 2 3 4; sub 2 3; deviation 2 3 4; div 6 7; sqrt 5"
+    stores = f"store 2 {name} 0 1 2; store 8 {name} 1 0 2; store 11 float32 0 1 2"
+    yield [x[..., 70:], torch.randn(2, 1, 70)], f"{norm}; sum 2; mul_add 9 10 3; {stores}", [2, 3], [70, 70, 1]
     masked = "load 0; load 1; constant -inf; where 1 0 2; max 3; sub 3 4; exp 5"
     yield [x, torch.arange(140) % 3 > 0], f"{masked}; store 6 {name} 0 1 2", [2, 3], [140]
     for steps, result in (

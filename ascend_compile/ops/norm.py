@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ascend_compile.ops.definition import like_input, op, wide
@@ -46,7 +47,8 @@ def _layer_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
 @op(fake=like_input, samples=_layer_samples, x="... D", weight="D", bias="D")
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     """LayerNorm over the last dimension."""
-    normed = rms_norm.reference(wide(x) - wide(x).mean(-1, keepdim=True), weight, eps, 0.0)
+    normed = F.layer_norm(wide(x), x.shape[-1:], eps=eps)
+    normed = normed if weight is None else normed * weight
     return (normed if bias is None else normed + bias).to(x.dtype).contiguous()
 
 

@@ -2,6 +2,9 @@
 
 A value is a row, or a single number that broadcasts along it. Bools are 0 and 1. A program is text, so that a graph
 can hold it, as in "load 0; max 0; sub 0 1; store 2 bfloat16 0 1".
+
+A "mean" is exact for equal values. A "variance" takes a row, its "mean" and a divisor, and a "deviation" is the root of
+that. None of the three overflows or vanishes unless its result does.
 """
 
 import functools
@@ -14,16 +17,27 @@ from torch import Tensor
 
 from ascend_compile.ops.activation import ACTIVATIONS
 
-REDUCTIONS = ("sum", "max", "width")
+
+def _mean(x: Tensor) -> Tensor:
+    plain, shrunk = x.mean(-1, keepdim=True), (x * 2.0**-32).mean(-1, keepdim=True)
+    mean = torch.where(plain.isfinite(), plain, shrunk * 2.0**32)
+    return mean.clamp(*x.aminmax(dim=-1, keepdim=True)) if x.shape[-1] else mean
+
+
+REDUCTIONS = ("sum", "max", "mean", "variance", "deviation", "width")
 MEANINGS: dict[str, Callable[..., Tensor]] = {
     "sum": lambda x: x.sum(-1, keepdim=True),
     "max": lambda x: x.amax(-1, keepdim=True),
+    "mean": _mean,
+    "variance": lambda x, _, divisor: x.var(-1, correction=0, keepdim=True) * (x.shape[-1] / divisor),
+    "deviation": lambda x, _, divisor: x.std(-1, correction=0, keepdim=True) * (x.shape[-1] / divisor).sqrt(),
     "width": lambda x: x.new_full((1,), x.shape[-1]),
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "maximum", "minimum")},
     "less": lambda a, b: (a < b).float(),
     "less_equal": lambda a, b: (a <= b).float(),
     "equal": lambda a, b: (a == b).float(),
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
+    "mul_add": lambda a, b, c: a * b + c,
     **{name: getattr(torch, name) for name in ("neg", "abs", "sqrt", "floor", "exp", "log", "sin", "cos", "tanh")},
     "erf": torch.erf,
     "sigmoid": torch.sigmoid,

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from ascend_compile import emulator
 from tests.blocks import BLOCKS, RANDOM_BLOCKS, assert_at_most_one_launch_between_heavy_ones, block
+from tests.exact_cases import EXACT_CASES, assert_exact
 from tests.npu.support import Compiled, on_card
 from tests.passes.test_chains import CHAINS
 from tests.support import assert_as_accurate_as_eager, compiled
@@ -30,6 +31,15 @@ def test_a_chain_is_one_triton_launch(name):
     results = function(*on_card(args))
     assert function.report["routes"] == {"triton_elementwise": 1} and function.report["launches"]["after"] == 1
     assert_as_accurate_as_eager(torch.utils._pytree.tree_map(torch.Tensor.cpu, results), CHAINS[name], *args)
+
+
+@pytest.mark.parametrize("name", EXACT_CASES)
+def test_a_generated_kernel_keeps_what_is_exact_in_eager(name):
+    model, args = EXACT_CASES[name]()
+    function = Compiled(model)
+    results = function(*on_card(args))
+    assert set(function.report["routes"]) == {"triton_elementwise"}
+    assert_exact(tree_map_only(torch.Tensor, torch.Tensor.cpu, results), model, args)
 
 
 def test_ge_keeps_the_operators_as_they_are():

@@ -1,13 +1,18 @@
 """What no rule names is one launch between two matmuls."""
 
+import math
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from ascend_compile import ops
+from ascend_compile.passes.chains.expression import Builder
 from ascend_compile.targets.cpu import graph
 from tests.blocks import BLOCKS, RANDOM_BLOCKS, assert_at_most_one_launch_between_heavy_ones, block
-from tests.support import DTYPES, assert_as_accurate_as_eager, assert_like_eager, compiled, run, with_value
+from tests.exact_cases import EXACT_CASES, assert_exact
+from tests.support import DTYPES, assert_as_accurate_as_eager, assert_like_eager, compiled, counting, run, with_value
 
 
 def fuse(model, *args, **options):
@@ -76,6 +81,62 @@ def test_a_rounding_that_shows_is_kept():
     result = run(model, x, y, chains=True)
     torch.testing.assert_close(result.output, model(x, y), rtol=0, atol=0)
     assert result.ops == {"elementwise": 1}
+
+
+@pytest.mark.parametrize("name", EXACT_CASES)
+def test_a_chain_keeps_what_is_exact_in_eager(name):
+    model, args = EXACT_CASES[name]()
+    result = run(model, *args, chains=True)
+    assert "elementwise" in result.ops and not result.report["aten_ops"]
+    assert_exact(result.output, model, args)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: (x.half() * 2).masked_fill(x > 0, -1e9).softmax(-1), "overflow"),
+        (lambda x: (1.0 - (x > 0)) * x, "Subtraction"),
+        (lambda x: (x & (x > 0)) * 2, "not implemented"),
+        (lambda x: F.batch_norm(x, x[0].bfloat16(), x[1].bfloat16()).relu(), "scalar type|mixed dtype"),
+    ],
+)
+def test_what_eager_refuses_is_still_an_error(model, message):
+    for function in (model, compiled(model)):
+        with pytest.raises(RuntimeError, match=message):
+            function(torch.randn(3, 8))
+
+
+def smoothed(x, steps):
+    for _ in range(steps):
+        x = (x[1:] + x[:-1]) * 0.5
+    return x
+
+
+def halved(x, steps):
+    for _ in range(steps):
+        gate, up = x.tanh().chunk(2, -1)
+        x = F.silu(gate) * up + 1
+    return x
+
+
+@pytest.mark.parametrize("model", [smoothed, halved, lambda x, steps: torch.diff(x, n=steps)])
+def test_the_work_of_writing_chains_is_linear_in_shifted_slices(model):
+    x, counts = torch.randn(16, 1 << 12), []
+    for steps in (6, 12):
+        with mock.patch.object(Builder, "apply", autospec=True, side_effect=Builder.apply) as apply:
+            result = run(lambda x, steps=steps: model(x, steps), x, chains=True)
+        torch.testing.assert_close(result.output, model(x, steps))
+        assert result.report["launches"]["after"] <= math.ceil(steps / 2)
+        counts.append(apply.call_count)
+    assert counts[1] < 4 * counts[0]
+
+
+def test_a_guard_keeps_a_row_that_is_too_long_from_the_kernel():
+    function = compiled(model := lambda x: (x * 2 + 1).softmax(-1), dynamic=True)
+    for width, compiles in ((100, 1), (200, 0), (300_000, 1)):
+        with counting() as counts:
+            torch.testing.assert_close(function(x := torch.randn(width)), model(x))
+        assert counts["compiles"] == compiles
 
 
 def test_one_graph_serves_any_number_of_rows_and_columns():

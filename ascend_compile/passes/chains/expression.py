@@ -1,5 +1,6 @@
 """The values of a row program while it is being written."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,28 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ascend_compile._torch.operators import outside_dispatch_modes
 from ascend_compile.ops.row_program import REDUCTIONS, Instruction, RowProgram, Store
 from ascend_compile.rewrite.nodes import tensor
 from ascend_compile.rewrite.sizes import is_one
+
+_ROUNDINGS = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+# Each gives 0, 1, or one of its operands but for the sign.
+_NEVER_ROUND = ("max", "maximum", "minimum", "where", "neg", "abs", "floor", "less", "less_equal", "equal")
+
+
+def rounded(value: Any, dtype: torch.dtype) -> Any:
+    """An expression or a number, as a tensor of this dtype would hold it."""
+    if dtype not in _ROUNDINGS:
+        return value
+    if not isinstance(value, Expression):
+        with outside_dispatch_modes():
+            return torch.tensor(float(value), device="cpu").to(dtype).item()
+    if dtype in value.exact_in:
+        return value
+    if value.name == "constant":
+        return value.builder.value(rounded(value.leaf, dtype))
+    return value.apply(_ROUNDINGS[dtype])
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,14 +42,11 @@ class Expression:
     leaf: Node | float | None
     """The tensor that is loaded, or the constant."""
     width: Any
+    exact_in: frozenset[torch.dtype]
+    """The 16-bit dtypes that are known to hold it."""
 
     def apply(self, name: str, *others: Any) -> "Expression":
         return self.builder.apply(name, self, *others)
-
-    def rounded(self, dtype: torch.dtype) -> "Expression":
-        name = str(dtype).removeprefix("torch.")
-        is_exact = self.name == name or (isinstance(self.leaf, Node) and tensor(self.leaf).dtype == dtype)
-        return self.apply(name) if dtype in (torch.bfloat16, torch.float16) and not is_exact else self
 
     def __add__(self, other: Any) -> "Expression":
         return self.apply("add", other)
@@ -60,22 +77,41 @@ class Builder:
         self._made: dict[Hashable, Expression] = {}
 
     def load(self, node: Node) -> Expression:
-        return self._made.setdefault(node, Expression(self, "load", (), node, tensor(node).shape[-1]))
+        dtype = tensor(node).dtype
+        exact_in = frozenset(each for each in _ROUNDINGS if each == dtype or dtype.itemsize == 1)
+        return self._made.setdefault(node, Expression(self, "load", (), node, tensor(node).shape[-1], exact_in))
 
     def value(self, operand: Expression | float) -> Expression:
         if isinstance(operand, Expression):
             return operand
-        return self._made.setdefault(repr(float(operand)), Expression(self, "constant", (), float(operand), 1))
+        number = float(operand)
+        if number == 0 and math.copysign(1, number) < 0:
+            # Triton makes +0 of a constant -0.
+            return -self.value(0)
+        if repr(number) not in self._made:
+            exact_in = frozenset(each for each in _ROUNDINGS if rounded(number, each) == number)
+            self._made[repr(number)] = Expression(self, "constant", (), number, 1, exact_in)
+        return self._made[repr(number)]
 
     def apply(self, name: str, *given: Any) -> Expression:
         operands = tuple(map(self.value, given))
         width = 1 if name in REDUCTIONS else next((each.width for each in operands if not is_one(each.width)), 1)
-        return self._made.setdefault((name, operands), Expression(self, name, operands, None, width))
+        exact_in = frozenset(
+            dtype
+            for dtype, rounding in _ROUNDINGS.items()
+            if name == rounding or (name in _NEVER_ROUND and all(dtype in each.exact_in for each in operands))
+        )
+        return self._made.setdefault((name, operands), Expression(self, name, operands, None, width, exact_in))
 
     def program(
         self, results: Sequence[tuple[Expression, torch.dtype, Sequence[int]]]
     ) -> tuple[RowProgram, list[Node]]:
         """What computes these values, each with its dtype and order of dimensions; and the tensors that it loads."""
+        # A store rounds by itself.
+        results = [
+            (value.operands[0] if value.name == _ROUNDINGS.get(dtype) else value, dtype, order)
+            for value, dtype, order in results
+        ]
         needed = {value for value, _, _ in results}
         for value in reversed(self._made.values()):
             needed.update(value.operands if value in needed else ())

@@ -22,12 +22,12 @@ aten = torch.ops.aten
 class Formula:
     write: Callable[..., Any]
     fits: Callable[..., Any] = lambda *_: True
-    """Takes the call's fake arguments."""
+    """Takes the call's fake arguments. It also leaves to ATen the dtypes that eager refuses and tracing does not."""
     reduces: bool = False
-    compares: bool = False
-    """Its operands are first rounded to their common dtype."""
-    jumps: bool = False
-    """The least change of an operand can change the result much, so no rounding before it may be left out."""
+    promotes: int = 0
+    """How many of its first arguments, numbers too, eager rounds to their common dtype before it computes."""
+    keeps_a_scalar: bool = False
+    """Whether its second argument is spared that, if it is a single value."""
     on_bools: bool = False
     """Whether it also holds where the result is a bool."""
 
@@ -42,6 +42,14 @@ def _define(targets: Any, write: Callable[..., Any], **traits: Any) -> None:
 
 def _both(name: str) -> list[Any]:
     return [getattr(aten, name).Tensor, getattr(aten, name).Scalar]
+
+
+def _is_bool(argument: Any) -> bool:
+    return isinstance(argument, bool) or getattr(argument, "dtype", None) == torch.bool
+
+
+def _has_no_bool(*arguments: Any) -> bool:
+    return not any(map(_is_bool, arguments))
 
 
 def _where(condition: Expression, a: Any, b: Any) -> Expression:
@@ -70,6 +78,11 @@ def _power(x: Expression, exponent: float) -> Expression:
     return positive if exponent > 0 else 1 / positive
 
 
+def _lerp(a: Expression, b: Expression, share: Any) -> Expression:
+    is_nearer_a = a.builder.value(share).apply("abs").apply("less", 0.5)
+    return _where(is_nearer_a, a + (b - a) * share, b - (b - a) * (1 - share))
+
+
 def _log1p(x: Expression) -> Expression:
     """The factor makes up for the rounding of 1 + x."""
     total = 1 + x
@@ -93,19 +106,15 @@ def _activated(x: Expression, activation: str) -> Expression:
 
 for _name in ("neg", "abs", "sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"):
     _define(getattr(aten, _name).default, functools.partial(Expression.apply, name=_name))
-_define(_both("add"), lambda a, b, alpha: a + b * alpha)
-_define(_both("sub"), lambda a, b, alpha: a - b * alpha)
-_define(_both("rsub"), lambda a, b, alpha: b - a * alpha)
-_define(_both("mul"), lambda a, b: a * b)
-_define(_both("div"), lambda a, b: a / b)
-_define(aten.addcmul.default, lambda x, a, b, factor: x + a * factor * b)
-_define(aten.addcdiv.default, lambda x, a, b, factor: x + a * factor / b)
-_define(
-    [aten.lerp.Scalar, aten.lerp.Tensor],
-    lambda a, b, share: _where(
-        a.builder.value(share).apply("abs").apply("less", 0.5), a + (b - a) * share, b - (b - a) * (1 - share)
-    ),
-)
+_define(_both("add"), lambda a, b, alpha: a + b * alpha, fits=lambda a, b, alpha: not _is_bool(alpha), promotes=3)
+_define(_both("sub"), lambda a, b, alpha: a - b * alpha, fits=_has_no_bool, promotes=3)
+_define(_both("rsub"), lambda a, b, alpha: b - a * alpha, fits=_has_no_bool, promotes=3)
+_define(_both("mul"), lambda a, b: a * b, promotes=2, keeps_a_scalar=True)
+_define(_both("div"), lambda a, b: a / b, promotes=2, keeps_a_scalar=True)
+_define(aten.addcmul.default, lambda x, a, b, factor: x + a * factor * b, promotes=3)
+_define(aten.addcdiv.default, lambda x, a, b, factor: x + a * factor / b, fits=_has_no_bool, promotes=3)
+_define(aten.lerp.Scalar, _lerp, promotes=2)
+_define(aten.lerp.Tensor, _lerp, promotes=3)
 _define(aten.reciprocal.default, lambda x: 1 / x)
 _define(aten.rsqrt.default, _rsqrt)
 _define(aten.pow.Tensor_Scalar, _power, fits=lambda _, exponent: exponent in (-2, -1, -0.5, 0.5, 1, 2, 3, 4))
@@ -115,8 +124,8 @@ _define(aten.maximum.default, lambda a, b: a.apply("maximum", b))
 _define(aten.minimum.default, lambda a, b: a.apply("minimum", b))
 _define([aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.hardtanh.default], _clamp)
 _define(aten.clamp_max.default, lambda x, highest: _clamp(x, None, highest))
-_define(aten.floor.default, lambda x: x.apply("floor"), jumps=True)
-_define(aten.ceil.default, lambda x: -(-x).apply("floor"), jumps=True)
+_define(aten.floor.default, lambda x: x.apply("floor"))
+_define(aten.ceil.default, lambda x: -(-x).apply("floor"))
 
 _define(aten.relu.default, lambda x: _clamp(x, 0))
 _define(aten.leaky_relu.default, lambda x, slope: _where(x.apply("less_equal", 0), x * slope, x))
@@ -126,7 +135,7 @@ _define(
 )
 _define(aten.hardsigmoid.default, lambda x: _clamp(x + 3, 0, 6) / 6)
 _define(aten.hardswish.default, lambda x: x * _clamp(x + 3, 0, 6) / 6)
-_define(aten.softplus.default, _softplus, jumps=True)
+_define(aten.softplus.default, _softplus)
 _define(aten.mish.default, lambda x: x * _softplus(x).apply("tanh"))
 _define(aten.silu.default, lambda x: _activated(x, "silu"))
 _define(aten.gelu.default, lambda x, form: x.apply("gelu_tanh" if form == "tanh" else "gelu"))
@@ -136,19 +145,22 @@ _define(ops.gated_activation, lambda x, up, activation: _activated(x, activation
 _COMPARISONS: dict[str, Callable[..., Expression]] = {
     "lt": lambda a, b: a.apply("less", b),
     "le": lambda a, b: a.apply("less_equal", b),
-    "gt": lambda a, b: b.apply("less", a),
-    "ge": lambda a, b: b.apply("less_equal", a),
+    "gt": lambda a, b: a.builder.apply("less", b, a),
+    "ge": lambda a, b: a.builder.apply("less_equal", b, a),
     "eq": lambda a, b: a.apply("equal", b),
     "ne": lambda a, b: 1 - a.apply("equal", b),
 }
 for _name, _write in _COMPARISONS.items():
-    _define(_both(_name), _write, compares=True, jumps=True, on_bools=True)
-_LOGIC: dict[str, Any] = {"jumps": True, "on_bools": True}
-_define([aten.logical_not.default, aten.bitwise_not.default], _is_zero, **_LOGIC)
-_define([aten.logical_and.default, aten.bitwise_and.Tensor], lambda a, b: is_nonzero(a) * is_nonzero(b), **_LOGIC)
-_define([aten.logical_or.default, aten.bitwise_or.Tensor], lambda a, b: 1 - _is_zero(a) * _is_zero(b), **_LOGIC)
-_define(aten.isnan.default, lambda x: 1 - x.apply("equal", x), **_LOGIC)
-_define(aten.isinf.default, lambda x: x.apply("abs").apply("equal", math.inf), **_LOGIC)
+    _define(_both(_name), _write, promotes=2, on_bools=True)
+for _logical, _bitwise, _write in (
+    (aten.logical_not.default, aten.bitwise_not.default, _is_zero),
+    (aten.logical_and.default, aten.bitwise_and.Tensor, lambda a, b: is_nonzero(a) * is_nonzero(b)),
+    (aten.logical_or.default, aten.bitwise_or.Tensor, lambda a, b: 1 - _is_zero(a) * _is_zero(b)),
+):
+    _define(_logical, _write, on_bools=True)
+    _define(_bitwise, _write, fits=lambda *operands: all(map(_is_bool, operands)), on_bools=True)
+_define(aten.isnan.default, lambda x: 1 - x.apply("equal", x), on_bools=True)
+_define(aten.isinf.default, lambda x: x.apply("abs").apply("equal", math.inf), on_bools=True)
 _define(aten.where.self, _where, on_bools=True)
 _define(_both("masked_fill"), lambda x, mask, value: _where(mask, value, x))
 _define(aten.clone.default, lambda x, _: x, on_bools=True)
@@ -160,12 +172,12 @@ def _count(x: Expression) -> Any:
 
 
 def _mean(x: Expression, *_: Any) -> Expression:
-    return x.apply("sum") / _count(x)
+    return x.apply("mean")
 
 
-def _variance(x: Expression, _: Any, correction: float | None, *__: Any) -> Expression:
-    centred, freedom = x - _mean(x), _count(x) - (1 if correction is None else correction)
-    return (centred * centred).apply("sum") / x.builder.value(freedom).apply("maximum", 0)
+def _spread(name: str, x: Expression, _: Any, correction: float | None, *__: Any) -> Expression:
+    freedom = _count(x) - (1 if correction is None else correction)
+    return x.apply(name, _mean(x), freedom.apply("maximum", 0) if isinstance(freedom, Expression) else max(freedom, 0))
 
 
 def _softmax(x: Expression, *_: Any) -> Expression:
@@ -184,16 +196,22 @@ def _logsumexp(x: Expression, *_: Any) -> Expression:
 
 
 def _scaled(normed: Expression, weight: Expression | None, bias: Expression | None) -> Expression:
+    if weight is not None and bias is not None:
+        return normed.apply("mul_add", weight, bias)
     normed = normed if weight is None else normed * weight
     return normed if bias is None else normed + bias
 
 
 def _rms_norm(x: Expression, weight: Expression | None, eps: float, offset: float) -> Expression:
-    return _scaled(x * _rsqrt(_mean(x * x) + eps), weight + offset if weight and offset else weight, None)
+    mean_square = (x * x).apply("sum") / _count(x)
+    return _scaled(x * _rsqrt(mean_square + eps), weight + offset if weight and offset else weight, None)
 
 
 def _layer_norm(x: Expression, weight: Expression | None, bias: Expression | None, eps: float) -> Expression:
-    return _scaled(_rms_norm(x - _mean(x), None, eps, 0), weight, bias)
+    deviation = x.apply("deviation", _mean(x), _count(x))
+    # The square may overflow, and eps then makes no difference.
+    root = _where(deviation.apply("less", 2.0**60), (deviation * deviation + eps).apply("sqrt"), deviation)
+    return _scaled((x - _mean(x)) * (1 / root), weight, bias)
 
 
 def _over_last(x: torch.Tensor, dims: Any, *_: Any) -> bool:
@@ -208,9 +226,9 @@ _REDUCTIONS: dict[Any, Callable[..., Any]] = {
     aten.amin.default: lambda x, *_: -(-x).apply("max"),
     aten.max.dim: lambda x, *_: [x.apply("max")],
     aten.min.dim: lambda x, *_: [-(-x).apply("max")],
-    aten.var.correction: _variance,
-    aten.std.correction: lambda *args: _variance(*args).apply("sqrt"),
-    aten.var_mean.correction: lambda x, *rest: [_variance(x, *rest), _mean(x)],
+    aten.var.correction: functools.partial(_spread, "variance"),
+    aten.std.correction: functools.partial(_spread, "deviation"),
+    aten.var_mean.correction: lambda x, *rest: [_spread("variance", x, *rest), _mean(x)],
     aten.logsumexp.default: _logsumexp,
     PrivateAten.softmax.default: _softmax,
     PrivateAten.log_softmax.default: _log_softmax,
@@ -234,4 +252,8 @@ def _batch_norm(x: Expression, weight: Any, bias: Any, mean: Any, variance: Any,
     return [_scaled(x - mean, factor, bias)]
 
 
-_define(PrivateAten.batch_norm_for_inference.default, _batch_norm)
+def _has_parameters_of_one_dtype(x: torch.Tensor, *rest: Any) -> bool:
+    return {each.dtype for each in rest if isinstance(each, torch.Tensor)} in ({x.dtype}, {torch.float32})
+
+
+_define(PrivateAten.batch_norm_for_inference.default, _batch_norm, fits=_has_parameters_of_one_dtype)

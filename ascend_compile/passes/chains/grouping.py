@@ -4,13 +4,14 @@ A value that only one chain reads is computed there, and never stored. Any other
 and stands between the same two other launches.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Node
 
-from ascend_compile.passes.chains.rows import Links
+from ascend_compile import ops
+from ascend_compile.passes.chains.rows import Links, source_of
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.nodes import base_of, calls, is_tensor, launches_kernel, operand, tensor
 from ascend_compile.rewrite.pattern import LOGICAL_VIEWS
@@ -20,6 +21,12 @@ aten = torch.ops.aten
 
 # A kernel keeps a row of every value in the core's own memory.
 _MOST_MEMBERS = 48
+# A value is computed again for each view of it that the chain reads. Shifted slices double those at every step.
+_MOST_COPIES = 8
+# Searching all chains for one that can store a value would take quadratic time.
+_MOST_CANDIDATES = 32
+
+Views = tuple[Hashable, ...]
 
 
 @dataclass(eq=False)
@@ -58,6 +65,7 @@ def chains_of(context: Context, kept: Callable[[Node], bool]) -> list[Chain]:
 
     chains: list[Chain] = []
     chain_of: dict[Node, Chain] = {}
+    copies_of: dict[Node, set[Views]] = {}
     since_last_launch: list[Chain] = []
     for node in reversed(context.graph.nodes):
         if node not in links:
@@ -66,19 +74,36 @@ def chains_of(context: Context, kept: Callable[[Node], bool]) -> list[Chain]:
             continue
         readers = list(_readers(node, links))
         inlining = {each: chain_of[each] for each in readers if each in links and links.can_compute(node, each)}
+        if len(_copies(node, inlining, links, copies_of)) > _MOST_COPIES:
+            inlining = {}
         chain = next(iter(inlining.values()), None)
         is_private = chain and not chain.is_full and all(inlining.get(each) is chain for each in readers)
         if not (chain and is_private and (chain in since_last_launch or may_move(node))):
-            fitting = (
-                each for each in reversed(since_last_launch) if _can_store(each, node, readers, inlining, chain_of)
-            )
+            candidates = reversed(since_last_launch[-_MOST_CANDIDATES:])
+            fitting = (each for each in candidates if _can_store(each, node, readers, inlining, chain_of))
             if not (chain := next(fitting, None)):
                 chains.append(chain := Chain(links, node))
                 since_last_launch.append(chain)
             chain.stored.insert(0, node)
         chain.members.add(node)
         chain_of[node] = chain
+        copies_of[node] = _copies(node, (each for each in inlining if inlining[each] is chain), links, copies_of)
+        if node in chain.stored:
+            copies_of[node].add(())
     return chains
+
+
+def _copies(node: Node, readers: Iterable[Node], links: Links, copies_of: dict[Node, set[Views]]) -> set[Views]:
+    """Each different series of views through which these readers' chains take the node."""
+    copies: set[Views] = set()
+    for reader in readers:
+        call = links[reader].call
+        halves = (0, 1) if calls(call, ops.gated_activation.functional) and call.args[1] is None else ()
+        for argument in (each for each in call.all_input_nodes if source_of(each) is node):
+            views = tuple(map(repr, links.views_between(argument, reader)))
+            for path in [(*views, half) for half in halves] or [views]:
+                copies.update((*path, *later) for later in copies_of[reader])
+    return copies
 
 
 def _readers(node: Node, links: Links) -> Iterator[Node]:

@@ -11,7 +11,7 @@ from ascend_compile import ops
 from ascend_compile._torch.operators import PrivateAten
 from ascend_compile._torch.symbolic import is_contiguous_or_false
 from ascend_compile.ops.row_program import REDUCTIONS
-from ascend_compile.passes.chains.expression import Builder, Expression
+from ascend_compile.passes.chains.expression import Builder, Expression, rounded
 from ascend_compile.passes.chains.formulas import is_nonzero
 from ascend_compile.passes.chains.grouping import Chain
 from ascend_compile.passes.chains.rows import View, by_channel, source_of
@@ -52,22 +52,17 @@ class _Translator:
         self._chain, self._links, self._emit, self.builder = chain, chain.links, emit, Builder()
         self.value_of = functools.cache(self._value_of)
         self._views: dict[Any, Node] = {}
-        # 16-bit results are rounded only as they are stored, unless a rounding on the way would show.
-        self._rounds_each_value = any(map(self._shows_a_rounding, chain.members))
-
-    def _shows_a_rounding(self, node: Node) -> bool:
-        link = self._links[node]
-        sources = [each for each in map(source_of, link.call.all_input_nodes) if each in self._chain.members]
-        rounded = [tensor(each).dtype for each in sources if tensor(each).dtype in (torch.bfloat16, torch.float16)]
-        return any(link.formula.jumps or dtype != tensor(node).dtype for dtype in rounded)
 
     def _value_of(self, node: Node) -> Expression:
+        """It is rounded as eager rounds it, since a later step can make much of a last digit."""
         link, dtype = self._links[node], tensor(node).dtype
         call, formula = link.call, link.formula
         given = [self._operand(each, node) if is_tensor(each) else each for each in arguments(call)]
-        if formula.compares:
-            common = torch.result_type(*fake(call.args))
-            given = [self.builder.value(each).rounded(common) for each in given]
+        for place, argument in enumerate(arguments(call)[: formula.promotes]):
+            is_single = not is_tensor(argument) or is_one(tensor(argument).numel())
+            if not (formula.keeps_a_scalar and place == 1 and is_single):
+                common = torch.result_type(*fake(call.args)) if dtype == torch.bool else dtype
+                given[place] = rounded(given[place], common)
         if formula.reduces or calls(call, ops.gated_activation.functional):
             is_whole = provably_equal([given[0].width], tensor(operand(call)).shape[-1:])
             require(is_whole, "a row is one value that is broadcast, and the kernel would take it for a row of one")
@@ -76,12 +71,12 @@ class _Translator:
             halves = [(len(shape) - 1, start, start + half, 1) for start in (0, half)]
             given[:2] = [self._viewed(given[0], View(aten.slice.Tensor, each, shape, shape)) for each in halves]
         if formula.reduces and call.kwargs.get("dtype"):
-            given[0] = given[0].rounded(dtype)
+            given[0] = rounded(given[0], dtype)
         value: Any = formula.write(*given)
         value = value if node is call else value[node.args[1]]
-        if calls(call, PrivateAten.to_copy.default):
-            return is_nonzero(value) if dtype == torch.bool else value.rounded(dtype)
-        return value.rounded(dtype) if self._rounds_each_value else value
+        if calls(call, PrivateAten.to_copy.default) and dtype == torch.bool:
+            return is_nonzero(value)
+        return self.builder.value(rounded(value, dtype))
 
     def _operand(self, argument: Node, reader: Node) -> Expression:
         link, emit = self._links[reader], self._emit
@@ -114,6 +109,9 @@ class _Translator:
 
     def _view_of_input(self, node: Node, view: View) -> Node:
         emit, before, after = self._emit, list(view.before), list(view.after)
+        if not before:
+            # A value without dimensions is held as a row of one, and so is each of its loads.
+            return node
         if view.slices_columns:
             return self._view(emit, aten.slice.Tensor, node, tensor(node).dim() - 1, *view.args[1:])
         if view.keeps_rows:

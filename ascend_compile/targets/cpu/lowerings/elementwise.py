@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile._torch.operators import outside_dispatch_modes
-from ascend_compile._torch.symbolic import hint_of
+from ascend_compile._torch.symbolic import guard_or_false
 from ascend_compile.ops.chain import elementwise_results
 from ascend_compile.ops.row_program import NAMES, parse
 from ascend_compile.targets.cpu.graph import launch
@@ -34,8 +34,8 @@ def _code(program: str) -> Tensor:
 
 def _has_short_rows(call: ops.Call) -> bool:
     widths = [*call["widths"], *(each.shape[-1] for each in call["inputs"])]
-    return not parse(call["program"]).has_reductions or all(
-        (hint_of(each) or 0) <= _WIDEST_REDUCED_ROW for each in widths
+    return not parse(call["program"]).has_reductions or not any(
+        guard_or_false(each > _WIDEST_REDUCED_ROW) for each in widths
     )
 
 

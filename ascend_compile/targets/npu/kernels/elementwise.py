@@ -32,6 +32,7 @@ _FORMULAS = {
         for name, sign in (("less", "<"), ("less_equal", "<="), ("equal", "=="))
     },
     "where": "tl.where({0} != 0.0, {1}, {2})",
+    "mul_add": "{0} * {1} + {2}",
     "neg": "{0} * -1.0",
     **{name: f"tl.{name}({{0}})" for name in ("abs", "sqrt", "floor", "exp", "log", "sin", "cos", "erf")},
     # Near 0 the difference would lose its digits, and the series does not.
@@ -41,6 +42,27 @@ _FORMULAS = {
     "gelu_tanh": "{0} * " + _SIGMOID.format("{0} * (1.5957691216057308 + 0.07135481627260025 * {0} * {0})"),
     **{name: f"{{0}}.to(tl.{name}).to(tl.float32)" for name in ("bfloat16", "float16")},
 }
+_NEUTRAL = {"add": "0.0", "maximum": 'float("-inf")', "minimum": 'float("inf")'}
+_OF_ONE_VALUE = {
+    "width": "tl.full([1, 1], 1.0, tl.float32)",
+    **dict.fromkeys(("variance", "deviation"), "({0} - {1}) / {2}"),
+}
+_MEAN = f"""\
+highest_{{i}}, lowest_{{i}} = tl.max(high_{{i}}, 1)[:, None], tl.min(low_{{i}}, 1)[:, None]
+v{{i}} = tl.sum(total_{{i}}, 1)[:, None] / {{width}}
+v{{i}} = tl.where(tl.abs(v{{i}}) < float("inf"), v{{i}}, tl.sum(shrunk_{{i}}, 1)[:, None] / {{width}} * {2.0**32})
+v{{i}} = tl.where(v{{i}} > highest_{{i}}, highest_{{i}}, tl.where(v{{i}} < lowest_{{i}}, lowest_{{i}}, v{{i}}))"""
+_UNIT = f"""\
+reach_{{i}} = tl.maximum(tl.abs(highest_{{mean}}), tl.abs(lowest_{{mean}}))
+unit_{{i}} = tl.where(reach_{{i}} > {2.0**44}, {2.0**-80}, tl.where(reach_{{i}} < {2.0**-36}, {2.0**84}, 1.0))
+centre_{{i}} = v{{mean}} * unit_{{i}}"""
+# The distances' own sum corrects for the rounding of the mean.
+_SPREAD = """\
+drift_{i} = tl.sum(total_{i}, 1)[:, None]
+scaled_{i} = tl.sum(squares_{i}, 1)[:, None] - drift_{i} / {width} * drift_{i}
+scaled_{i} = tl.where(scaled_{i} < 0.0, 0.0, scaled_{i}) / v{divisor}"""
+# These keep several totals, and the terms of each.
+_MORE_TILES = {"mean": 4, "variance": 3, "deviation": 3}
 
 
 class _Layout(NamedTuple):
@@ -50,6 +72,7 @@ class _Layout(NamedTuple):
     width_classes: tuple[int | None, ...]
     """For each input and then each result, which of the distinct widths it has. None is a width of 1."""
     column_strides: tuple[int, ...]
+    are_bools: tuple[bool, ...]
     shares_rows: tuple[bool, ...]
     """For each tensor, whether all rows of a tile are one."""
     rows: int
@@ -122,7 +145,9 @@ class _Writer:
             return f'tl.full([1, 1], float("{literal!r}"), tl.float32)'
         if name == "load":
             addresses, mask = self._place(int(literal))
-            return f"tl.load({addresses}{f', mask={mask}, other=0' if mask else ''}).to(tl.float32)"
+            loaded = f"tl.load({addresses}{f', mask={mask}, other=0' if mask else ''}).to(tl.float32)"
+            # Bytes that are viewed as bools may hold any value.
+            return f"tl.where({loaded} != 0.0, 1.0, 0.0)" if self._layout.are_bools[int(literal)] else loaded
         return _FORMULAS[name].format(*(self._name(each, suffix) for each in operands))
 
     def _name(self, index: int, suffix: str) -> str:
@@ -149,24 +174,54 @@ class _Writer:
         name, operands, _ = self._program.instructions[index]
         if name not in REDUCTIONS:
             self._lines.append(f"v{index} = {self._formula(index, '')}")
-        elif (width_class := self._classes[operands[0]]) is None:
-            self._lines.append(
-                f"v{index} = {'tl.full([1, 1], 1.0, tl.float32)' if name == 'width' else f'v{operands[0]}'}"
-            )
+        elif self._classes[operands[0]] is None:
+            self._lines.append(f"v{index} = " + _OF_ONE_VALUE.get(name, "{0}").format(*(f"v{i}" for i in operands)))
         elif name == "width":
-            self._lines.append(f"v{index} = tl.full([1, 1], 0.0, tl.float32) + width_{width_class}")
+            self._lines.append(f"v{index} = tl.full([1, 1], 0.0, tl.float32) + width_{self._classes[operands[0]]}")
+        elif name == "mean":
+            self._mean(index, operands[0])
+        elif name in ("variance", "deviation"):
+            self._spread(index, name, *operands)
         else:
-            self._reduce(index, name, operands[0], width_class)
+            self._reduce(index, name, operands[0])
 
-    def _reduce(self, index: int, name: str, operand: int, width_class: int) -> None:
-        total, neutral = f"total_{index}", "0.0" if name == "sum" else 'float("-inf")'
-        self._lines.append(f"{total} = tl.full([{self._layout.rows}, {self._layout.columns}], {neutral}, tl.float32)")
+    def _accumulate(self, index: int, operand: int, **totals: tuple[str, str]) -> None:
+        """One loop over a row. Each total has a reduction and a formula of the row, and leaves a tile of its name."""
+        width_class, tile = self._classes[operand], [self._layout.rows, self._layout.columns]
+        assert width_class is not None
+        self._lines += [
+            f"{each}_{index} = tl.full({tile}, {_NEUTRAL[how]}, tl.float32)" for each, (how, _) in totals.items()
+        ]
         self._loop(width_class, [operand], str(index), whole=True)
-        part = f"tl.where(is_column, {self._name(operand, str(index))}, {neutral})"
-        self._lines.append(f"    {total} = {_FORMULAS['add' if name == 'sum' else 'maximum'].format(total, part)}")
-        # tl.max may drop a NaN, and a sum keeps it.
-        nans = f" + tl.sum(tl.where({total} == {total}, 0.0, {total}), 1)" * (name == "max")
-        self._lines.append(f"v{index} = (tl.{name}({total}, 1){nans})[:, None]")
+        for each, (how, term) in totals.items():
+            part = f"tl.where(is_column, {term.format(self._name(operand, str(index)))}, {_NEUTRAL[how]})"
+            self._lines.append(f"    {each}_{index} = {_FORMULAS[how].format(f'{each}_{index}', part)}")
+
+    def _reduce(self, index: int, name: str, operand: int) -> None:
+        self._accumulate(index, operand, total=("add" if name == "sum" else "maximum", "{0}"))
+        total = f"total_{index}"
+        self._lines.append(f"v{index} = tl.{name}({total}, 1)[:, None]")
+        if name == "max":
+            # tl.max may drop a NaN, and a sum keeps it.
+            self._lines += [
+                f"nan_{index} = tl.sum(tl.where({total} == {total}, 0.0, {total}), 1)[:, None]",
+                f"v{index} = tl.where(nan_{index} == 0.0, v{index}, nan_{index})",
+            ]
+
+    def _mean(self, index: int, operand: int) -> None:
+        """The mean of equal values is exact because it is kept within the row's range."""
+        sums = {"total": ("add", "{0}"), "shrunk": ("add", f"{{0}} * {2.0**-32}")}
+        self._accumulate(index, operand, **sums, high=("maximum", "{0}"), low=("minimum", "{0}"))
+        self._lines += _MEAN.format(i=index, width=f"width_{self._classes[operand]}").splitlines()
+
+    def _spread(self, index: int, name: str, operand: int, mean: int, divisor: int) -> None:
+        """The row is scaled by a power of two, so that no square overflows or vanishes."""
+        self._lines += _UNIT.format(i=index, mean=mean).splitlines()
+        distance = f"({{0}} * unit_{index} - centre_{index})"
+        self._accumulate(index, operand, total=("add", distance), squares=("add", f"{distance} * {distance}"))
+        self._lines += _SPREAD.format(i=index, width=f"width_{self._classes[operand]}", divisor=divisor).splitlines()
+        scaled = f"scaled_{index} / unit_{index}" if name == "variance" else f"tl.sqrt(scaled_{index})"
+        self._lines.append(f"v{index} = {scaled} / unit_{index}")
 
     def _store_results(self) -> None:
         layout, stores = self._layout, self._program.stores
@@ -217,14 +272,14 @@ def run_program(program: RowProgram, inputs: Sequence[Tensor], results: Sequence
         return
     *outer, (row_count, row_strides) = _merged(results[0].shape[:-1], tensors)
     widths = list(dict.fromkeys(each.shape[-1] for each in tensors if each.shape[-1] != 1))
-    elements = min(
-        _MOST_TILE_ELEMENTS, triton.next_power_of_2(_UB_FLOATS // (len(program.instructions) + len(tensors)) + 1) // 2
-    )
+    tiles = len(tensors) + sum(1 + _MORE_TILES.get(each.name, 0) for each in program.instructions)
+    elements = min(_MOST_TILE_ELEMENTS, triton.next_power_of_2(_UB_FLOATS // tiles + 1) // 2)
     columns = max(_MIN_COLUMNS, min(elements, triton.next_power_of_2(max(widths, default=1))))
     layout = _Layout(
         outer_rank=len(outer),
         width_classes=tuple(None if each.shape[-1] == 1 else widths.index(each.shape[-1]) for each in tensors),
         column_strides=tuple(each.stride(-1) if each.shape[-1] > 1 else 0 for each in tensors),
+        are_bools=tuple(each.dtype == torch.bool for each in inputs),
         # One row has no stride to tell by, and a kernel that depended on it would be compiled again for more.
         shares_rows=(
             *(
