@@ -1,4 +1,4 @@
-"""What the emulated card counts in a decode step of the real vllm-ascend engine, without our backend and with it."""
+"""What the emulated card counts in a decode step and a prefill of vllm-ascend, without our backend and with it."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,21 +10,24 @@ from ascend_compile.tools.compare import Workload, compare
 from benchmarks.configurations import write_configuration
 
 CASES = [
-    ("Qwen3-8B", None, []),
-    ("Qwen3-32B", "static", []),
-    ("Qwen3-30B-A3B", None, []),
-    ("DeepSeek-V3", "dynamic", ["-tp", "16", "--enable-expert-parallel"]),
+    ("A2", "Qwen3-8B", None, []),
+    ("A2", "Llama-3.1-8B", None, []),
+    ("A3", "Qwen3-32B", "static", []),
+    ("A2", "Qwen3-30B-A3B", None, []),
+    ("A3", "DeepSeek-V3", "dynamic", ["-tp", "16", "--enable-expert-parallel"]),
 ]
 
 
 def measure() -> Iterator[dict[str, Any]]:
     installation.install()
-    yield from (count(chip, *case) for case in CASES for chip in ("A2", "A3"))
+    yield from (count(*case) for case in CASES)
 
 
 def count(chip: str, model: str, w8a8: str | None, flags: Sequence[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        workload = Workload([write_configuration(Path(folder), model, w8a8), *flags], batch=1, context=None)
+        workload = Workload(
+            [write_configuration(Path(folder), model, w8a8), *flags], batch=1, context=None, prompt_tokens=1024
+        )
         sides = compare(workload, chip, on_card=False)
     engines = {
         "stock": sides["baseline"],
@@ -35,6 +38,7 @@ def count(chip: str, model: str, w8a8: str | None, flags: Sequence[str]) -> dict
     for name, figures in engines.items():
         row[f"launches, {name}"] = figures["launches"] + figures["host_launches"]
         row[f"in a layer, {name}"] = len(figures["layer"])
+        row[f"in a prefill, {name}"] = figures["prefill"]["launches"] + figures["prefill"]["host_launches"]
         row[f"host updates, {name}"] = figures["host_updates"]
         row[f"MB, {name}"] = round(figures["bytes_moved"] / 1e6, 2)
     return row

@@ -17,6 +17,7 @@ from ascend_compile.emulator import graphs, shapes_only, warm_up
 from ascend_compile.emulator.activity import Traffic
 from ascend_compile.emulator.errors import CardError, NotEmulatedError
 from ascend_compile.emulator.host_memory import each_operand, host_view, is_on_card, on_host, tensors_in
+from ascend_compile.emulator.implicit_kernels import implicit_kernels, is_idle_copy
 from ascend_compile.emulator.operators import CARD_CHECKS, HOST_FUNCTIONS, STAND_INS, UNREAD_RESULTS
 from ascend_compile.emulator.traffic import traffic_of
 
@@ -64,6 +65,10 @@ class _Kernel:
         return [each.name for each in arguments if each.is_out or (each.kwarg_only and each.name == "out")]
 
     @functools.cached_property
+    def _written(self) -> list[str]:
+        return [each.name for each in schema_of(self._op).arguments if each.is_write]
+
+    @functools.cached_property
     def _only_writes(self) -> bool:
         schema = schema_of(self._op)
         return bool(self._outs) or not schema.returns or bool(schema.is_mutable and schema.returns[0].alias_info)
@@ -71,11 +76,16 @@ class _Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         operands = tensors_in((args, kwargs))
         device = self._device(args, kwargs, operands)
+        if self._packet == "aten::copy_" and is_idle_copy(*args[:2]):
+            return args[0]
         if check := CARD_CHECKS.get(self._name):
             check(*args, **kwargs)
         for out in self._outs:
             if isinstance(kwargs[out], Tensor) and not kwargs[out].numel():
                 kwargs[out].resize_(self._on_meta(args, kwargs)[1][out].shape)
+        if shapes_only.IS_ON:
+            for name, copied in implicit_kernels(self._name, self._by_name(args, kwargs), self._written):
+                graphs.launch(name, lambda: None, traffic=Traffic(2 * copied.nbytes))
         recording = graphs.is_recording()
         is_left_out = shapes_only.skips(self._name, operands, is_captured=recording)
         skipped = is_left_out or warm_up.skips(self._name)
@@ -104,10 +114,10 @@ class _Kernel:
         return results
 
     def _traffic(self, args: Any, kwargs: dict[str, Any], results: Any = ()) -> Traffic | None:
-        if not shapes_only.IS_ON:
-            return None
-        names = (each.name for each in schema_of(self._op).arguments)
-        return traffic_of(self._name, dict(zip(names, args, strict=False)) | kwargs, results)
+        return traffic_of(self._name, self._by_name(args, kwargs), results) if shapes_only.IS_ON else None
+
+    def _by_name(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip((each.name for each in schema_of(self._op).arguments), args, strict=False)) | kwargs
 
     def _device(self, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> torch.device:
         """The one card that the operands must be on."""

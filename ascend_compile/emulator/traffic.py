@@ -17,9 +17,18 @@ _SCATTERS = {"index_put_", "_index_put_impl_", "index_copy_", "index_fill_", "sc
 _STACKS_OF_EXPERTS = {"weight", "weight_scale", "scale", "bias", "weight1", "weight2", "scale1", "scale2"}
 
 
+def caches_among(operands: Mapping[str, Any]) -> set[str]:
+    """The names that a paged cache may have in this call."""
+    return _CACHES_OF_ATTENTION if _is_paged_attention(operands) else _CACHES
+
+
+def _is_paged_attention(operands: Mapping[str, Any]) -> bool:
+    return operands.get("block_table") is not None and "query" in operands
+
+
 def traffic_of(name: str, operands: Mapping[str, Any], results: Any = ()) -> Traffic:
     operator = name.partition("::")[2].partition(".")[0]
-    is_attention = operands.get("block_table") is not None and "query" in operands
+    is_attention = _is_paged_attention(operands)
     tensors = {key: list(filter(is_on_card, tensors_in(value))) for key, value in operands.items()}
     tensors = {key: value for key, value in tensors.items() if value and key not in _SCRATCH}
     written = sum(map(_bytes, tensors_in(results)))

@@ -19,10 +19,6 @@ from ascend_compile.emulator import triton_bfloat16
 from ascend_compile.emulator.activity import SHAPES_ONLY_VARIABLE
 from ascend_compile.emulator.errors import CardError
 
-# Far fewer than a card has, since the interpreter runs them one after another. Where only shapes count, as many as a
-# 910B3 has: their number decides whether attention's parts need merging.
-_CORES = 20 if SHAPES_ONLY_VARIABLE in os.environ else 2
-_DEVICE_PROPERTIES = {"num_aicore": _CORES, "num_vectorcore": 2 * _CORES}
 _LARGEST_GRID = 65535
 
 
@@ -39,10 +35,20 @@ def attach(_triton: ModuleType) -> None:
     # Checks for integer overflow, which only a debug build acts on, are a third of its time.
     builder = interpreter.interpreter_builder
     foreign.replace(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-    utilities = SimpleNamespace(get_device_properties=lambda _: dict(_DEVICE_PROPERTIES))
+    utilities = SimpleNamespace(get_device_properties=_device_properties)
     triton.runtime.driver.set_active(SimpleNamespace(utils=utilities))
     foreign.replace(interpreter.InterpretedFunction, "run", _as_a_launch(interpreter.InterpretedFunction.run))
     foreign.replace(interpreter, "InterpretedFunction", _Kernel)
+
+
+def _device_properties(_index: int) -> dict[str, int]:
+    """Far fewer cores than a card has, since the interpreter runs them one after another."""
+    # vllm-ascend's batch-invariant matmul divides by a quarter of their number.
+    cores = 4 if os.environ.get("VLLM_BATCH_INVARIANT") == "1" else 2
+    if SHAPES_ONLY_VARIABLE in os.environ:
+        # As many as a 910B3 has: their number decides whether attention's parts need merging.
+        cores = 20
+    return {"num_aicore": cores, "num_vectorcore": 2 * cores}
 
 
 class _Kernel(interpreter.InterpretedFunction, triton.JITFunction):

@@ -19,6 +19,12 @@ def build_for_this_chip(build_info: Any) -> None:
     foreign.replace(build_info, "__device_type__", os.environ[EMULATED_CHIP_VARIABLE])
 
 
+def allow_batch_invariance(_batch_invariant: ModuleType) -> None:
+    """torch_npu asks for CANN's version before it sets a level above 1. Emulated kernels have no levels."""
+    native = foreign.read(sys.modules["torch_npu"], "_C")
+    foreign.wrap(native, "_npu_set_deterministic_level", lambda set_level, level: set_level(min(level, 1)))
+
+
 def _memcpy(destination: int, _room: int, source: int, size: int, _direction: int) -> int:
     """Sleep mode copies weights to the host and back with it."""
     ctypes.memmove(destination, source, size)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from ascend_compile import emulator
+from ascend_compile.emulator.implicit_kernels import implicit_kernels
 from ascend_compile.targets.npu.runtime.device import is_emulated
 from tests.npu.support import environment_without_a_card
 
@@ -73,6 +74,28 @@ def test_a_capture_runs_nothing_and_a_replay_has_frozen_scalars_and_reads_new_va
     assert result.tolist() == [11, 3, 3]
     replayed = [("replay", ""), ("replayed_launch", "triton::double"), ("replayed_launch", "aten::add.Tensor")]
     assert [(each.kind, each.name) for each in events[-3:]] == replayed
+
+
+def test_a_copy_of_a_contiguous_tensor_onto_itself_is_no_launch():
+    x = torch.ones(4, 4, device="npu")
+    with emulator.recording() as events:
+        x[:2] = x[:2]
+        graph, _ = captured(lambda: (x[:3].copy_(x[:3]), x[:2].copy_(x[2:])))
+        graph.replay()
+    assert [each.kind for each in events if each.name == "aten::copy_"] == ["replayed_launch"]
+
+
+def test_what_cann_launches_inside_an_operator():
+    def kernels(name, written=(), /, **operands):
+        return [kernel.removeprefix("cann::") for kernel, _ in implicit_kernels(name, operands, written)]
+
+    x = torch.ones(4, 4, device="npu")
+    assert kernels("aten::cat", tensors=[x[:, :2], x[:, 2:], x]) == ["Contiguous"] * 2
+    assert kernels("aten::matmul", self=x, other=x.t()) == kernels("aten::clone", self=x[:, :2]) == []
+    assert kernels("aten::add.out", ["out"], self=x.t(), other=x, out=x.t()) == ["Contiguous", "ViewCopy"]
+    assert kernels("aten::copy_", self=x, src=x.half()) == [] != kernels("aten::copy_", self=x, src=x.half().t())
+    assert kernels("npu::npu_scatter_pa_kv_cache", key=x, key_cache=x[::2]) == []
+    assert kernels("npu::npu_quantize", self=x.half(), scales=x[0]) == ["Cast"]
 
 
 def test_a_stale_address_fails():

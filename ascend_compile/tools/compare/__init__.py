@@ -30,6 +30,8 @@ class Workload:
     """vLLM's own, with the model among them."""
     batch: int
     context: int | None
+    prompt_tokens: int | None = None
+    """If given, a prefill of so many tokens is counted too, under the key "prefill"."""
 
 
 def compare(workload: Workload, chip: str, *, on_card: bool) -> dict[str, Figures]:

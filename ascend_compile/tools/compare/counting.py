@@ -43,7 +43,18 @@ def count_a_step(workload: Workload, side: Side, scratch: Path) -> Figures:
         "passes": passes,
         "settings": _settings(config),
     }
+    if workload.prompt_tokens:
+        engine.abort_request([str(request) for request in range(workload.batch)])
+        figures["prefill"] = _count_a_prefill(engine, workload.prompt_tokens)
     return figures | ({"report": engine.collective_rpc("ascend_report")[0]} if side == "ours" else {})
+
+
+def _count_a_prefill(engine: Any, tokens: int) -> Figures:
+    # A prompt that no request has had finds nothing in the prefix cache.
+    engine.reset_prefix_cache()
+    with emulator.recording() as events:
+        next(decode_steps(engine, 1, tokens, 1))
+    return {**_counts(events, tokens), "layer": _one_layer(events)}
 
 
 def _config_without_weights(workload: Workload, side: Side, scratch: Path) -> Any:
@@ -137,7 +148,7 @@ def _counts(events: Sequence[Event], positions: int) -> dict[str, int]:
 def _one_layer(events: Sequence[Event]) -> list[str]:
     """The launches of a late layer of the main model, whose first layers are often simpler, from its first norm on."""
     launches = [each for each in events if each.traffic]
-    attentions = [index for index, each in enumerate(launches) if each.traffic and each.traffic.bytes_per_position]
+    attentions = [index for index, each in enumerate(launches) if _is_attention(each)]
     names = [each.name for each in launches]
     if len(attentions) < 2:
         return [each.name for each in events if each.kind == "replayed_launch"]
@@ -145,6 +156,11 @@ def _one_layer(events: Sequence[Event]) -> list[str]:
     period = max(reversed(periods), key=periods.count)
     start = max((index for index, name in enumerate(period) if "add_rms_norm" in name), default=0)
     return period[start:] + period[:start]
+
+
+def _is_attention(launch: Event) -> bool:
+    """That of a first prefill reads no cache."""
+    return bool(launch.traffic and launch.traffic.bytes_per_position) or "infer_attention" in launch.name
 
 
 def _cache_bytes(config: Any) -> int:
