@@ -33,6 +33,7 @@ class Options:
     graph_mode: str = "aclgraph"
     disable_passes: tuple[str, ...] = ()
     freeze_weights: bool = False
+    fused_all_reduce: bool = False
     strict: bool = False
     verify: bool = False
     ge_dump_dir: Path | None = None

@@ -18,6 +18,7 @@ def lowerings():
     for each in (each for op in ops for each in lowerings_of(op, "npu")):
         limits = [
             *([f"the package `{each.package}`"] if each.package else []),
+            *([f"the option `{each.option}`"] if each.option else []),
             *(["float16 or bfloat16"] if each.dtypes == FLOAT16S else []),
             *(str(need.__doc__) for need in each.needs),
             *(f"`{describe(limit)}`" for limit in each.limits),

@@ -40,15 +40,13 @@ def test_an_unreadable_model_is_one_clear_line(tmp_path, capsys, config):
     assert f"{tmp_path} is not a causal language model" in line
 
 
-@pytest.mark.parametrize(("chip", "batch", "fused"), [("A2", "300", 2), ("A2", "1", 0), ("A3", "300", 0)])
-def test_one_rank_of_a_tensor_parallel_model_is_planned(tmp_path, capsys, chip, batch, fused):
+def test_one_rank_of_a_tensor_parallel_model_is_planned_without_the_fused_all_reduce(tmp_path, capsys):
     tiny("llama", num_hidden_layers=1).config.save_pretrained(tmp_path)
-    command = ["explain", str(tmp_path), "--target", "npu", "--chip", chip, "--json", "--batch", batch]
-    command.append("--tensor-parallel-size")
+    command = ["explain", str(tmp_path), "--target", "npu", "--json", "--batch", "300", "--tensor-parallel-size"]
     assert cli.main([*command, "4"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["fused"].get("matmul_all_reduce", 0) == report["routes"].get("mm_all_reduce", 0) == fused
-    assert report["fallbacks"] == [] and len(report["refused"]) == 2 - fused
+    assert "mm_all_reduce" not in report["routes"] and report["fallbacks"] == []
+    assert [each["reason"] for each in report["refused"]] == ["mm_all_reduce needs the option fused_all_reduce"] * 2
     assert cli.main([*command, "3"]) == 2 and "num_attention_heads is 4" in capsys.readouterr().err
 
 

@@ -32,6 +32,22 @@ def check_reduce_scatter(rank):
         torch.testing.assert_close(result.output, sequence_parallel(*args), rtol=0.01, atol=0.01)
 
 
+def check_that_the_npu_fuses_an_all_reduce_only_where_asked():
+    def row_parallel(x, weight):
+        return collectives.all_reduce(torch.nn.functional.linear(x, weight), "sum", dist.group.WORLD) + 1
+
+    for chip, tokens, asked, fused in [
+        ("A2", 300, True, 1),
+        ("A2", 300, False, 0),
+        ("A2", 1, True, 0),
+        ("A3", 300, True, 0),
+    ]:
+        args = torch.randn(tokens, 64).half(), torch.randn(8, 64).half() / 8
+        result = planned_for_npu(row_parallel, *args, chip=chip, fused_all_reduce=asked)
+        assert result.ops.get("mm_all_reduce", 0) == fused == 1 - len(result.refusals("matmul_all_reduce"))
+        torch.testing.assert_close(result.output, row_parallel(*args), rtol=0.01, atol=0.01)
+
+
 def rank_main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=timedelta(seconds=60))
     weight = torch.randn(8, 64)
@@ -39,6 +55,7 @@ def rank_main(rank, folder):
     sample = torch.randn(2, 64), weight, None, dist.group.WORLD.group_name, 2
     assert set(torch.library.opcheck(ops.linear_all_reduce.functional, sample).values()) == {"SUCCESS"}
     check_reduce_scatter(rank)
+    check_that_the_npu_fuses_an_all_reduce_only_where_asked()
     # The second time, only rank 0 has a warm cache.
     for cache in (str(rank), "0" if rank == 0 else "cold"):
         torch.compiler.reset()

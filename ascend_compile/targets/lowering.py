@@ -35,6 +35,8 @@ class Lowering:
     chips: Sequence[str] = CHIPS
     modes: Sequence[str] = GRAPH_MODES
     package: Package | None = None
+    option: str | None = None
+    """The option that must be on, for a lowering that is safe only where the user says so."""
     capturable: bool | None = None
     source: str = ""
     note: str = ""

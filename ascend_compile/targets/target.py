@@ -112,6 +112,8 @@ class Target(ABC):
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
         if reason := self.withheld.get(lowering.name):
             return f"{lowering.name} {reason}"
+        if lowering.option and not getattr(self.options, lowering.option):
+            return f"{lowering.name} needs the option {lowering.option}"
         return lowering.refusal(call, None if self.guarded else self.largest_sizes)
 
     def _as_reference(self, op: Op) -> list[Lowering]:

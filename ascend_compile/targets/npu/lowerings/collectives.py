@@ -14,7 +14,7 @@ from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.lowerings.matmul import as_matrix, matmul
 
-rows, K, ranks = size_symbols("rows K ranks")
+K, N, ranks = size_symbols("K N ranks")
 
 MOST_DECODE_ROWS = 256
 """The vendor advises its fused all-reduce for prefills only. A step with more tokens than this is taken for one."""
@@ -51,8 +51,9 @@ torch.fx.node.has_side_effect(matmul_reduce_scatter)
             lambda call: not statically_known_true(call.sizes()["rows"] <= MOST_DECODE_ROWS),
         )
     ],
-    limits=[one_of(ranks, 1, 2, 4, 8)],
-    note="npu_mm_all_reduce_base needs the cards in a full HCCS mesh. Elsewhere, disable matmul_all_reduce.",
+    limits=[one_of(ranks, 1, 2, 4, 8), K > 0, N > 0],
+    option="fused_all_reduce",
+    note="npu_mm_all_reduce_base needs the cards in a full HCCS mesh. Elsewhere, leave fused_all_reduce off.",
     source="op-plugin docs, npu_mm_all_reduce_base",
 )
 def mm_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, group: str) -> Tensor:
