@@ -62,6 +62,9 @@ _CUSTOM_WRITE = has_side_effect(auto_functionalized_v2_dense)
 def write_inputs_last(context: Context, aliasing_outputs: Collection[int]) -> None:
     """Before any pass. Only views of the written inputs follow the final copies, so all else is functional."""
     graph, output = context.graph, context.graph.output_node()
+    # Later, sharing equal values may make one operand of two.
+    for node in graph.find_nodes(op="call_function", target=auto_functionalized_v2):
+        node.meta["uses_of_bases"] = [_uses(node, base) for _, base, _ in _updates(node)]
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     for copy in copies:
         copy.meta["is_final_copy"] = True
@@ -205,9 +208,7 @@ def _reason_to_copy(
     context: Context, node: Node, base: Node, result: Node | None, undone: dict[Node, Node], final_copy: Node | None
 ) -> str | None:
     memory = base_of(base)
-    operands: list[Node] = []
-    torch.fx.map_arg((node.args, node.kwargs), operands.append)
-    if sum(base_of(each) is memory for each in operands) > 1:
+    if _uses(node, base) > 1 and not _was_given_twice(node):
         return "the new values come from the same tensor"
     if _may_overlap_itself(base):
         return "its elements overlap"
@@ -222,6 +223,18 @@ def _reason_to_copy(
         if original is not memory and is_addressed(copy):
             return "a later op depends on the copy's storage offset"
     return None
+
+
+def _uses(node: Node, value: Node) -> int:
+    """How many of the node's operands lie in this value's memory."""
+    operands: list[Node] = []
+    torch.fx.map_arg((node.args, node.kwargs), operands.append)
+    return sum(base_of(each) is base_of(value) for each in operands)
+
+
+def _was_given_twice(node: Node) -> bool:
+    """Whether the program itself let a custom op read what it writes, as vLLM does with its block of experts."""
+    return node.meta.get("uses_of_bases") == [_uses(node, base) for _, base, _ in _updates(node)]
 
 
 def _may_overlap_itself(view: Node) -> bool:
