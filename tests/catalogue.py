@@ -59,6 +59,9 @@ def _example(rule, group):
     if rule == "rope_kv_write":
         with torch.device("cpu"):
             return test_attention_prolog.layer(test_attention_prolog.normed), test_attention_prolog.inputs()
+    if rule == "qkv_rope":
+        with torch.device("cpu"):
+            return test_attention_prolog.before_foreign_attention(), test_attention_prolog.inputs()[:4]
     if rule == "flex_attention":
         return _causal_flex_attention()
     function, *shapes = {

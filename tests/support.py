@@ -22,10 +22,13 @@ from ascend_compile.targets.cpu.graph import CpuGraph
 from ascend_compile.targets.selection import select_target
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-ALL_OPS = [op for op in ops.all_ops() if op not in (ops.linear_all_reduce, ops.linear_reduce_scatter)]
-"""Those that one process can run."""
+ALL_OPS = [
+    op for op in ops.all_ops() if op not in (ops.linear_all_reduce, ops.linear_reduce_scatter, ops.contiguous_qkv)
+]
+"""Those that one process can run, and that a target is ever asked to."""
 NPU_ONLY_OPS = (
     ops.rope_kv_write,
+    ops.qkv_rope,
     ops.prepared_mla_prolog,
     ops.partial_latent_attention,
     ops.topk_softmax,

@@ -28,7 +28,7 @@ from ascend_compile.rewrite.rule import RULES, Rule, Stage, apply_rule, rules_of
 from ascend_compile.rewrite.sizes import materialise
 from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.npu import NpuTarget, attention_routes
-from ascend_compile.targets.npu.passes import query_and_key, scaled_add
+from ascend_compile.targets.npu.passes import attention_prolog, query_and_key, scaled_add
 from ascend_compile.targets.npu.passes.dense_heads import copy_heads_that_have_gaps
 
 PRE_AOT, FUSION, LATE = Phase
@@ -53,6 +53,18 @@ def pass_list() -> list[Pass]:
         *_rules(Stage.COMBINE),
         *_rules(Stage.JOIN),
         *_rules(None),
+        required(
+            "copy_unfused_heads",
+            FUSION,
+            lambda state: attention_prolog.copy_unfused_heads(state.context),
+            applies=_is_for_vllm_ascend,
+        ),
+        Pass(
+            "look_up_angles",
+            FUSION,
+            lambda state: attention_prolog.look_up_angles(state.context, state.request.target),
+            applies=_is_for_vllm_ascend,
+        ),
         Pass("scaled_add", FUSION, lambda state: scaled_add.fold_scales(state.context), applies=_shares_launches),
         Pass("dense_heads", FUSION, _dense_heads, applies=_copies_heads_together),
         Pass("elementwise", FUSION, _fuse_chains, applies=lambda request: request.target.has_lowering(elementwise)),
@@ -178,3 +190,7 @@ def _is_not_for_ge(request: Request) -> bool:
 
 def _shares_launches(request: Request) -> bool:
     return isinstance(request.target, NpuTarget) and request.target.chip != "310P" and _is_not_for_ge(request)
+
+
+def _is_for_vllm_ascend(request: Request) -> bool:
+    return isinstance(request.target, NpuTarget) and not request.target.guarded

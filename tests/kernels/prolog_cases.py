@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ascend_compile import ops
 from ascend_compile.ops.rotary import ROPE_STYLES
-from ascend_compile.targets.npu.kernels.attention_prolog import rope_kv_write
+from ascend_compile.targets.npu.kernels.attention_prolog import qkv_rope, rope_kv_write
 from tests.kernels.launches import poisoned_allocations
 
 BLOCKS = 3
@@ -29,6 +29,8 @@ class Prolog:
     weight_offset: float = 0.0
     block_size: int = 16
     slot_dtype: torch.dtype = torch.int32
+    looked_up: bool = False
+    cached: bool = True
     cores: int = 5
 
     def operands(self, dtype):
@@ -45,27 +47,44 @@ class Prolog:
         if not self.rotary_dim:
             return None, *written[1:]
         # Each channel has an angle of its own, so that a partner's cannot be taken for it.
-        cos, sin = torch.randn(len(self.slots), 2 * self.rotary_dim).to(dtype).chunk(2, dim=1)
+        table = (9, self.rotary_dim) if self.looked_up else (len(self.slots), 2 * self.rotary_dim)
+        cos, sin = torch.randn(table).to(dtype).chunk(2, dim=1)
+        positions = torch.randint(9, [len(self.slots)]) if self.looked_up else None
         given = (self.normed,) * 2 + (self.normed and self.biased,) * 2
         vectors = [torch.randn(self.head_size).to(dtype) if each else None for each in given]
-        return *written, cos, sin, self.rope_style, *vectors, 0.05, self.weight_offset
+        return (
+            *(written if self.cached else parts),
+            cos,
+            sin,
+            self.rope_style,
+            *vectors,
+            0.05,
+            self.weight_offset,
+            positions,
+        )
 
     def launch(self, operands):
         with poisoned_allocations():
-            return rope_kv_write(*operands, vector_cores=self.cores)
+            return (rope_kv_write if self.cached else qkv_rope)(*operands, vector_cores=self.cores)
 
     def check(self, operands, result):
+        rounding = torch.finfo(operands[1].dtype).eps
+        if not self.cached:
+            torch.testing.assert_close(result, ops.qkv_rope.reference(*operands), atol=1e-4, rtol=rounding)
+            return
         query, key, value, key_cache, value_cache, *rest = operands
         fresh = self.operands(key.dtype)[3:5]
         op, first = (ops.rope_kv_write, [query]) if self.rotary_dim else (ops.kv_write, [])
         expected = op.reference(*first, key, value, *fresh, *rest)
-        rounding = torch.finfo(key.dtype).eps
         torch.testing.assert_close((result, key_cache), (expected, fresh[0]), atol=1e-4, rtol=rounding)
         assert torch.equal(value_cache, fresh[1])
 
 
 CASES = {
-    "qwen3": Prolog(normed=True),
+    "qwen3": Prolog(normed=True, looked_up=True),
+    "no_cache": Prolog(heads=96, normed=True, looked_up=True, cached=False),
+    "no_cache_and_no_norm": Prolog(heads=9, kv_heads=3, head_size=64, rotary_dim=64, cached=False),
+    "interleaved_and_looked_up": Prolog(heads=4, kv_heads=2, rotary_dim=64, rope_style=ops.INTERLEAVED, looked_up=True),
     "no_norm_and_int64_slots": Prolog(heads=9, kv_heads=3, head_size=64, rotary_dim=64, slot_dtype=torch.int64),
     "gemma": Prolog(heads=8, kv_heads=4, head_size=256, rotary_dim=256, normed=True, weight_offset=1.0),
     "partial_with_a_bias": Prolog(heads=5, kv_heads=5, head_size=80, rotary_dim=20, normed=True, biased=True),
@@ -80,13 +99,16 @@ CASES = {
 def prologs(draw):
     head_size, block_size = draw(st.integers(2, 300)), draw(st.sampled_from([1, 16, 24]))
     slots = draw(st.lists(st.integers(0, BLOCKS * block_size - 1), min_size=1, max_size=3, unique=True))
+    rotary_dim = 2 * draw(st.integers(0, head_size // 2))
     return Prolog(
         slots=tuple(draw(st.permutations(slots + [-1] * draw(st.integers(0, 2))))),
         heads=draw(st.integers(1, 20)),
         kv_heads=draw(st.integers(1, 10)),
         head_size=head_size,
         value_size=draw(st.none() | st.integers(1, 300)),
-        rotary_dim=2 * draw(st.integers(0, head_size // 2)),
+        rotary_dim=rotary_dim,
+        looked_up=draw(st.booleans()),
+        cached=not rotary_dim or draw(st.booleans()),
         rope_style=draw(st.sampled_from(ROPE_STYLES)),
         normed=draw(st.booleans()),
         biased=draw(st.booleans()),

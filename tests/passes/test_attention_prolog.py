@@ -44,6 +44,15 @@ def normed(heads, weight, eps=1e-6):
     return F.rms_norm(heads, [HEAD_SIZE], weight, eps)
 
 
+def before_foreign_attention(before_rope=normed):
+    def split(projected, cos, sin, weights):
+        query, key, value = projected.unflatten(-1, (-1, HEAD_SIZE)).split([4, 2, 2], 1)
+        query, key = (rotated(before_rope(*each), cos, sin) for each in zip((query, key), weights, strict=True))
+        return ops.contiguous_qkv(query, key, value)
+
+    return split
+
+
 def plan_and_check(model, args):
     with with_triton_ascend():
         result = planned_for_npu(model, *args)
@@ -70,6 +79,13 @@ def test_heads_may_come_first_while_they_are_rotated(before_rope):
 
     result = plan_and_check(layer(before_rope, rotated=as_transformers), inputs())
     assert result.ops == {"triton_rope_kv_write": 1, "triton_attention": 1}
+
+
+@pytest.mark.parametrize("before_rope", [lambda heads, weight: heads, normed], ids=["no norm", "QK-norm"])
+def test_all_before_an_attention_that_is_not_ours_is_one_launch(before_rope):
+    result = plan_and_check(before_foreign_attention(before_rope), inputs()[:4])
+    assert result.fused["qkv_rope"] == 1 and result.ops == {"triton_qkv_rope": 1}
+    assert result.report["launches"]["after"] == 1
 
 
 def test_norms_that_differ_in_eps_are_refused():

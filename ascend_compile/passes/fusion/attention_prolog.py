@@ -1,4 +1,4 @@
-"""Fuse the split of a QKV projection, QK-norm, RoPE and the write to a paged cache."""
+"""Fuse the split of a QKV projection, QK-norm, RoPE and, where attention is ours, the write to its paged cache."""
 
 import operator
 from typing import Any
@@ -29,15 +29,41 @@ def _rotated(part: str) -> Pattern:
 
 
 _attention = Call(ops.paged_attention_kv_write, _rotated("query"), _rotated("key")).named("call")
+_foreign_attention = Call(ops.contiguous_qkv, _rotated("query"), _rotated("key")).named("call")
 
 
 @rule(Call(operator.getitem, _attention, 0), stage=Stage.JOIN, only_for=ops.rope_kv_write)
-def rope_kv_write(emit: Emit, call: Node, cos: Node, sin: Node, rope_style: int, **found: Any) -> Node:
-    attending, rank = operands(call), tensor(found["query_rope"]).dim()
+def rope_kv_write(emit: Emit, call: Node, **found: Any) -> Node:
+    attending = operands(call)
+    prolog = _prolog(emit, attending, **found)
+    write = {name: attending.pop(name) for name in ("key_cache", "value_cache", "slot_mapping")}
+    query, *caches = emit.unpack(emit(ops.rope_kv_write, **prolog, **write))
+    _replace_later_results(emit, call, caches)
+    return emit(ops.paged_attention, query, *caches, **attending)
+
+
+@rule(Call(operator.getitem, _foreign_attention, 0), stage=Stage.JOIN, only_for=ops.qkv_rope)
+def qkv_rope(emit: Emit, call: Node, **found: Any) -> Node:
+    query, *key_and_value = emit.unpack(emit(ops.qkv_rope, **_prolog(emit, operands(call), **found)))
+    _replace_later_results(emit, call, key_and_value)
+    return query
+
+
+def _replace_later_results(emit: Emit, call: Node, results: list[Node]) -> None:
+    for index, new in enumerate(results, 1):
+        if old := result_of(call, index):
+            emit.replace(old, new)
+
+
+def _prolog(
+    emit: Emit, attending: dict[str, Any], cos: Node, sin: Node, rope_style: int, **found: Any
+) -> dict[str, Any]:
+    """The operands of `qkv_rope`. The query, the key and the value are taken out of `attending`."""
+    rank = tensor(found["query_rope"]).dim()
     order, shapes = list(found["query_order"] or range(rank)), {}
     require(found["query_order"] == found["key_order"], "the query and the key are rotated in different layouts")
     require(order[-1] == rank - 1 == tensor(found["key_rope"]).dim() - 1, "the channels are moved after RoPE")
-    prolog = {name: attending.pop(name) for name in ("value", "key_cache", "value_cache", "slot_mapping")}
+    prolog = {"value": attending.pop("value")}
     norm_settings = set()
     for part in ("query", "key"):
         rotation, norm, bias = (found[f"{part}_{each}"] for each in ("rope", "norm", "bias"))
@@ -68,8 +94,4 @@ def rope_kv_write(emit: Emit, call: Node, cos: Node, sin: Node, rope_style: int,
 
     eps, weight_offset = next(iter(norm_settings), (0.0, 0.0))
     angles = {"cos": by_token(cos), "sin": by_token(sin), "rope_style": rope_style}
-    query, *caches = emit.unpack(emit(ops.rope_kv_write, **prolog, **angles, eps=eps, weight_offset=weight_offset))
-    for index, cache in enumerate(caches, 1):
-        if old := result_of(call, index):
-            emit.replace(old, cache)
-    return emit(ops.paged_attention, query, *caches, **attending)
+    return prolog | angles | {"eps": eps, "weight_offset": weight_offset}

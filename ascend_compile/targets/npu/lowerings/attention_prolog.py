@@ -1,4 +1,4 @@
-"""Lowerings of what precedes paged attention, by our Triton kernel."""
+"""Lowerings of what precedes attention, by our Triton kernel."""
 
 from typing import Any
 
@@ -6,32 +6,41 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile._torch.symbolic import is_contiguous_or_false
-from ascend_compile.targets.limits import multiple_of, need, size_symbols
+from ascend_compile.targets.limits import need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu.limits import DENSE_PAGES
 from ascend_compile.targets.npu.lowerings import triton_ops
 
 D, Dv, R, blocks, block = size_symbols("D Dv R blocks block")
 
-_LIMITS = [D <= 1024, Dv <= 1024, blocks * block < 2**31]
+_HEAD_LIMITS = [D <= 1024, Dv <= 1024]
+_LIMITS = [*_HEAD_LIMITS, blocks * block < 2**31]
 _ONE_DTYPE = need(
     "keys, values and caches of one dtype",
     lambda call: all(call[name].dtype == call.dtype for name in ("key", "value", "key_cache", "value_cache")),
 )
+_ROTATION = [
+    need("a bias only after a norm", lambda call: all(_is_normed_or_unbiased(call, each) for each in ("query", "key"))),
+    need("whole pairs of channels", lambda call: call["positions"] is not None or call["cos"].shape[-1] % 2 == 0),
+]
 
 
 @lowering(
-    ops.rope_kv_write,
+    ops.qkv_rope,
     needs=[
-        DENSE_PAGES,
-        _ONE_DTYPE,
-        need(
-            "a bias only after a norm",
-            lambda call: all(_is_normed_or_unbiased(call, each) for each in ("query", "key")),
-        ),
+        need("a key and a value of its dtype", lambda call: call["key"].dtype == call["value"].dtype == call.dtype),
+        *_ROTATION,
     ],
-    limits=[*_LIMITS, multiple_of(R, 2), R > 0],
+    limits=[*_HEAD_LIMITS, R > 0],
     **triton_ops.DECLARATION,
+)
+def triton_qkv_rope(**operands: Any) -> tuple[Tensor, Tensor, Tensor]:
+    heads: tuple[Tensor, Tensor, Tensor] = triton_ops.qkv_rope(**triton_ops.with_dense_rows(operands))
+    return heads
+
+
+@lowering(
+    ops.rope_kv_write, needs=[DENSE_PAGES, _ONE_DTYPE, *_ROTATION], limits=[*_LIMITS, R > 0], **triton_ops.DECLARATION
 )
 def triton_rope_kv_write(**operands: Any) -> Tensor:
     query: Tensor = triton_ops.rope_kv_write(**triton_ops.with_dense_rows(operands))

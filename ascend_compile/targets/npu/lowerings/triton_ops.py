@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_compile.ops.attention_prolog import like_heads
 from ascend_compile.ops.context_parallel import partial_result
 from ascend_compile.ops.cost import Cost, Operands, paged_reads
 from ascend_compile.ops.quantized import norm_quant_result
@@ -114,8 +115,30 @@ def _rope_kv_write(
     key_bias: Tensor | None,
     eps: float,
     weight_offset: float,
+    positions: Tensor | None,
 ) -> Tensor:
     return _launch_prolog(**locals())
+
+
+def _qkv_rope(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    rope_style: int,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    positions: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    operands = dict(locals())
+    from ascend_compile.targets.npu.kernels import attention_prolog
+
+    return attention_prolog.qkv_rope(**operands, vector_cores=vector_cores(key))
 
 
 def _kv_write(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor) -> None:
@@ -188,6 +211,7 @@ rope_kv_write = define(
     _rope_kv_write,
     writes=("key_cache", "value_cache"),
 )
+qkv_rope = define("triton_qkv_rope", lambda query, key, value, *_: like_heads(query, key, value), _qkv_rope)
 kv_write = define("triton_kv_write", lambda *_: None, _kv_write, writes=("key_cache", "value_cache"))
 produce_and_quantize = define(
     "triton_quantize_rows",

@@ -14,6 +14,8 @@ from ascend_compile.targets.npu import vendor
 
 aten = torch.ops.aten
 
+_READ_IN_PLACE = {ops.rope_kv_write, ops.qkv_rope, ops.paged_attention_kv_write}
+
 _UB_BYTES = 192 * 1024 - 256
 """What an operator may use of a vector core's buffer on A2 and A3."""
 
@@ -52,7 +54,7 @@ def _reads_any_strides(readers: list[Node]) -> bool:
 def _need_copies(readers: list[Node]) -> bool:
     """The ops of paged attention read the parts where they lie, or copy for themselves."""
     found = {ops.OPS.get(each.target) for each in readers}
-    return all(op and op.is_built_in for op in found) and not found <= {ops.rope_kv_write, ops.paged_attention_kv_write}
+    return all(op and op.is_built_in for op in found) and not found <= _READ_IN_PLACE
 
 
 def rotate_together(context: Context) -> None:
