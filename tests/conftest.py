@@ -15,6 +15,8 @@ os.environ.update(
     TRITON_INTERPRET="1",
     # Several test processes share the cores.
     OMP_WAIT_POLICY="PASSIVE",
+    # Inductor would start a pool of workers, which import torch, in each engine's process.
+    TORCHINDUCTOR_COMPILE_THREADS="1",
     RAY_USAGE_STATS_ENABLED="0",
     # Keeps Ray on loopback, on Linux too. Ray reads it when it is first imported.
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",

@@ -16,6 +16,7 @@ import torch
 import ascend_compile
 from ascend_compile import emulator
 from tests.models import tiny
+from tests.npu.ties import RANKED_TOKENS, ranked_prompt, without_ties
 from tests.vllm.engines import errors
 from tests.vllm.model_inspection import inspecting_models_in_a_fork
 
@@ -38,7 +39,12 @@ _MLA_SIZES = {
     "q_lora_rank": 1536,
     "initializer_range": 0.03,
 }
-_SPARSE_SIZES = _MLA_SIZES | {"index_topk": 64, "index_n_heads": 32, "index_head_dim": 128}
+_SPARSE_SIZES = _MLA_SIZES | {
+    "index_topk": 64,
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "vocab_size": RANKED_TOKENS.stop,
+}
 _processes = multiprocessing.get_context("forkserver")
 # Imports are half of a start-up, so one process makes them for all.
 _processes.set_forkserver_preload(["tests.npu.preloaded"])
@@ -46,7 +52,8 @@ _processes.set_forkserver_preload(["tests.npu.preloaded"])
 
 def model_of(family, **sizes):
     own = {"deepseek_v3": _MLA_SIZES, "deepseek_v32": _SPARSE_SIZES, "glm_moe_dsa": _SPARSE_SIZES}.get(family, {})
-    return tiny(family, torch.bfloat16, **_SIZES | own | sizes)
+    model = tiny(family, torch.bfloat16, **_SIZES | own | sizes)
+    return without_ties(model) if own else model
 
 
 def in_a_process(function):
@@ -108,10 +115,17 @@ def engine(model, folder, *, options=None, compilation=None, **settings):
 ROUNDS = [[(9, 10), (1, 8), (124, 7), (270, 5), (30, 3)], [(270, 3), (1, 3)]]
 
 
-def generate(llm, rounds=ROUNDS, prompt_of=lambda size: random.Random(size).choices(range(3, 256), k=size)):
+def random_prompt(size):
+    return random.Random(size).choices(range(3, 256), k=size)
+
+
+def generate(llm, rounds=ROUNDS, prompt_of=None):
     """Each request's (prompt, completion)."""
     from vllm import SamplingParams
 
+    prompt_of = prompt_of or (
+        ranked_prompt if hasattr(llm.model_config.hf_text_config, "index_topk") else random_prompt
+    )
     served = []
     for requests in rounds:
         prompts = [prompt_of(size) for size, _ in requests]
@@ -122,12 +136,7 @@ def generate(llm, rounds=ROUNDS, prompt_of=lambda size: random.Random(size).choi
 
 
 def worst_error(served, model):
-    """Rounding now and then changes DeepSeek's last chosen key or expert, in stock vllm-ascend too, so outliers go."""
-    found = errors(served, model).nan_to_num(torch.inf)
-    config = model.config
-    has_experts = getattr(config, "first_k_dense_replace", torch.inf) < config.get_text_config().num_hidden_layers
-    is_sparse = (hasattr(config, "index_topk") or has_experts) and found.isfinite().all()
-    return float(found.quantile(0.85) if is_sparse else found.max())
+    return float(errors(served, model).nan_to_num(torch.inf).max())
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ import torch
 from tests.vllm.w8a8 import by_row
 
 SCALE, ZERO_POINT = 0.0625, -9
+IN_MLA_S_PROLOG = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa")
+"""npu_mla_prolog_v3 finds a scale for each token whatever the checkpoint says, in stock vllm-ascend too."""
 
 
 def _rounded(x, static):
@@ -43,6 +45,7 @@ def quantise(model, folder, is_static=lambda name: True, *, norm_biases=False):
             tensors |= made
             description |= dict.fromkeys(made, "W8A8" if static else "W8A8_DYNAMIC")
             module.weight.copy_(steps.float() * scales)
+            static &= not name.endswith(IN_MLA_S_PROLOG)
             module.register_forward_pre_hook(lambda _, args, static=static: _rounded(args[0], static))
         elif norm_biases and name.endswith("norm"):
             tensors[f"{name}.bias"] = bias = (0.3 * torch.randn_like(module.weight)).to(dtype)

@@ -1,5 +1,7 @@
 """W8A8 checkpoints in the real vllm-ascend engine, judged by transformers with the same roundings."""
 
+import copy
+
 import pytest
 import torch
 
@@ -17,14 +19,20 @@ CHECKPOINTS = {
 }
 
 
-def assert_is_right_with_no_host_update(llm, model, leeway=1):
+def is_within_bounds(found):
+    """In 16 bits many values round to the other int8 step, so the typical error counts too."""
+    return found.mean() < 0.04 and found.max() < 0.25
+
+
+def assert_is_right_with_no_host_update(llm, model):
     with counted() as seen:
         served = generate(llm, ROUNDS)
     (report,) = llm.collective_rpc("ascend_report")
-    # In 16 bits many values round to the other int8 step, so the typical error counts.
-    found = errors(served, model)
-    assert found.mean() < 0.04 * leeway and found.max() < 0.25 * leeway, (found.mean(), found.max())
+    assert is_within_bounds(found := errors(served, model)), (found.mean(), found.max())
     assert seen["host_update"] == 0 and report["fallbacks"] == [], report["fallbacks"]
+    broken = copy.deepcopy(model)
+    broken.model.layers[1].self_attn.o_proj.weight.mul_(0.5)
+    assert not is_within_bounds(errors(served, broken))
     return report
 
 
@@ -47,8 +55,9 @@ def test_every_norm_and_activation_of_a_dense_layer_quantises_in_its_own_launch(
 
 @in_a_process
 def test_deepseek_v3_gives_the_int8_weights_that_vllm_ascend_prepared_to_the_prolog(tmp_path):
-    modelslim.quantise(model := model_of("deepseek_v3"), tmp_path / "model", lambda name: "self_attn" in name)
-    # The prolog finds a scale for each token whatever the checkpoint says, in stock vllm-ascend too.
+    # The one static scale is far too coarse for the small values that o_proj reads, so that finds its own.
+    model = model_of("deepseek_v3")
+    modelslim.quantise(model, tmp_path / "model", lambda name: name.endswith(modelslim.IN_MLA_S_PROLOG))
     with engine(model, tmp_path) as llm:
-        assert assert_is_right_with_no_host_update(llm, model, leeway=3)["fused"]["mla_prolog"] == 2
+        assert assert_is_right_with_no_host_update(llm, model)["fused"]["mla_prolog"] == 2
         assert len(mla_block(launches_of_a_layer(llm))) <= 7
