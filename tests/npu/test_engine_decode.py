@@ -3,7 +3,9 @@
 import dataclasses
 
 import pytest
+import torch
 
+from ascend_compile import emulator
 from tests.models import tiny_qwen2_vl
 from tests.npu.engines import (
     TOLERANCE,
@@ -48,8 +50,6 @@ def test_qwen3_with_vllm_ascend_s_own_cache_through_chunks_prefix_hits_and_a_rel
 @pytest.mark.sweep
 @in_a_process
 def test_stock_vllm_ascend_updates_each_layer_at_each_step(tmp_path):
-    from ascend_compile import emulator
-
     with engine(model := model_of("qwen3"), tmp_path, compilation_config={}) as llm, emulator.recording() as events:
         assert worst_error(generate(llm, [[(9, 6), (130, 6)]]), model) < TOLERANCE
     assert [event.kind for event in events].count("host_update") == 2 * 5
@@ -82,6 +82,24 @@ def test_multimodal_rope_joins_the_kv_write(tmp_path):
         report, _ = assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 7), (30, 7)]])
         assert report["fused"]["rope_kv_write"] == 2
         assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 9
+        with emulator.recording() as events:
+            generate(llm, [[(170, 1)]])
+        assert [event.name for event in events].count("triton::rope_and_cache") == 2 * 2, "in each layer of two chunks"
+        assert_multimodal_rope_is_vllm_s(llm.llm_engine.vllm_config)
+
+
+def assert_multimodal_rope_is_vllm_s(config):
+    """A text's three positions are equal, and an image's are not."""
+    from vllm.config import set_current_vllm_config
+    from vllm_ascend.ops.rotary_embedding import AscendMRotaryEmbedding
+
+    from ascend_compile.integrations.vllm.ascend.multimodal_rope import rotate
+
+    for interleaved in (False, True):
+        with set_current_vllm_config(config):
+            layer = AscendMRotaryEmbedding(128, 128, 64, 1e2, True, torch.float32, [24, 20, 20], interleaved).npu()
+        operands = torch.randint(64, (3, 5)).npu(), torch.randn(5, 256).npu(), torch.randn(5, 128).npu()
+        torch.testing.assert_close(rotate(layer, *operands), layer.forward_native(*operands))
 
 
 @in_a_process

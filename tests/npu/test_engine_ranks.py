@@ -69,6 +69,25 @@ def test_a_kernel_that_is_wrong_on_one_rank_is_dropped_by_both(tmp_path):
     on_two_ranks(_ONE_RANK_DISAGREES, tmp_path)
 
 
+_STATIC_KERNELS_IN_A_PIPELINE = """
+import sys
+from pathlib import Path
+from tests.npu import engines, test_engine_routes
+
+test_engine_routes.stand_in_for_the_static_kernel_compiler()
+
+if __name__ == "__main__":
+    settings = {"pipeline_parallel_size": 2, "additional_config": test_engine_routes.STATIC_KERNELS, "max_num_seqs": 2}
+    with engines.engine(model := engines.model_of("qwen3"), Path(sys.argv[1]), **settings) as llm:
+        assert engines.worst_error(engines.generate(llm, [[(9, 4)]]), model) < engines.TOLERANCE
+"""
+
+
+@pytest.mark.sweep
+def test_static_kernels_with_pipeline_parallelism(tmp_path):
+    assert len(on_two_ranks(_STATIC_KERNELS_IN_A_PIPELINE, tmp_path)) == 2
+
+
 def on_two_ranks(program, folder, *arguments):
     """Gives each rank's events. Spawned workers import the program again, so it is a file."""
     (script := folder / "ranks.py").write_text(program)
@@ -99,6 +118,7 @@ if __name__ == "__main__":
 _SEQUENCE_PARALLEL = {"enable_expert_parallel": True, "additional_config": {"enable_flashcomm1": True}}
 # Only a layer with experts scatters its attention's result, and the operator needs 256 channels on each rank.
 _WITH_EXPERTS = {"first_k_dense_replace": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
+_FUSED_ALL_REDUCE = {"max_num_batched_tokens": 320, "options": {"fused_all_reduce": True}}
 _QUANTISED_ALL_REDUCE = {"quantized_all_reduce_config": {"enable": True, "min_numel": 4096}}
 
 
@@ -106,12 +126,13 @@ _QUANTISED_ALL_REDUCE = {"quantized_all_reduce_config": {"enable": True, "min_nu
 @pytest.mark.parametrize(
     ("family", "settings", "launched"),
     [
-        ("qwen3", {"max_num_batched_tokens": 320}, "npu::npu_mm_all_reduce_base"),
-        ("qwen3", {"max_num_batched_tokens": 320, "additional_config": _QUANTISED_ALL_REDUCE}, None),
+        ("qwen3", {"max_num_batched_tokens": 320}, None),
+        ("qwen3", _FUSED_ALL_REDUCE, "npu::npu_mm_all_reduce_base"),
+        ("qwen3", {**_FUSED_ALL_REDUCE, "additional_config": _QUANTISED_ALL_REDUCE}, None),
         ("qwen3_moe", {"enable_expert_parallel": True}, None),
         ("deepseek_v3", {**_SEQUENCE_PARALLEL, "sizes": _WITH_EXPERTS}, "npu::npu_mm_reduce_scatter_base"),
     ],
-    ids=["prefill", "quantised all-reduce", "expert parallelism", "sequence parallelism"],
+    ids=["default", "asked for", "quantised all-reduce", "expert parallelism", "sequence parallelism"],
 )
 def test_which_collectives_are_fused_with_a_matmul(tmp_path, family, settings, launched):
     for seen in (ranks := on_two_ranks(_WITH_SETTINGS, tmp_path, json.dumps([family, False, settings]))):

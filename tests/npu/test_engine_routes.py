@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from ascend_compile import emulator
+from ascend_compile.errors import FallbackError
 from tests.npu.engines import (
     FLASH_PACKAGE,
     TOLERANCE,
@@ -42,7 +43,8 @@ def assert_keeps_the_platform_s_attention(llm, model):
 def test_the_platform_s_attention_can_be_kept_and_its_host_updates_are_counted(tmp_path):
     options, compilation = {"attention_route": "platform", "strict": True}, {"cudagraph_mode": "FULL_AND_PIECEWISE"}
     with engine(model := model_of("qwen3"), tmp_path, options=options, compilation=compilation) as llm:
-        assert assert_keeps_the_platform_s_attention(llm, model)["fused"]["rope"] == 2
+        fused = assert_keeps_the_platform_s_attention(llm, model)["fused"]
+        assert fused["rope"] == fused["qkv_rope"] == 2
 
 
 @pytest.mark.sweep
@@ -87,27 +89,33 @@ def test_ge_mode_starts_converts_and_answers(tmp_path, family):
     assert not any("triton" in route for route in report["routes"])
 
 
-@pytest.mark.sweep
-@in_a_process
-def test_vllm_ascend_s_worker_builds_static_and_super_kernels_of_our_graph(tmp_path):
+STATIC_KERNELS = {"ascend_compilation_config": {"enable_static_kernel": True}}
+
+
+def stand_in_for_the_static_kernel_compiler():
+    """It needs CANN. Gives a list that receives, for each build, whether it has super kernels and what it ran."""
     from npugraph_ex._acl_concrete_graph import static_kernel
 
     builds = []
 
     def build(step, config):
-        """The real one needs CANN's compiler."""
         with emulator.recording() as events:
             step()
         builds.append((config["super_kernel_optimize"], {event.name for event in events}))
 
-    static_kernel.compile_static_kernel, static_kernel._use_process_isolation = build, True
-    static_kernel.uninstall_static_kernel = mock.Mock()
-    torch.npu.NPUGraph.super_kernel_optimize = optimise = mock.Mock()
+    static_kernel.compile_static_kernel, static_kernel.uninstall_static_kernel = build, mock.Mock()
+    torch.npu.NPUGraph.super_kernel_optimize = mock.Mock()
     torch.npu.super_kernel_scope_begin = torch.npu.super_kernel_scope_end = mock.Mock()
-    wanted = {"ascend_compilation_config": {"enable_static_kernel": True}}
-    with engine(model := model_of("qwen3"), tmp_path, additional_config=wanted, max_num_seqs=2) as llm:
+    return builds
+
+
+@in_a_process
+def test_static_and_super_kernels_are_built_of_our_graph_with_a_cann_that_cannot_isolate_them(tmp_path):
+    builds = stand_in_for_the_static_kernel_compiler()
+    with engine(model := model_of("qwen3"), tmp_path, additional_config=STATIC_KERNELS, max_num_seqs=2) as llm:
         assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 7)]])
-    assert optimise.called and any(is_super and "triton::attend_tiles" in names for is_super, names in builds)
+    assert torch.npu.NPUGraph.super_kernel_optimize.called
+    assert any(is_super and "triton::attend_tiles" in names for is_super, names in builds)
 
 
 def wrong(attend):
@@ -133,7 +141,7 @@ def delayed(function, seconds):
 def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_slow(tmp_path):
     from ascend_compile.integrations.vllm.ascend import route_trials, startup_check
     from ascend_compile.integrations.vllm.ascend.state import AscendState
-    from ascend_compile.targets.npu.kernels import attention_prolog, paged_attention
+    from ascend_compile.targets.npu.kernels import attention_prolog, elementwise, paged_attention
 
     attend, logger = paged_attention.attend, mock.Mock()
     paged_attention.attend, startup_check.logger = wrong(attend), logger
@@ -165,6 +173,12 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
         attention_prolog.rope_kv_write = lambda **operands: 1.2 * prolog(**operands)
         startup_check.drop_bad_kernels(config)
         assert "wrong numbers" in AscendState.of(config).dropped_routes["triton_rope_kv_write"]
+        attention_prolog.rope_kv_write = prolog
+        with mock.patch.object(elementwise, "run_program", uncompilable(None)):
+            startup_check.drop_bad_kernels(config)
+            assert AscendState.of(config).dropped_routes.keys() >= {"triton_elementwise", "triton_gate"}
+            with mock.patch.dict(options, strict=True), pytest.raises(FallbackError, match="dropped at start-up"):
+                startup_check.drop_bad_kernels(config)
 
         # As on a card, where the times count. Each delay is far longer than the emulated work beside it.
         route_trials.is_emulated, route_trials._LONG_CONTEXT, route_trials._TIMED_REPLAYS = lambda: False, 384, 1

@@ -88,6 +88,12 @@ def test_other_recurrent_layers_are_refused_before_the_model_loads(tmp_path):
         EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
 
 
+def test_batch_invariance_is_refused_since_no_kernel_here_has_it(configure, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(ValueError, match="VLLM_BATCH_INVARIANT is set"):
+        configure(backend="ascend")
+
+
 def test_eager_graph_mode_captures_nothing(configure):
     compilation = configure(
         backend="ascend", inductor_compile_config={"ascend": {"graph_mode": "eager"}}

@@ -5,6 +5,7 @@ import os
 import sys
 
 import torch
+from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.logger import init_logger
 
@@ -13,6 +14,8 @@ from ascend_compile.integrations.vllm.versions import mismatch
 from ascend_compile.options import Options, require_choice
 
 logger = init_logger(f"vllm.{__name__}")
+
+BATCH_INVARIANCE = "VLLM_BATCH_INVARIANT is set, and our kernels sum in an order that depends on the batch"
 
 
 def wants_ascend(config: VllmConfig | None) -> bool:
@@ -68,13 +71,9 @@ def apply_defaults(config: VllmConfig, graphs: CUDAGraphMode = CUDAGraphMode.FUL
     os.environ["VLLM_USE_MEGA_AOT_ARTIFACT"] = "0"
 
 
-def apply_ascend_defaults(config: VllmConfig) -> None:
-    """Keep what vllm-ascend has: its graphs of small mixed steps, and its static and super kernels."""
-    apply_defaults(config, CUDAGraphMode.FULL_AND_PIECEWISE)
-    # Its compiler would build those kernels. With this off, its worker builds them as it warms up.
-    given = dict(config.additional_config or {})
-    given["ascend_compilation_config"] = {**given.get("ascend_compilation_config", {}), "enable_npugraph_ex": False}
-    config.additional_config = given
+def chooses_our_compiler(config: VllmConfig | None) -> bool:
+    """Batch invariance needs vllm-ascend's own kernels, so its own compiler stays."""
+    return wants_ascend(config) and not envs.VLLM_BATCH_INVARIANT
 
 
 def has_sparse_attention(config: VllmConfig) -> bool:
@@ -101,6 +100,8 @@ def warn_if_untested(package: str) -> None:
 def keep_compiling(config: VllmConfig, mode: CompilationMode) -> None:
     """After vllm-ascend has had its say on a configuration whose compilation mode was `mode`."""
     compilation = config.compilation_config
+    if envs.VLLM_BATCH_INVARIANT:
+        return
     if mode == CompilationMode.VLLM_COMPILE and config.model_config and not config.model_config.enforce_eager:
         compilation.mode = mode
     elif mode != compilation.mode:
@@ -112,6 +113,8 @@ def why_uncompiled(config: VllmConfig) -> str | None:
     compilation = config.compilation_config
     if config.model_config is not None and config.model_config.enforce_eager:
         return "enforce_eager is set"
+    if envs.VLLM_BATCH_INVARIANT:
+        return BATCH_INVARIANCE
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return "TORCH_COMPILE_DISABLE is set"
     if compilation.mode in (None, CompilationMode.NONE) and not config.optimization_level:

@@ -5,9 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from vllm.config import VllmConfig
+from vllm.logger import init_logger
 
+from ascend_compile.compiler.pipeline import forbid_if_strict
 from ascend_compile.diagnostics.counters import stats
-from ascend_compile.diagnostics.report import Report
+from ascend_compile.diagnostics.report import Fallback, Report
+from ascend_compile.integrations.vllm.config import options_of
+
+logger = init_logger(f"vllm.{__name__}")
 
 _states: dict[tuple[int, type], Any] = {}
 
@@ -34,6 +39,13 @@ class EngineReport(EngineState):
 
 def report_of(config: VllmConfig) -> Report:
     return EngineReport.of(config).report
+
+
+def fall_back(config: VllmConfig, op: str, reason: str) -> None:
+    """For what is found outside the compilation of a graph."""
+    forbid_if_strict(options_of(config), [Fallback(op, reason)])
+    report_of(config).fall_back(op, reason)
+    logger.info_once("ascend_compile falls back for %s: %s", op, reason)
 
 
 def ascend_report(worker: Any) -> dict[str, Any]:

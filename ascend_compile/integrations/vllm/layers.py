@@ -8,7 +8,14 @@ from torch import Tensor
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.v1.attention.backend import AttentionType
 
+from ascend_compile.errors import AscendCompileError
 from ascend_compile.targets.lowering import Lowering
+
+
+def wrong_results(layer_name: str, fault: str, why_not_ours: str) -> AscendCompileError:
+    return AscendCompileError(
+        f"This model cannot be served rightly: {fault}, and {layer_name} cannot take our attention: {why_not_ours}."
+    )
 
 
 @dataclass(frozen=True)

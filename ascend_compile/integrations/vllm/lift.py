@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from vllm.distributed import get_tp_group
-from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionType
 
 from ascend_compile import ops
@@ -28,28 +27,26 @@ from ascend_compile.integrations.vllm import mla
 from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.config import layerwise_connector
 from ascend_compile.integrations.vllm.graph_inputs import GraphEditor
-from ascend_compile.integrations.vllm.layers import AttentionLayer
+from ascend_compile.integrations.vllm.layers import AttentionLayer, wrong_results
 from ascend_compile.rewrite.nodes import example
 from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.target import Target
 
-logger = init_logger(f"vllm.{__name__}")
-
-_ATTEND, _MLA = "unified_attention_with_output", "unified_mla_attention_with_output"
+ATTEND, _MLA = "unified_attention_with_output", "unified_mla_attention_with_output"
 WHOLE_MLA = "mla_forward"
-_WRITES = ("unified_kv_cache_update", "unified_mla_kv_cache_update")
+WRITES = ("unified_kv_cache_update", "unified_mla_kv_cache_update")
 COLLECTIVES = frozenset({"vllm::all_reduce", "vllm::all_gather", "vllm::reduce_scatter"})
 # vLLM's layers call these of our ops themselves. Each has a rule of its name.
 _FUSED_BY_LAYERS = (ops.moe, ops.quantize, ops.int8_linear, ops.weight_only_linear)
 
 
-def _vllm_op(node: Node) -> str | None:
+def vllm_op(node: Node) -> str | None:
     name = str(node.target).split(".")
     return name[1] if node.op == "call_function" and name[0] == "vllm" else None
 
 
 def has_attention(module: GraphModule) -> bool:
-    return any(_vllm_op(node) in (_ATTEND, _MLA, WHOLE_MLA, *_WRITES) for node in module.graph.nodes)
+    return any(vllm_op(node) in (ATTEND, _MLA, WHOLE_MLA, *WRITES) for node in module.graph.nodes)
 
 
 @dataclass(frozen=True)
@@ -79,14 +76,14 @@ class Lifter(GraphEditor):
 
     def lifts(self) -> dict[str, Callable[..., None]]:
         """For each of vLLM's ops that is replaced, a function of its node and its arguments."""
-        return {_ATTEND: self._lift_attention, _MLA: self._lift_mla, "all_reduce": self._lift_all_reduce}
+        return {ATTEND: self._lift_attention, _MLA: self._lift_mla, "all_reduce": self._lift_all_reduce}
 
     def lift(self) -> Lifted:
         lifts = self.lifts()
         for node in list(self.graph.nodes):
             if (op := ops.OPS.get(node.target)) in _FUSED_BY_LAYERS:
                 self._count_or_disable(node, op)
-            if lift := lifts.get(_vllm_op(node) or ""):
+            if lift := lifts.get(vllm_op(node) or ""):
                 with self.graph.inserting_before(node):
                     lift(node, *node.args, **node.kwargs)
         return Lifted(self.finish(), self._target, frozenset(self._expected_ops), self._kept_layers, self._report)
@@ -249,7 +246,7 @@ class Lifter(GraphEditor):
     def _replace(self, node: Node, output: Node, attended: Node, write: Node | None) -> None:
         self._write_back(output, attended)
         self.graph.erase_node(node)
-        if write is not None and _vllm_op(write) in _WRITES:
+        if write is not None and vllm_op(write) in WRITES:
             self.graph.erase_node(write)
 
     def _keep(self, node: Node, layer: AttentionLayer, reason: str | None) -> None:
@@ -264,12 +261,10 @@ class Lifter(GraphEditor):
             raise AscendCompileError(
                 f"The attention_route {options.attention_route!r} cannot serve {layer.name}: {reason}."
             )
+        if fault := layer.platform_fault():
+            raise wrong_results(layer.name, fault, reason or 'attention_route is "platform"')
         if not layer.is_captured_as_it_is():
             self._kept_layers.append(layer)
-        if fault := layer.platform_fault():
-            logger.warning_once("The platform's attention is used, and the model's results will be wrong: %s.", fault)
-            report.note(f"The platform's attention is used, although {fault}.")
         if reason:
-            report.fall_back(f"vllm.{_vllm_op(node)}", f"stays the platform's own: {reason}")
-        else:
-            self._expected_ops.update(f"vllm::{name}" for name in (_vllm_op(node), *_WRITES))
+            report.fall_back(f"vllm.{vllm_op(node)}", f"stays the platform's own: {reason}")
+        self._expected_ops.update(f"vllm::{name}" for name in (vllm_op(node), *WRITES))

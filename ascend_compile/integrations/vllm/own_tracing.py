@@ -11,21 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from vllm.logger import init_logger
 from vllm.sequence import IntermediateTensors
 from vllm.utils.torch_utils import LayerName
 
 from ascend_compile._torch import dynamo
 from ascend_compile._torch.aot import TracingError
 from ascend_compile._torch.symbolic import free_symbols, hint_of
-from ascend_compile.compiler.pipeline import forbid_if_strict
-from ascend_compile.diagnostics.report import Fallback
 from ascend_compile.integrations.vllm.compiler import Compiler, DeferredGraph
-from ascend_compile.integrations.vllm.engine_state import report_of
+from ascend_compile.integrations.vllm.engine_state import fall_back, report_of
 from ascend_compile.rewrite.nodes import example
 from ascend_compile.rewrite.verify import FixedSizeError
-
-logger = init_logger(f"vllm.{__name__}")
 
 
 def compile_forward(model: torch.nn.Module, compiler: Compiler) -> None:
@@ -45,7 +40,7 @@ def compile_forward(model: torch.nn.Module, compiler: Compiler) -> None:
         with dynamo.tracing_whatever_it_can() as graph_breaks:
             results = compiled(*args, **kwargs)
         for reason in graph_breaks:
-            backend.fall_back("a graph break", reason)
+            fall_back(adapter.config, "a graph break", reason)
         return results
 
     model.forward = forward
@@ -103,13 +98,15 @@ class _Backend:
             if untraceable:
                 return module(*args)
             if not graph.is_proved_for(args):
-                self.fall_back("a graph", "runs unfused in a step where a size exceeds the number of tokens")
+                fall_back(
+                    self._adapter.config, "a graph", "runs unfused in a step where a size exceeds the number of tokens"
+                )
                 return module(*args)
             try:
                 return graph(*args)
             except (TracingError, FixedSizeError) as error:
                 untraceable = True
-                self.fall_back("a graph", f"runs in eager PyTorch: {error}")
+                fall_back(self._adapter.config, "a graph", f"runs in eager PyTorch: {error}")
                 return module(*args)
 
         return run
@@ -119,8 +116,3 @@ class _Backend:
         is_first = code not in self._reported
         self._reported.add(code)
         return is_first
-
-    def fall_back(self, op: str, reason: str) -> None:
-        forbid_if_strict(self._adapter.options, [Fallback(op, reason)])
-        report_of(self._adapter.config).fall_back(op, reason)
-        logger.info_once("ascend_compile falls back for %s: %s", op, reason)

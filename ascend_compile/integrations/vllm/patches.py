@@ -32,6 +32,8 @@ def watch_backend_name(platform: Any, *, served: bool) -> None:
         ):
             apply_platform_defaults(vllm_config)
             return
+        from vllm.config import CUDAGraphMode
+
         from ascend_compile.integrations.vllm import config
 
         config.check_backend_name(vllm_config)
@@ -44,7 +46,8 @@ def watch_backend_name(platform: Any, *, served: bool) -> None:
         apply_platform_defaults(vllm_config)
         if config.wants_ascend(vllm_config):
             config.warn_if_untested("vllm-ascend")
-            config.apply_ascend_defaults(vllm_config)
+            # vllm-ascend's own default, which also captures small mixed steps.
+            config.apply_defaults(vllm_config, CUDAGraphMode.FULL_AND_PIECEWISE)
 
     foreign.wrap_classmethod(platform, "apply_config_platform_defaults", apply_defaults, inherited=True)
 

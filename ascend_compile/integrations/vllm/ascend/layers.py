@@ -24,6 +24,7 @@ from ascend_compile.targets.npu.lowerings import paged_attention as paged
 
 SOFTCAP_ATTRIBUTE = "ascend_compile_softcap"
 """Of vllm-ascend's attention, which is given a softcap and does not keep it."""
+IGNORES_SOFTCAP = "vllm-ascend ignores the softcap of attention's scores"
 
 
 def attention_layers(config: VllmConfig) -> list["AscendLayer"]:
@@ -76,8 +77,7 @@ class AscendLayer(AttentionLayer):
         return name if name in attention_routes(self.op) else None
 
     def platform_fault(self) -> str | None:
-        softcap = vars(self.module.impl).get(SOFTCAP_ATTRIBUTE)
-        return "vllm-ascend ignores the softcap of attention's scores" if softcap else None
+        return IGNORES_SOFTCAP if vars(self.module.impl).get(SOFTCAP_ATTRIBUTE) else None
 
     def reason_against(self, route: Lowering) -> str | None:
         if _needs_finite_cache(route) and self.config.model_config.is_hybrid:

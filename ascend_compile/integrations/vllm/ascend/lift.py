@@ -1,13 +1,14 @@
-"""What only vllm-ascend's graphs need when they are lifted: its one op for MLA, and its choice of collectives."""
+"""What only vllm-ascend's graphs need when they are lifted: its attention's operands, MLA and collectives."""
 
 import operator
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from vllm.distributed import get_dcp_group, get_tp_group
 from vllm_ascend.ascend_config import get_ascend_config, is_mega_moe_supported
 from vllm_ascend.utils import enable_sp
@@ -18,9 +19,10 @@ from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm import mla
 from ascend_compile.integrations.vllm.ascend.layers import AscendMlaLayer
 from ascend_compile.integrations.vllm.context_parallel import own_keys_by_token
-from ascend_compile.integrations.vllm.lift import WHOLE_MLA, Lifter
+from ascend_compile.integrations.vllm.lift import ATTEND, WHOLE_MLA, WRITES, Lifted, Lifter, vllm_op
 from ascend_compile.rewrite.nodes import example
 
+_ATTENTION_OPERAND = "ascend_compile_attention_operand"
 _PREPARED_WEIGHTS = {
     "query_down": "weight_dq",
     "query_up": "weight_uq_qr",
@@ -43,13 +45,48 @@ def _sharded_attention(query: Tensor, rotary_query: Tensor, *pages: Any) -> Any:
     return torch.ops.vllm.dcp_a2a_fused(*parts, group.world_size, 1, group.unique_name)
 
 
+def note_attention_operands(module: GraphModule) -> None:
+    """Before vLLM cuts the graph at each attention, after which no piece shows what its results are for."""
+    for number, attention in enumerate(node for node in module.graph.nodes if vllm_op(node) == ATTEND):
+        heads = [each for each in attention.args[:3] if isinstance(each, Node)]
+        if len(set(heads)) == 3 and all(vllm_op(user) in (ATTEND, *WRITES) for each in heads for user in each.users):
+            for place, each in enumerate(heads):
+                each.meta[_ATTENTION_OPERAND] = number, place
+
+
 class AscendLifter(Lifter):
+    def lift(self) -> Lifted:
+        note_attention_operands(self._module)
+        return super().lift()
+
+    def finish(self) -> Callable[[Sequence[Any]], list[Any]]:
+        if self._target.has_lowering(ops.qkv_rope) and "qkv_rope" not in self._options.disable_passes:
+            self._mark_attention_operands()
+        return super().finish()
+
+    def _mark_attention_operands(self) -> None:
+        """Those of vllm-ascend's attention, which takes them with any strides and makes them contiguous."""
+        operands: dict[int, dict[int, Node]] = defaultdict(dict)
+        for node in self.graph.nodes:
+            is_for_the_platform = all(user.op == "output" or vllm_op(user) for user in node.users)
+            if _ATTENTION_OPERAND in node.meta and node.op != "placeholder" and is_for_the_platform:
+                number, place = node.meta[_ATTENTION_OPERAND]
+                operands[number][place] = node
+        for heads in ([each[place] for place in range(3)] for each in operands.values() if len(each) == 3):
+            readers = {user for each in heads for user in each.users}
+            if min(readers) < max(heads) or ops.contiguous_qkv.refusal(example(heads)):
+                continue
+            with self.graph.inserting_before(min(readers)):
+                marked = self._results(self.call(ops.contiguous_qkv.functional, *heads))
+            for old, new in zip(heads, marked, strict=True):
+                old.replace_all_uses_with(new, delete_user_cb=readers.__contains__)
+
     def lifts(self) -> dict[str, Callable[..., None]]:
         return super().lifts() | {WHOLE_MLA: self._open_whole_mla, "reduce_scatter": self._lift_reduce_scatter}
 
     def _lift_all_reduce(self, node: Node, x: Node, group_name: str) -> None:
         """It stays vllm-ascend's, which may quantise it, unless a prefill can fuse it or torchair must convert it."""
-        may_fuse = "mm_all_reduce" not in self._target.withheld
+        may_fuse = self._options.fused_all_reduce and "mm_all_reduce" not in self._target.withheld
         if self._options.graph_mode == "ge" or (
             may_fuse and not get_ascend_config().quantized_all_reduce_config.enable
         ):

@@ -29,7 +29,7 @@ def take_over_compiling(platform: Any) -> None:
 
         from ascend_compile.integrations.vllm import config
 
-        return ours if config.wants_ascend(get_current_vllm_config_or_none()) else ask_platform()
+        return ours if config.chooses_our_compiler(get_current_vllm_config_or_none()) else ask_platform()
 
     def update_config(update_as_platform: Callable[[Any], None], vllm_config: Any) -> None:
         from ascend_compile.integrations.vllm import config
@@ -48,10 +48,8 @@ def take_over_compiling(platform: Any) -> None:
 
 def prepare_worker(config: Any) -> None:
     """Before a model is loaded for backend "ascend"."""
-    from ascend_compile.integrations.vllm.config import options_of
-
     _patch_worker()
-    if options_of(config).graph_mode == "ge":
+    if _uses_ge(config):
         _allocate_contiguous_caches_for_ge()
         _run_ge_graphs_for_captured_ones()
 
@@ -70,6 +68,7 @@ def _patch_worker() -> None:
     _keep_device_metadata()
     _compile_whole_graphs_too()
     _check_routes_at_start_up()
+    _build_static_kernels_as_it_warms_up()
     _count_what_it_captures()
     # Weights that are already in the kernels' format are copied in without the model's `load_weights`.
     foreign.wrap(GPUModelRunner, "reload_weights", note_a_reload)
@@ -79,7 +78,8 @@ def _patch_worker() -> None:
 def _keep_softcaps() -> None:
     from vllm_ascend.attention.attention_v1 import AscendAttentionBackendImpl
 
-    from ascend_compile.integrations.vllm.ascend.layers import SOFTCAP_ATTRIBUTE
+    from ascend_compile.integrations.vllm.ascend.layers import IGNORES_SOFTCAP, SOFTCAP_ATTRIBUTE
+    from ascend_compile.integrations.vllm.layers import wrong_results
 
     signature = inspect.signature(AscendAttentionBackendImpl.__init__)
     if "logits_soft_cap" not in signature.parameters:
@@ -89,7 +89,14 @@ def _keep_softcaps() -> None:
         initialise(impl, *args, **kwargs)
         setattr(impl, SOFTCAP_ATTRIBUTE, signature.bind(impl, *args, **kwargs).arguments["logits_soft_cap"])
 
+    def attend_unless_capped(attend: Original, impl: Any, *args: Any, **kwargs: Any) -> Any:
+        """Start-up refuses such a layer. This is for a graph that falls back to eager PyTorch later."""
+        if vars(impl).get(SOFTCAP_ATTRIBUTE):
+            raise wrong_results("a layer", IGNORES_SOFTCAP, "it runs outside our graphs")
+        return attend(impl, *args, **kwargs)
+
     foreign.wrap(AscendAttentionBackendImpl, "__init__", initialise_and_keep)
+    foreign.wrap(AscendAttentionBackendImpl, "forward_impl", attend_unless_capped)
 
 
 def _correct_causal_windows() -> None:
@@ -124,16 +131,25 @@ def _zero_absent_zero_points() -> None:
 
 
 def _spell_out_multimodal_rope() -> None:
-    """vllm-ascend's kernels for it copy the query and the key. Of vLLM's own formula, our passes make one launch."""
+    """vllm-ascend's kernels for it copy the query and the key."""
+    from vllm.config import get_current_vllm_config_or_none
+    from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
     from vllm_ascend.ops.rotary_embedding import AscendMRotaryEmbedding
 
-    foreign.read(AscendMRotaryEmbedding, "forward_native")
+    from ascend_compile.integrations.vllm.ascend import multimodal_rope
+    from ascend_compile.integrations.vllm.config import chooses_our_compiler
+
+    def initialise_and_keep_axes(initialise: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(layer, *args, **kwargs)
+        if isinstance(layer, AscendMRotaryEmbedding) and chooses_our_compiler(get_current_vllm_config_or_none()):
+            multimodal_rope.keep_axes(layer)
 
     def rotate(with_its_kernels: Original, layer: Any, positions: Any, query: Any, key: Any = None) -> Any:
-        if key is None or not torch.compiler.is_compiling():
+        if key is None or not torch.compiler.is_compiling() or not hasattr(layer, "ascend_compile_axes"):
             return with_its_kernels(layer, positions, query, key)
-        return layer.forward_native(positions, query, key)
+        return multimodal_rope.rotate(layer, positions, query, key)
 
+    foreign.wrap(MRotaryEmbedding, "__init__", initialise_and_keep_axes)
     foreign.wrap(AscendMRotaryEmbedding, "forward_oot", rotate)
 
 
@@ -164,10 +180,12 @@ def _keep_device_metadata() -> None:
 def _compile_whole_graphs_too() -> None:
     from vllm.compilation.backends import VllmBackend
 
+    from ascend_compile.integrations.vllm.ascend.lift import note_attention_operands
     from ascend_compile.integrations.vllm.ascend.whole_graph import with_whole_graph
     from ascend_compile.integrations.vllm.compiler import Compiler
 
     def compile_both(compile_pieces: Original, backend: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        note_attention_operands(graph)
         compiled = compile_pieces(backend, graph, *args, **kwargs)
         if isinstance(compiler := foreign.read(foreign.read(backend, "compiler_manager"), "compiler"), Compiler):
             run = with_whole_graph(foreign.read(compiled, "optimized_call"), graph, compiler)
@@ -187,6 +205,7 @@ def _check_routes_at_start_up() -> None:
 
     def check_and_measure(measure: Original, worker: Any) -> Any:
         if wants_ascend(config := foreign.read(worker, "vllm_config")):
+            startup_check.check_uncompiled_model(config)
             startup_check.drop_bad_kernels(config)
         return measure(worker)
 
@@ -206,6 +225,25 @@ def _check_routes_at_start_up() -> None:
 
     foreign.wrap(NPUWorker, "determine_available_memory", check_and_measure)
     foreign.wrap(NPUWorker, "compile_or_warm_up_model", check_and_warm_up)
+
+
+def _build_static_kernels_as_it_warms_up() -> None:
+    """By default vllm-ascend's compiler builds them, as each captured size first runs. Ours takes its place."""
+    from vllm_ascend.ascend_config import get_ascend_config
+    from vllm_ascend.compilation.static_kernel import initialize_static_kernel_runtime, prepare_static_kernels
+    from vllm_ascend.worker.v2.aclgraph_utils import AscendGraphManagerMixin
+
+    from ascend_compile.integrations.vllm.config import chooses_our_compiler
+
+    def warm_up_and_build(warm_up: Original, manager: Any, run_a_step: Original) -> None:
+        config, wanted = foreign.read(manager, "vllm_config"), get_ascend_config().ascend_compilation_config
+        if chooses_our_compiler(config) and wanted.enable_static_kernel and wanted.enable_npugraph_ex:
+            initialize_static_kernel_runtime(config)
+            prepare_static_kernels(run_a_step, wanted)
+        else:
+            warm_up(manager, run_a_step)
+
+    foreign.wrap(AscendGraphManagerMixin, "_warmup_for_capture", warm_up_and_build)
 
 
 def _count_what_it_captures() -> None:
@@ -265,6 +303,6 @@ def _run_ge_graphs_for_captured_ones() -> None:
 
 
 def _uses_ge(config: Any) -> bool:
-    from ascend_compile.integrations.vllm.config import options_of, wants_ascend
+    from ascend_compile.integrations.vllm.config import chooses_our_compiler, options_of
 
-    return wants_ascend(config) and options_of(config).graph_mode == "ge"
+    return chooses_our_compiler(config) and options_of(config).graph_mode == "ge"

@@ -23,8 +23,9 @@ from ascend_compile.integrations.vllm.ascend import kernel_trials, route_trials
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
 from ascend_compile.integrations.vllm.ascend.state import AscendState
-from ascend_compile.integrations.vllm.config import uses_our_compiler
-from ascend_compile.integrations.vllm.engine_state import report_of
+from ascend_compile.integrations.vllm.config import BATCH_INVARIANCE, uses_our_compiler, why_uncompiled
+from ascend_compile.integrations.vllm.engine_state import fall_back, report_of
+from ascend_compile.integrations.vllm.layers import wrong_results
 from ascend_compile.registration import extensions_key
 from ascend_compile.targets import packages
 from ascend_compile.targets.lowering import Lowering
@@ -34,6 +35,17 @@ from ascend_compile.targets.npu.runtime.device import card_name, is_emulated
 logger = init_logger(f"vllm.{__name__}")
 
 
+def check_uncompiled_model(config: VllmConfig) -> None:
+    """It runs as in stock vllm-ascend, which must then compute it rightly."""
+    if not (reason := why_uncompiled(config)):
+        return
+    for layer in attention_layers(config):
+        if fault := layer.platform_fault():
+            raise wrong_results(layer.name, fault, reason)
+    if reason == BATCH_INVARIANCE:
+        fall_back(config, "the whole model", f"stays vllm-ascend's own: {reason}")
+
+
 def drop_bad_kernels(config: VllmConfig) -> None:
     """Those that are not attention. They need no KV cache, and graphs without attention are compiled first."""
     adapter = AscendAdapter(config)
@@ -41,9 +53,8 @@ def drop_bad_kernels(config: VllmConfig) -> None:
         return
     sizes = config.model_config.dtype, kernel_trials.head_shapes(config)
     verdicts = {
-        kernel.name: _cached_verdict(adapter, kernel, sizes, partial(kernel_trials.wrong_numbers, kernel, config))
-        for kernel in kernel_trials.kernels_for(config)
-        if config.model_config.dtype in (kernel.dtypes or ())
+        forms[0].name: _cached_verdict(adapter, forms[0], sizes, partial(kernel_trials.wrong_numbers, forms, config))
+        for forms in kernel_trials.kernels_for(config)
     }
     for name, reason in _of_all_ranks(verdicts).items():
         _drop(config, name, reason, f"The kernel {name} is not used: it {reason}.")
@@ -73,6 +84,7 @@ def drop_bad_routes(config: VllmConfig) -> None:
 
 def _drop(config: VllmConfig, name: str, reason: str, message: str) -> None:
     AscendState.of(config).dropped_routes[name] = f"was dropped at start-up: it {reason}"
+    fall_back(config, name, f"{name} was dropped at start-up: it {reason}")
     logger.warning("ascend_compile: %s", message)
     report_of(config).note(message)
 

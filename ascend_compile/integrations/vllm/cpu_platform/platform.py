@@ -42,6 +42,15 @@ def _require_served_quantisation(config: "VllmConfig") -> None:
         raise ValueError("ascend_compile's CPU platform has no experts with weight-only quantisation. W8A8 has them")
 
 
+def _refuse_batch_invariance() -> None:
+    from vllm import envs
+
+    from ascend_compile.integrations.vllm.config import BATCH_INVARIANCE
+
+    if envs.VLLM_BATCH_INVARIANT:
+        raise ValueError(f"ascend_compile's CPU platform cannot serve this: {BATCH_INVARIANCE}.")
+
+
 def _require_served_layers(config: "VllmConfig") -> None:
     if (model := config.model_config) is None:
         return
@@ -95,6 +104,7 @@ class CpuPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        _refuse_batch_invariance()
         _require_served_layers(vllm_config)
         _require_served_quantisation(vllm_config)
         parallel = vllm_config.parallel_config
