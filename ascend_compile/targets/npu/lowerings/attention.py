@@ -84,9 +84,11 @@ def _sees_no_key(mask: Tensor) -> Tensor:
     return (mask == -torch.inf if mask.is_floating_point() else mask.logical_not()).all(-1, keepdim=True)
 
 
-def _finished(attended: Tensor, mask: Tensor | None, plain_softmax: bool) -> Tensor:
-    """The operators give zeros for a row whose keys are all hidden, where a plain softmax gives NaN."""
-    return torch.where(_sees_no_key(mask), torch.nan, attended) if plain_softmax and mask is not None else attended
+def _finished(attended: Tensor, mask: Tensor | None, plain_softmax: bool, has_zeros: bool = True) -> Tensor:
+    """A row whose keys are all hidden gives zeros, or NaN after a plain softmax."""
+    if mask is None or (has_zeros and not plain_softmax):
+        return attended
+    return torch.where(_sees_no_key(mask), torch.nan if plain_softmax else 0.0, attended)
 
 
 def is_token_major(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -116,24 +118,28 @@ def fused_infer_attention(
     if causal and one_token:
         # With one query the operator ignores its causal modes, and that query sees the first key alone.
         key, value = key[:, :, :1], value[:, :, :1]
-    elif causal:
-        masking = {"atten_mask": _causal_mask(query.device), "sparse_mode": 2}
-    elif mask is not None:
-        # Precision mode 2 gives zeros for a row that sees nothing. One query cannot ask for it.
-        masking = {
-            "atten_mask": _hidden(mask, [batch, 1, tokens, key.shape[2]]),
-            "inner_precise": 0 if one_token else 2,
-        }
     by_token = is_token_major(query, key, value)
+    if causal and not one_token:
+        masking = {"atten_mask": _causal_mask(query.device), "sparse_mode": 2}
+    elif mask is not None and not causal:
+        # Precision mode 2 gives zeros for a row that sees nothing, and only several queries may ask for it. Heads
+        # that share a KV head therefore become its queries, where that takes no copy.
+        if one_token and not by_token and not plain_softmax:
+            query = query.reshape(batch, key.shape[1], heads // key.shape[1], query.shape[-1])
+        masking = {
+            "atten_mask": _hidden(mask, [batch, 1, query.shape[2], key.shape[2]]),
+            "inner_precise": 0 if is_one(query.shape[2]) else 2,
+        }
     attended = vendor.npu_fused_infer_attention_score_v2(
         *((each.transpose(1, 2) if by_token else each).contiguous() for each in (query, key, value)),
-        num_query_heads=int(heads),
+        num_query_heads=int(query.shape[1]),
         num_key_value_heads=int(key.shape[1]),
         softmax_scale=scale,
         input_layout="BSND" if by_token else "BNSD" if one_token else "BNSD_BSND",
         **masking,
     )[0]
-    return _finished(attended if one_token and not by_token else attended.transpose(1, 2), mask, plain_softmax)
+    attended = attended.view(batch, heads, 1, value.shape[-1]) if one_token else attended.transpose(1, 2)
+    return _finished(attended, mask, plain_softmax, has_zeros=not is_one(query.shape[2]))
 
 
 def _sdpa_result(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:

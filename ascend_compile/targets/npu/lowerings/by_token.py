@@ -36,6 +36,17 @@ def hidden_keys(position: Tensor, length: Tensor, count: int, causal: bool, wind
 
 
 @once_per_step
+def from_first_visible_page(
+    table: Tensor, position: Tensor, length: Tensor, window: int, block_size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The three without the pages that have left the window, whose blocks may be another request's by now."""
+    skipped = (position - (window - 1)).clamp(min=0) // block_size
+    pages = torch.arange(table.shape[1], device=table.device) + skipped[:, None]
+    skipped_keys = skipped * block_size
+    return table.gather(1, pages.clamp(max=table.shape[1] - 1)), position - skipped_keys, length - skipped_keys
+
+
+@once_per_step
 def visible_length(position: Tensor) -> Tensor:
     return position + 1
 

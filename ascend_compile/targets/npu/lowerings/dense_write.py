@@ -15,24 +15,29 @@ B, H, D, Dv, W = size_symbols("B H D Dv W")
 
 
 @once_per_step
-def _for_each_batch_entry(positions: Tensor, batch: int) -> Tensor:
-    return positions.expand(batch)
+def _all_slots(rows: int, length: int, device: torch.device) -> Tensor:
+    return torch.arange(rows * length, device=device).view(rows, length)
 
 
 @once_per_step
-def _indices(positions: Tensor, batch: int, heads: int) -> Tensor:
-    entries, kv_heads = (torch.arange(count, device=positions.device) for count in (batch, heads))
-    axes = (entries[:, None, None], kv_heads[None, :, None], positions.long()[None, None])
-    return torch.stack([axis.expand(batch, heads, positions.shape[0]) for axis in axes], dim=-1)
-
-
-@once_per_step
-def _first_slots(rows: int, length: int, device: torch.device) -> Tensor:
-    return torch.arange(0, rows * length, length, device=device)[:, None]
-
-
 def dense_slots(positions: Tensor, rows: int, length: int) -> Tensor:
-    return (_first_slots(rows, length, positions.device) + positions).flatten()
+    """The slots of these positions in each row of a cache, as int64.
+
+    The vendor's writes check no position. Looked up and not computed, one outside its row is an error, as in eager,
+    where a sum would name a slot of the next row.
+    """
+    return _all_slots(rows, length, positions.device).index_select(1, positions).flatten()
+
+
+def checked_positions(positions: Tensor, length: int) -> Tensor:
+    return dense_slots(positions, 1, length)
+
+
+@once_per_step
+def _indices(positions: Tensor, batch: int, heads: int, length: int) -> Tensor:
+    entries, kv_heads = (torch.arange(count, device=positions.device) for count in (batch, heads))
+    axes = (entries[:, None, None], kv_heads[None, :, None], checked_positions(positions, length)[None, None])
+    return torch.stack([axis.expand(batch, heads, positions.shape[0]) for axis in axes], dim=-1)
 
 
 @lowering(
@@ -57,14 +62,15 @@ def scatter_pa_kv_cache(key: Tensor, value: Tensor, key_cache: Tensor, value_cac
 )
 def scatter_update(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, positions: Tensor) -> None:
     """The operator writes a run of positions from a given start, and one position is always a run."""
+    starts = checked_positions(positions, key_cache.shape[2]).expand(key_cache.shape[0])
     for fresh, cache in ((key, key_cache), (value, value_cache)):
-        vendor.scatter_update_(cache, _for_each_batch_entry(positions, cache.shape[0]), fresh, 2)
+        vendor.scatter_update_(cache, starts, fresh, 2)
 
 
 @lowering(ops.dense_write, modes=["ge"], source="op-plugin docs, npu_scatter_nd_update_")
 def scatter_nd_update(key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, positions: Tensor) -> None:
     for fresh, cache in ((key, key_cache), (value, value_cache)):
-        vendor.npu_scatter_nd_update_(cache, _indices(positions, *cache.shape[:2]), fresh)
+        vendor.npu_scatter_nd_update_(cache, _indices(positions, *cache.shape[:3]), fresh)
 
 
 @lowering(ops.dense_write, modes=("aclgraph", "eager"), source="ATen")

@@ -39,11 +39,13 @@ def _attend_by_host_lengths(
     else:
         keys = key_cache.flatten(2), value_cache.flatten(2)
         rows = table[: len(requests)] if requests[-1] == len(requests) - 1 else table[requests]
-        paging = {
-            "actual_seq_kvlen": host_lengths[requests].tolist(),
-            "block_table": rows,
-            "block_size": key_cache.shape[1],
-        }
+        lengths, block_size = host_lengths[requests], key_cache.shape[1]
+        first_positions = lengths - host_query_starts.diff()[requests]
+        if window and (skipped := (first_positions - (window - 1)).clamp(min=0) // block_size).any():
+            # Blocks that have left the window may be another request's by now, and a weight of 0 silences no NaN.
+            pages = (torch.arange(rows.shape[1]) + skipped[:, None]).clamp(max=rows.shape[1] - 1)
+            rows, lengths = rows.gather(1, pages.to(rows.device)), lengths - skipped * block_size
+        paging = {"actual_seq_kvlen": lengths.tolist(), "block_table": rows, "block_size": block_size}
     band = {"pre_tokens": window - 1, "next_tokens": 0 if causal else window - 1} if window else {}
     attended = vendor.npu_fused_infer_attention_score_v2(
         query[:tokens],

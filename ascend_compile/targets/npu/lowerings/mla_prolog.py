@@ -14,7 +14,7 @@ from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.limits import LARGE_CHIPS, dense_pages
 from ascend_compile.targets.npu.lowerings import matmul, norm, rotary
-from ascend_compile.targets.npu.lowerings.dense_write import dense_slots
+from ascend_compile.targets.npu.lowerings.dense_write import checked_positions, dense_slots
 from ascend_compile.targets.npu.lowerings.mla import CONTIGUOUS, DEEPSEEK_SIZES, HEADS
 from ascend_compile.targets.npu.runtime import formats
 
@@ -163,13 +163,13 @@ def kv_rmsnorm_rope_cache(
 ) -> tuple[Tensor, Tensor]:
     is_paged = x.dim() == 2
     batch, tokens = (x.shape[0], 1) if is_paged else x.shape[:2]
+    if not is_paged:
+        slot_mapping = checked_positions(slot_mapping, latent_cache.shape[2]).expand(batch, tokens)
     vendor.npu_kv_rmsnorm_rope_cache_v2(
         matmul.matmul(x, kv_down, None).view(batch, 1, tokens, 576),
         kv_norm,
         *(_in_shape(each, [batch, 1, tokens, 64], x.dtype) for each in (cos, sin)),
-        _in_shape(slot_mapping, [batch], torch.int64)
-        if is_paged
-        else _in_shape(slot_mapping.expand(batch, tokens), [batch, tokens], torch.int64),
+        _in_shape(slot_mapping, list(slot_mapping.shape), torch.int64),
         rotary_cache,
         latent_cache,
         epsilon=kv_eps,

@@ -19,6 +19,7 @@ from ascend_compile.targets.npu.lowerings import flash, triton_ops
 from ascend_compile.targets.npu.lowerings.attention import FIA_DOCS, compressed_causal_mask
 from ascend_compile.targets.npu.lowerings.by_token import (
     attend_to_gathered,
+    from_first_visible_page,
     gather_for_each_token,
     hidden_keys,
     table_by_token,
@@ -129,7 +130,6 @@ def _one_query_a_row(
         num_key_value_heads=int(caches[0].shape[2]),
         softmax_scale=scale,
         input_layout="BSH",
-        block_size=int(caches[0].shape[1]),
         **rest,
     )
     return attended[0].view(query.shape)
@@ -156,15 +156,19 @@ def tensor_length_attention(
     window: int,
 ) -> Tensor:
     request, position, length = tokens_as_rows(lengths, query_starts, query.shape[0])
-    # With one query the operator ignores its band mode, so a window is a mask.
-    mask = hidden_keys(position, length, block_table.shape[1] * key_cache.shape[1], causal, window) if window else None
+    table, block_size, mask = table_by_token(block_table, request), int(key_cache.shape[1]), None
+    if window:
+        # With one query the operator ignores its band mode, so a window is a mask.
+        table, position, length = from_first_visible_page(table, position, length, window, block_size)
+        mask = hidden_keys(position, length, table.shape[1] * block_size, causal, window)
     return _one_query_a_row(
         vendor.air_fused_infer_attention_score_v2,
         query,
         (key_cache, value_cache),
         scale,
         actual_seq_kvlen=visible_length(position) if causal else length,
-        block_table=table_by_token(block_table, request),
+        block_table=table,
+        block_size=block_size,
         atten_mask=mask,
     )
 
@@ -230,9 +234,9 @@ def triton_attention(**operands: Any) -> Tensor:
     ops.paged_attention,
     modes=["aclgraph"],
     needs=[_PAGED, DENSE_PAGES, _NO_SINKS],
+    # The last keeps the copy smaller than the cache.
     limits=[*_ONE_QUERY_LIMITS, pages * block <= LONGEST_CONSTANT_LENGTH, T * pages <= blocks],
-    note="Attention masks a constant length on the device: each step costs the whole block table, "
-    "and the cache must hold no NaN.",
+    note="Attention masks a constant length on the device: each step copies and reads the whole block table's keys.",
     source=FIA_DOCS,
     **_ONE_QUERY_A_ROW,
 )
@@ -247,18 +251,12 @@ def constant_length_attention(
     causal: bool,
     window: int,
 ) -> Tensor:
-    request, position, length = tokens_as_rows(lengths, query_starts, query.shape[0])
-    count = int(block_table.shape[1] * key_cache.shape[1])
-    return _one_query_a_row(
-        vendor.npu_fused_infer_attention_score_v2,
-        query,
-        (key_cache, value_cache),
-        scale,
-        # One length stands for every row.
-        actual_seq_kvlen=[count],
-        block_table=table_by_token(block_table, request),
-        atten_mask=hidden_keys(position, length, count, causal, window),
+    hidden, keys, values = gather_for_each_token(
+        query, block_table, lengths, query_starts, causal, window, key_cache, value_cache
     )
+    # The operator masks scores by a select, but multiplies a hidden value by 0, which would not silence a NaN.
+    values = values.masked_fill(hidden.permute(0, 3, 1, 2), 0)
+    return _one_query_a_row(vendor.npu_fused_infer_attention_score_v2, query, (keys, values), scale, atten_mask=hidden)
 
 
 @once_per_step
