@@ -23,7 +23,10 @@ def npu_rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tenso
 
 @stand_in("npu::npu_gemma_rms_norm", "_C_ascend::npu_gemma_rms_norm")
 def gemma_rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
-    return npu_rms_norm(x, 1 + gamma.float(), epsilon)
+    require_floats(x)
+    require(gamma.dtype == x.dtype, "a gamma of the input's dtype")
+    result, reciprocal = normalised(x, 1 + gamma.float(), epsilon)
+    return result.to(x.dtype), reciprocal
 
 
 @stand_in("_C_ascend::npu_add_rms_norm_bias")

@@ -27,7 +27,9 @@ def options_of(config: VllmConfig) -> Options:
 
     given = config.compilation_config.inductor_compile_config.get(BACKEND) or {}
     options = parse_options(given)
-    return dataclasses.replace(options, freeze_weights=given.get("freeze_weights", True))
+    # Layers whose weights are prefetched take turns in one buffer, so what a graph reads there is never frozen.
+    is_prefetched = config.offload_config.prefetch.offload_group_size > 0
+    return dataclasses.replace(options, freeze_weights=False) if is_prefetched else options
 
 
 def check_backend_name(config: VllmConfig) -> None:

@@ -10,15 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ascend_compile.ops.activation import QUICK_GELU_SLOPE
+from ascend_compile.targets.npu.kernels.norm import inverse_rms, load_tile, normed_tile, tile_for
 
-_TILE_ELEMENTS, _MIN_TILE = 2048, 32
 _SLOPE = tl.constexpr(QUICK_GELU_SLOPE)
-
-
-@triton.jit
-def _load_tile(start: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, TILE)
-    return tl.load(start + column, mask=column < count, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -39,17 +33,14 @@ def _values(
     weight_offset: tl.tensor, KIND: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """One tile of what is quantised, rounded as the unfused op would store it. It is 0 past the row's end."""
-    values = _load_tile(x + start, WIDTH - start, TILE)
     if KIND == "rms_norm":
-        if other is not None:
-            values += _load_tile(other + start, WIDTH - start, TILE)
-        values *= factor
-        if weight is not None:
-            values *= _load_tile(weight + start, WIDTH - start, TILE) + weight_offset
+        values = normed_tile(x, other, weight, start, factor, weight_offset, WIDTH, TILE)
         if bias is not None:
-            values += _load_tile(bias + start, WIDTH - start, TILE)
-    elif KIND != "identity":
-        values = _activate(values, KIND) * _load_tile(other + start, WIDTH - start, TILE)
+            values += load_tile(bias + start, WIDTH - start, TILE)
+    else:
+        values = load_tile(x + start, WIDTH - start, TILE)
+        if KIND != "identity":
+            values = _activate(values, KIND) * load_tile(other + start, WIDTH - start, TILE)
     return values.to(x.dtype.element_ty).to(tl.float32)
 
 
@@ -80,15 +71,7 @@ def quantize_rows(
 
         factor = 1.0
         if KIND == "rms_norm":
-            squares = tl.full([TILE], 0.0, tl.float32)
-            for start in range(0, WIDTH, TILE):
-                summed = _load_tile(x_row + start, WIDTH - start, TILE)
-                if other is not None:
-                    summed += _load_tile(other_row + start, WIDTH - start, TILE)
-                    place = total + (row * WIDTH + start) + column
-                    tl.store(place, summed.to(total.dtype.element_ty), mask=column < WIDTH - start)
-                squares += summed * summed
-            factor = 1.0 / tl.sqrt(tl.sum(squares, 0) * (1 / WIDTH) + eps)
+            factor = inverse_rms(x_row, other_row, total, row, eps, WIDTH, TILE)
 
         if scale is None:
             largest = tl.full([TILE], 0.0, tl.float32)
@@ -107,12 +90,12 @@ def quantize_rows(
             elif ONE_SCALE:
                 steps /= tl.load(scale).to(tl.float32)
             else:
-                steps /= _load_tile(scale + start, WIDTH - start, TILE)
+                steps /= load_tile(scale + start, WIDTH - start, TILE)
             if zero_point is not None:
                 if ONE_ZERO_POINT:
                     steps += tl.load(zero_point).to(tl.float32)
                 else:
-                    steps += _load_tile(zero_point + start, WIDTH - start, TILE)
+                    steps += load_tile(zero_point + start, WIDTH - start, TILE)
             steps = tl.minimum(tl.maximum(tl.where(steps == steps, steps, 0.0), QUANT_MIN * 1.0), 127.0)
             # The vector unit casts to int8 from float16, which holds these integers exactly.
             rounded = _nearest_even(steps).to(tl.float16).to(tl.int8)
@@ -139,7 +122,7 @@ def produce_and_quantize(
     has_total = kind == "rms_norm" and other is not None
     out, total = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape if has_total else (0,))
     row_scales = x.new_empty((rows, 1) if scale is None else (0,), dtype=torch.float32)
-    tile = max(min(triton.next_power_of_2(width), _TILE_ELEMENTS), _MIN_TILE)
+    tile = tile_for(width)
     parts = 1 if kind == "rms_norm" or scale is None else triton.cdiv(width, tile)
     if out.numel():
         quantize_rows[(min(rows * parts, vector_cores),)](

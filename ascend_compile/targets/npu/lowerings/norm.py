@@ -1,5 +1,7 @@
 """Lowerings of RMSNorm and LayerNorm."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,8 @@ from ascend_compile.targets.limits import need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.limits import AT_MOST_8_DIMENSIONS, LARGE_CHIPS, RESIDUAL_LIKE_X
+from ascend_compile.targets.npu.lowerings import triton_ops
+from ascend_compile.targets.npu.lowerings.matmul import as_matrix
 from ascend_compile.targets.npu.runtime.derived import from_weights
 
 rows, D = size_symbols("rows D")
@@ -28,6 +32,27 @@ def gamma(x: Tensor, weight: Tensor | None, offset: float, dtype: torch.dtype) -
     if weight is None:
         return _ones(x.shape[-1], dtype, x.device)
     return _offset_gamma(weight, offset, dtype) if offset or weight.dtype != dtype else weight
+
+
+def derives_gamma(call: ops.Call) -> bool:
+    """Whether the vendor's operators for a sum and its norm would need another weight than the model's own."""
+    return call["weight"] is not None and bool(call["weight_offset"] or call["weight"].dtype != call.dtype)
+
+
+@lowering(
+    ops.rms_norm,
+    chips=LARGE_CHIPS,
+    modes=("aclgraph", "eager"),
+    needs=[
+        AT_MOST_8_DIMENSIONS,
+        need("a weight of its dtype", lambda call: call["weight"] is not None and _of_one_dtype(call, "weight")),
+        need("a weight to which 1 is added", lambda call: call["weight_offset"] == 1),
+    ],
+    limits=(rows > 0, D > 0),
+    source="ops-nn docs, aclnnGemmaRmsNorm. npu_gemma_rms_norm has no GE converter",
+)
+def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return vendor.npu_gemma_rms_norm(x, weight, eps)[0]
 
 
 def _normed(x: Tensor, gains: Tensor, eps: float) -> Tensor:
@@ -64,6 +89,32 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     normed, _, total = vendor.npu_add_rms_norm(x, residual, gamma(x, weight, weight_offset, x.dtype), eps)
     return normed, total
+
+
+def _launch_add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+) -> tuple[Tensor, Tensor]:
+    from ascend_compile.targets.npu.kernels import norm
+
+    return norm.add_rms_norm(x, residual, weight, eps, weight_offset, vector_cores=triton_ops.vector_cores(x))
+
+
+_in_triton = vendor.define(
+    "triton_add_rms_norm", lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)), _launch_add_rms_norm
+)
+
+
+@lowering(
+    ops.add_rms_norm,
+    priority=1,
+    needs=[RESIDUAL_LIKE_X, need("a weight with an offset, or of another dtype", derives_gamma)],
+    limits=[rows > 0],
+    **triton_ops.DECLARATION,
+)
+def triton_add_rms_norm(x: Tensor, residual: Tensor, **operands: Any) -> tuple[Tensor, Tensor]:
+    matrices = {"x": as_matrix(x), "residual": as_matrix(residual)}
+    normed, total = _in_triton(**triton_ops.with_dense_rows(matrices | operands))
+    return normed.view(x.shape), total.view(x.shape)
 
 
 def _of_one_dtype(call: ops.Call, *names: str) -> bool:

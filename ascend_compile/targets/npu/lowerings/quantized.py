@@ -16,7 +16,7 @@ from ascend_compile.targets.npu.limits import RESIDUAL_LIKE_X
 from ascend_compile.targets.npu.lowerings import triton_ops
 from ascend_compile.targets.npu.lowerings.activation import SILU_GATE, gate_then_up
 from ascend_compile.targets.npu.lowerings.matmul import as_matrix, matmul
-from ascend_compile.targets.npu.lowerings.norm import gamma
+from ascend_compile.targets.npu.lowerings.norm import derives_gamma, gamma
 from ascend_compile.targets.npu.runtime.derived import from_weights
 
 rows, D, K, N, quant_min, min_scale = size_symbols("rows D K N quant_min min_scale")
@@ -24,10 +24,6 @@ rows, D, K, N, quant_min, min_scale = size_symbols("rows D K N quant_min min_sca
 _CHIPS = ("A2", "A3")
 _STATIC = need("a given scale", lambda call: call["scale"] is not None)
 _DYNAMIC = need("a scale for each token", lambda call: call["scale"] is None and call["zero_point"] is None)
-# The vendor's operators would need them cast at each step.
-_FLOAT16_ZERO_POINTS = need(
-    "float16 zero points", lambda call: call["zero_point"] is not None and call["zero_point"].dtype == torch.float16
-)
 _NO_NORM = {"weight": None, "bias": None, "eps": 0.0, "weight_offset": 0.0}
 # The operators have no floor. One this low only keeps a row of zeros from dividing by 0.
 _NO_FLOOR = min_scale <= 1e-7
@@ -55,16 +51,35 @@ def _spread(values: Tensor, width: float, dtype: torch.dtype) -> Tensor:
     return values.to(dtype).expand(int(width)).contiguous()
 
 
+def _is_by_channel(values: Tensor, x: Tensor, dtype: torch.dtype) -> bool:
+    return values.dtype == dtype and values.shape == x.shape[-1:] and is_contiguous_or_false(values)
+
+
 def _for_each_channel(values: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
-    if values is None or (values.dtype == dtype and values.shape == x.shape[-1:] and is_contiguous_or_false(values)):
-        return values
-    return _spread(values, float(x.shape[-1]), dtype)
+    return values if values is None or _is_by_channel(values, x, dtype) else _spread(values, float(x.shape[-1]), dtype)
+
+
+def _scheme_dtypes(x: Tensor, scale: Tensor) -> tuple[torch.dtype, ...]:
+    """The operators take scales and zero points in bfloat16, or float32 scales with int32 zero points."""
+    return (torch.bfloat16,) * 2 if scale.dtype == x.dtype == torch.bfloat16 else (torch.float32, torch.int32)
 
 
 def _static_scheme(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """The operators take both in bfloat16, or float32 scales with int32 zero points."""
-    dtypes = (torch.bfloat16,) * 2 if scale.dtype == x.dtype == torch.bfloat16 else (torch.float32, torch.int32)
+    dtypes = _scheme_dtypes(x, scale)
     return _for_each_channel(scale, x, dtypes[0]), _for_each_channel(zero_point, x, dtypes[1])
+
+
+def _derives_operands(call: ops.Call) -> bool:
+    x, scale, is_norm = call["x"], call["scale"], call.op is ops.norm_quant
+    wanted = [(call["bias"], x.dtype)] if is_norm else []
+    if scale is not None:
+        wanted += zip((scale, call["zero_point"]), _scheme_dtypes(x, scale), strict=True)
+    is_ready = all(values is None or _is_by_channel(values, x, dtype) for values, dtype in wanted)
+    return not is_ready or (is_norm and derives_gamma(call))
+
+
+# Our kernel reads them as they are, so that no copy is made at each step, and none is kept that could go stale.
+_DERIVED_OPERANDS = need("a weight or a scale that the vendor's operator would need a copy of", _derives_operands)
 
 
 @lowering(
@@ -153,12 +168,12 @@ def swiglu_quant(x: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return _shaped_like(x, *vendor.npu_dequant_swiglu_quant(gate_then_up(x, up), activate_left=True, quant_mode=1))
 
 
-@lowering(ops.quantize, priority=1, needs=[_FLOAT16_ZERO_POINTS], limits=[rows > 0], **triton_ops.DECLARATION)
+@lowering(ops.quantize, priority=1, needs=[_DERIVED_OPERANDS], limits=[rows > 0], **triton_ops.DECLARATION)
 def triton_quantize(x: Tensor, **scheme: Any) -> tuple[Tensor, ...]:
     return _in_triton(x, None, kind="identity", **_NO_NORM, **scheme)[:2]
 
 
-@lowering(ops.norm_quant, priority=1, needs=[_FLOAT16_ZERO_POINTS], limits=[rows > 0], **triton_ops.DECLARATION)
+@lowering(ops.norm_quant, priority=1, needs=[_DERIVED_OPERANDS], limits=[rows > 0], **triton_ops.DECLARATION)
 @lowering(ops.norm_quant, limits=[rows > 0], **triton_ops.DECLARATION)
 def triton_norm_quant(x: Tensor, residual: Tensor | None, **operands: Any) -> tuple[Tensor, ...]:
     quantized, scales, total = _in_triton(x, residual, kind="rms_norm", **operands)

@@ -3,6 +3,7 @@
 import functools
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_compile import foreign
 from ascend_compile._torch.operators import current_dispatch_mode
 from ascend_compile._torch.tensors import storage_id, version_of
 from ascend_compile.rewrite.inline import Inliner
@@ -46,7 +48,7 @@ def _follow(recipe: str, weights: Sequence[Tensor], numbers: Sequence[float], dt
 @dataclass
 class _Derived:
     result: Tensor
-    versions: list[int]
+    versions: list[Hashable]
     make: Callable[[], Tensor]
 
 
@@ -62,9 +64,28 @@ def _weakly(weight: Tensor) -> Callable[[], Tensor]:
     return lambda: empty.new_empty(0).set_(storage(), *place)
 
 
+@functools.cache
+def _loads() -> Counter[str]:
+    """Counts calls of `load_state_dict` from now on. Tensors made in inference mode have no version to tell one by."""
+    counts = Counter[str]()
+
+    def counted(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        counts["calls"] += 1
+        return load(*args, **kwargs)
+
+    foreign.wrap(torch.nn.Module, "load_state_dict", counted)
+    return counts
+
+
+def _version(weight: Tensor) -> Hashable:
+    """A storage that was freed by `resize_` may come back at another address."""
+    return weight.data_ptr(), _loads()["calls"] if weight.is_inference() else version_of(weight)
+
+
 def _look_up(recipe: str, weights: Sequence[Tensor], numbers: Sequence[float], dtype: torch.dtype | None) -> Tensor:
-    key = (recipe, *((each.data_ptr(), each.shape, each.stride(), each.dtype) for each in weights), *numbers, dtype)
-    versions = list(map(version_of, weights))
+    # An address would not tell a weight from the one that had its memory before.
+    places = ((storage_id(each), each.storage_offset(), each.shape, each.stride(), each.dtype) for each in weights)
+    key, versions = (recipe, *places, *numbers, dtype), list(map(_version, weights))
     if (found := _DERIVED.get(key)) is None:
         sources = list(map(_weakly, weights))
         with torch.inference_mode(False), torch.no_grad():
