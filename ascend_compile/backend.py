@@ -14,15 +14,16 @@ from ascend_compile.compiler.pipeline import Compilation, forbid_if_strict
 from ascend_compile.compiler.request import Request
 from ascend_compile.diagnostics.report import Report
 from ascend_compile.diagnostics.units import describe_call, name_of
-from ascend_compile.targets.selection import device_types, require_device, select_target
+from ascend_compile.targets.selection import cards_among, device_types, require_device, select_target, tensors_of
 
 
 def ascend(
     module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
     """The backend. It takes and ignores `mode`, Inductor's presets, which libraries pass by default."""
-    target = select_target(parse_options(options), inputs, guarded=True)
-    require_device(target, inputs)
+    places = [*inputs, *cards_among(tensors_of(module))]
+    target = select_target(parse_options(options), places, guarded=True)
+    require_device(target, places)
     if is_compiling_ahead_of_time():
         return SavedGraph.compile(module, inputs, target, options or {})
     return Compilation(Request(target)).compile(module, inputs)
@@ -35,9 +36,10 @@ def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Cal
         compilations = []
 
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            target = select_target(options, inputs, guarded=True)
+            places = [*inputs, *cards_among(tensors_of(module))]
+            target = select_target(options, places, guarded=True)
             compilation = Compilation(Request(target, counts=True, draws=True))
-            present = target.device_type in (device_types(inputs) or {"cpu"})
+            present = target.device_type in (device_types(places) or {"cpu"})
             compiled = compilation.compile(module, inputs) if present else compilation.plan(module, inputs)
             compilations.append(compilation)
             return compiled

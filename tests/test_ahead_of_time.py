@@ -1,12 +1,14 @@
 """torch's cache artifacts and `aot_compile` carry our graphs to another process."""
 
 import os
+import pickle
 import subprocess
 import sys
 
 import pytest
 import torch
 
+from ascend_compile._torch import precompile
 from ascend_compile.compiler import ahead_of_time
 from ascend_compile.errors import AscendCompileError
 from tests.support import counting
@@ -94,3 +96,24 @@ def test_a_newer_format_is_refused_by_name(tmp_path, monkeypatch):
         path = saved(quick_gelu, tmp_path, torch.randn(4, 8))
     with pytest.raises(AscendCompileError, match="saved by a newer ascend_compile, in format 99"):
         load(path)
+
+
+def test_a_function_of_format_1_still_loads(tmp_path, monkeypatch):
+    def in_format_1(graph):
+        dynamo_graph = precompile.dynamo_graph_to_bytes(graph._dynamo_graph.module)
+        state = {"options": {"cache_dir": None}, "key": "an earlier release", "compiled": b"that release's graph"}
+        return pickle.dumps({"format": 1, **state, "dynamo_graph": dynamo_graph})
+
+    monkeypatch.setattr(ahead_of_time.SavedGraph, "serialize_compile_artifacts", in_format_1)
+    loaded = load(saved(quick_gelu, tmp_path, x := torch.randn(4, 8)))
+    torch.testing.assert_close(loaded(x), quick_gelu(x))
+
+
+def test_a_changed_bit_anywhere_in_our_part_is_an_error():
+    compiled = torch.compile(quick_gelu, backend="ascend", fullgraph=True, options={"cache_dir": None})
+    graph = compiled.aot_compile(((torch.randn(4, 8),), {}))._artifacts.compiled_fn
+    data = graph.serialize_compile_artifacts(graph)
+    places = [data.index(word) for word in (b"format", b"checksum", b"state")] + list(range(100, len(data) - 8, 97))
+    for damaged in (data[:-50], *(data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :] for at in places)):
+        with pytest.raises(AscendCompileError, match="is damaged"):
+            graph.deserialize_compile_artifacts(damaged)

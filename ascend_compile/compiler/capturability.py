@@ -80,8 +80,10 @@ def survey(context: Context, request: Request) -> Survey:
             if not target.replays_python:
                 uncapturable.append((str(op), "may do more than launch kernels"))
     tensors = _tensors(list(context.graph.nodes))
-    if len({each.device for each in tensors}) > 1 and not uncapturable:
-        uncapturable.append(("the whole graph", "has tensors on the host, which a replay would not read again"))
+    if len(devices := {each.device for each in tensors}) > 1 and not uncapturable:
+        is_on_host = torch.device("cpu") in devices
+        place = "on the host, which a replay would not read again" if is_on_host else "on several cards"
+        uncapturable.append(("the whole graph", f"has tensors {place}"))
     if any(each.layout != torch.strided or each.is_nested or each.is_quantized for each in tensors):
         uncapturable.append(("the whole graph", "has sparse, nested or quantised tensors"))
     inputs, outputs = _tensors(context.graph.find_nodes(op="placeholder")), _tensors(context.graph.output_node().args)

@@ -1,5 +1,6 @@
 """From Dynamo's graph to a function that runs it: trace, run the passes, cache, capture."""
 
+import dataclasses
 import functools
 import logging
 import time
@@ -32,13 +33,15 @@ from ascend_compile.passes.invalid_calls import hide_invalid_calls
 from ascend_compile.passes.layout import ignores_layout
 from ascend_compile.passes.pre_aot.repeats import unfold
 from ascend_compile.rewrite.emit import Context
-from ascend_compile.rewrite.nodes import base_of, fake, is_tensor, module_of, within_model, written_operands
+from ascend_compile.rewrite.nodes import base_of, example, fake, is_tensor, module_of, within_model, written_operands
 from ascend_compile.rewrite.sizes import Sizes
 from ascend_compile.rewrite.snapshot import Snapshot
 from ascend_compile.runtime.fallbacks import heard_by
 from ascend_compile.runtime.guard import GuardError
 from ascend_compile.runtime.prologue import with_prologue
 from ascend_compile.runtime.replay import Replayer
+from ascend_compile.targets.selection import cards_among, tensors_of
+from ascend_compile.targets.target import Target
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +55,7 @@ class Compilation:
     """One of Dynamo's graphs on its way to a target."""
 
     def __init__(self, request: Request) -> None:
-        self._request, self._target, self._options = request, request.target, request.options
+        self._request = request
         self.report = Report(target=request.target.name, graphs=1)
         self.from_cache = False
         self.compiled: CompiledGraph | None = None
@@ -62,12 +65,30 @@ class Compilation:
         """Positions among Dynamo's inputs. None if they are not known."""
         self._verifier: GraphVerifier | None = None
 
+    @property
+    def _target(self) -> Target:
+        return self._request.target
+
+    @property
+    def options(self) -> Options:
+        return self._request.options
+
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
+        tensors = tensors_of(module)
+        self._change_target(cards=cards_among(tensors))
+        leaves_ge = self.options.graph_mode == "ge" and self._target.guarded and _spans_devices(module, tensors)
+        if leaves_ge:
+            self._change_target(options=dataclasses.replace(self.options, graph_mode="eager"))
         compiled = self._compile_or_leave_to_eager(module, inputs)
-        # The same graph may end a whole function elsewhere, so the compile cache must not hear of this.
+        # The same graph may be compiled elsewhere without these, so the compile cache must not hear of them.
+        if leaves_ge:
+            self._fall_back("the whole graph", "runs without GE, which would put all of its tensors on one card")
         if reason := graph_break_reason(module):
             self._fall_back("a graph break", reason)
         return compiled
+
+    def _change_target(self, **changes: Any) -> None:
+        self._request = dataclasses.replace(self._request, target=dataclasses.replace(self._target, **changes))
 
     def _compile_or_leave_to_eager(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
         if capturability.records_gradients(module):
@@ -83,9 +104,9 @@ class Compilation:
             return eager
         return self._unless_eager_must_run(compiled, eager)
 
-    def load(self, exported: bytes, eager: Function, inputs: Sequence[Any]) -> Function:
+    def load(self, exported: bytes, eager: Function) -> Function:
         """In place of `compile`, with what another compilation of the same request has exported."""
-        return self._unless_eager_must_run(self._resume(CompiledGraph.from_bytes(exported), inputs), eager)
+        return self._unless_eager_must_run(self._resume(CompiledGraph.from_bytes(exported)), eager)
 
     def _unless_eager_must_run(self, compiled: Function | None, eager: Function) -> Function:
         def call(*args: Any) -> Any:
@@ -114,8 +135,8 @@ class Compilation:
     def _compile(self, module: GraphModule, inputs: Sequence[Any]) -> Function:
         cache = CompileCache.of(module, self._request)
         if cache and (cached := cache.load()):
-            return self._resume(cached, inputs)
-        if self._options.verify:
+            return self._resume(cached)
+        if self.options.verify:
             self._verifier = GraphVerifier(module, self._target, self.report)
         direct: list[Function] = []
 
@@ -126,7 +147,7 @@ class Compilation:
                 self.exported = compiled.to_bytes()
             if convention.same_inputs:
                 self.written_inputs = {*compiled.written_inputs, *convention.written_by_wrappers}
-            run = self._runner(compiled, inputs, convention)
+            run = self._runner(compiled, convention)
             if convention.direct:
                 direct.append(run)
             return run
@@ -135,11 +156,11 @@ class Compilation:
         run = direct[0] if direct else wrapped
         return self._verifier.outer(run) if self._verifier else run
 
-    def _resume(self, stored: CompiledGraph, inputs: Sequence[Any]) -> Function:
+    def _resume(self, stored: CompiledGraph) -> Function:
         count("cache_hits")
         self.compiled, self.report, self.from_cache = stored, stored.report, True
         self.written_inputs, self.exported = stored.written_inputs, stored.to_bytes() if self._request.exports else None
-        return self._runner(stored, inputs)
+        return self._runner(stored)
 
     def _leave_to_eager(self, module: GraphModule) -> Function:
         self._describe_original(module)
@@ -168,7 +189,7 @@ class Compilation:
     ) -> Function:
         self._describe_original(module)
         passes, state = pass_list(), State(self._request, self.report, module)
-        watchers: list[Watcher] = [Progress(), *map(Dump, filter(None, [self._options.dump_dir]))]
+        watchers: list[Watcher] = [Progress(), *map(Dump, filter(None, [self.options.dump_dir]))]
         for watch in watchers:
             watch(Finished("dynamo", module, True, None))
         before_aot = [each for each in passes if each.phase is Phase.PRE_AOT]
@@ -207,7 +228,7 @@ class Compilation:
         written_inputs = tuple(index for index, node in enumerate(placeholders) if node in written)
         all_written = {*written_inputs, *convention.written_by_wrappers}
         guard = capturability.input_guard(graph, all_written) if target.guarded else None
-        frozen = {node for node in placeholders if self._options.freeze_weights and is_weight(node)} - written
+        frozen = {node for node in placeholders if self.options.freeze_weights and is_weight(node)} - written
         sizes = Sizes(graph, guarded=target.guarded)
         state.context = Context(graph, fake_mode, sizes, target.refusal, ignores_layout, frozen)
 
@@ -237,17 +258,15 @@ class Compilation:
             report.launches_after = totals.launches + sum(map(is_tensor, hoisted.each_step))
             report.bytes_after, report.unfused = totals.bytes_moved, totals.unfused
 
-    def _runner(self, compiled: CompiledGraph, inputs: Sequence[Any], convention: Convention | None = None) -> Function:
-        forbid_if_strict(self._options, self.report.fallbacks)
+    def _runner(self, compiled: CompiledGraph, convention: Convention | None = None) -> Function:
+        forbid_if_strict(self.options, self.report.fallbacks)
 
         def after_prologue(run: Function) -> Function:
             return with_prologue(run, compiled.prologue, self._request.prepare) if compiled.prologue else run
 
         run = executable = heard_by(self._fall_back, self._target.executable(compiled.module))
         if compiled.inputs is not None:
-            devices = [each.device for each in inputs if isinstance(each, Tensor)]
-            index = next((each.index for each in devices if each.type == self._target.device_type), None)
-            device = self._target.device(index)
+            device = self._target.device()
             run = Replayer(run, compiled.inputs, compiled.guard, device, self._not_captured, self.report.note)
         elif compiled.guard:
             run = compiled.guard.before(run)
@@ -257,15 +276,23 @@ class Compilation:
         if self._verifier and convention:
             run = self._verifier.inner(run, after_prologue(executable), compiled.guard, self.written_inputs)
             run = heard_by(self._fall_back, run)
-        return _called_directly(run, compiled.written_inputs)
+        return _called_directly(self._target.on_its_device(run), compiled.written_inputs)
 
     def _not_captured(self, reason: str) -> None:
         self._fall_back("the whole graph", f"runs uncaptured: {reason}")
 
     def _fall_back(self, op: str, reason: str) -> None:
-        forbid_if_strict(self._options, [Fallback(op, reason)])
+        forbid_if_strict(self.options, [Fallback(op, reason)])
         self.report.fall_back(op, reason)
         logger.info("%s: %s", op, reason)
+
+
+def _spans_devices(module: GraphModule, tensors: Sequence[Tensor]) -> bool:
+    """Of Dynamo's graph. A number that it only reads may lie on the host, as a float that varies does."""
+    results = [each for each in example(module.graph.output_node().all_input_nodes) if isinstance(each, Tensor)]
+    return (
+        len({each.device for each in tensors if each.dim() or not each.is_cpu} | {each.device for each in results}) > 1
+    )
 
 
 def forbid_if_strict(options: Options, fallbacks: Sequence[Fallback]) -> None:

@@ -130,6 +130,7 @@ class Emit:
             return
         wanted = tensor(old)
         require(self.sizes.equal(tensor(new).shape, wanted.shape), "an operand broadcasts the result to another shape")
+        require(tensor(new).device == wanted.device, "the result is on another device")
         made = tensor(new).dtype
         only_rounds = made.is_floating_point and wanted.is_floating_point()
         require(made == wanted.dtype or only_rounds, f"the result is {wanted.dtype}, and the kernel gives {made}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
+import torch
 from torch.fx import GraphModule, Node
 
 from ascend_compile._torch.operators import OpOverload
@@ -25,6 +26,8 @@ class Target(ABC):
     """The most that each symbolic size will be, for such proofs."""
     withheld: Mapping[str, str] = field(default_factory=dict)
     """Why each of these routes is not to be taken, whatever the call."""
+    cards: Sequence[torch.device] = ()
+    """Those that hold the graph's tensors. A plan has none, and tensors anywhere then stand for those on a card."""
 
     device_type: ClassVar[str]
     replays_python: ClassVar[bool]
@@ -43,7 +46,7 @@ class Target(ABC):
         """Turn each of these calls of our ops into what the target runs."""
 
     @abstractmethod
-    def device(self, index: int | None) -> Device: ...
+    def device(self) -> Device: ...
 
     def identity(self) -> Any:
         """Whatever, beside the graph and the options, decides what a graph compiles to."""
@@ -76,6 +79,10 @@ class Target(ABC):
     def executable(self, module: GraphModule) -> Callable[..., Any]:
         """A lowered graph as a function that can be called or captured."""
         return module.forward
+
+    def on_its_device(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """`run`, with the graph's device as the current one."""
+        return run
 
     def lowerings(self, op: Op) -> Sequence[Lowering]:
         """The candidates, best first."""

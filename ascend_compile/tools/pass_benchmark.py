@@ -27,7 +27,7 @@ from ascend_compile.diagnostics.pass_times import PassTime, PassTimes
 from ascend_compile.diagnostics.units import describe_call, name_of
 from ascend_compile.options import EMULATED_CHIP_VARIABLE, Options
 from ascend_compile.rewrite.snapshot import Snapshot
-from ascend_compile.targets.selection import require_device, select_target
+from ascend_compile.targets.selection import cards_among, require_device, select_target, tensors_of
 from ascend_compile.tools.timing import in_turns, noise_of_ratio
 
 _ROUNDS, _SECONDS_A_TURN, _MOST_CALLS_A_TURN, _CALLS_TO_CAPTURE = 15, 0.02, 100, 3
@@ -42,6 +42,7 @@ class _Graph:
     fired: Counter[str]
     written: Collection[int] | None
     target: str
+    cards: Sequence[torch.device]
 
 
 @dataclass
@@ -55,12 +56,15 @@ class _Call:
         # A position would soon run past its cache's end. A cache itself is written at the same place each time.
         self.restore(_LARGEST_RESTORED_BYTES)
         run = self.graph.variants.get(off, self.graph.variants[_ALL_ON])
-        synchronize = torch.get_device_module("npu" if self.graph.target.startswith("npu") else "cpu").synchronize
-        synchronize()
+        self._synchronize()
         started = time.perf_counter()
         run(*self.args)
-        synchronize()
+        self._synchronize()
         return time.perf_counter() - started
+
+    def _synchronize(self) -> None:
+        for card in self.graph.cards:
+            torch.get_device_module(card).synchronize(card)
 
     def restore(self, most_bytes: float = float("inf")) -> None:
         for tensor, value in self.before:
@@ -75,15 +79,20 @@ class _Recording:
     calls: list[_Call] = field(default_factory=list)
 
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        cards = cards_among(tensors_of(module))
+        places = [*inputs, *cards]
+
         def compile_without(*passes: str) -> tuple[Compilation, Callable[..., Any]]:
             options = dataclasses.replace(self.options, disable_passes=(*self.options.disable_passes, *passes))
-            require_device(target := select_target(options, inputs, guarded=True), inputs)
+            require_device(target := select_target(options, places, guarded=True), places)
             compilation = Compilation(Request(target))
             return compilation, compilation.compile(Snapshot(module).module, inputs)
 
         whole, run = compile_without()
         variants = {_ALL_ON: run, **{name: compile_without(name)[1] for name in whole.report.fused}}
-        self.graphs.append(graph := _Graph(variants, whole.report.fused, whole.written_inputs, whole.report.target))
+        self.graphs.append(
+            graph := _Graph(variants, whole.report.fused, whole.written_inputs, whole.report.target, cards)
+        )
         return partial(self._call, graph)
 
     def _call(self, graph: _Graph, *args: Any) -> Any:

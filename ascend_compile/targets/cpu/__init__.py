@@ -40,7 +40,7 @@ class CpuTarget(Target):
     def executable(self, module: GraphModule) -> Callable[..., Any]:
         return functools.partial(run_lowered, module)
 
-    def device(self, index: int | None) -> Device:
+    def device(self) -> Device:
         return DEVICE
 
     def _name_of_decomposition(self, op: Op, parts: Sequence[Lowering]) -> str:

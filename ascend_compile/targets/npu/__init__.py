@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from ascend_compile import ops
 from ascend_compile._torch.aot import make_fx
 from ascend_compile._torch.operators import OpOverload
+from ascend_compile._torch.tensors import tree_leaves
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.ops import OPS, Call, Op, results_of
 from ascend_compile.options import chip_of
@@ -26,6 +27,7 @@ from ascend_compile.targets.npu import extensions, vendor
 from ascend_compile.targets.npu.lowerings import attention, flash, host_lengths
 from ascend_compile.targets.npu.passes.decompositions import decompositions
 from ascend_compile.targets.npu.runtime import derived
+from ascend_compile.targets.npu.runtime.cards import call_on_card, run_across_cards
 from ascend_compile.targets.npu.runtime.device import NpuDevice, card_name
 from ascend_compile.targets.npu.runtime.ge import GeGraphs
 from ascend_compile.targets.target import Target
@@ -95,6 +97,8 @@ class NpuTarget(Target):
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
         if lowering.package in self.missing_packages:
             return f"{lowering.name} {self.missing_packages[lowering.package]}"
+        if self.cards and any(isinstance(each, torch.Tensor) and each.is_cpu for each in tree_leaves(call.args)):
+            return "an operand is on the host, and the kernel reads only the card's memory"
         if self.chip == "310P" and call.dtype == torch.bfloat16:
             return "310P has no bfloat16; use float16"
         if (reason := super()._refusal(lowering, call)) or lowering.is_built_in:
@@ -146,8 +150,11 @@ class NpuTarget(Target):
         installed = sorted(self.missing_packages.values()), packages.TORCH_NPU.installed_version()
         return super().identity(), self.longest_query, installed
 
-    def device(self, index: int | None) -> Device:
-        return _device(index)
+    def device(self) -> Device:
+        return _device(self.cards[0] if self.cards else None)
+
+    def on_its_device(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(call_on_card, self.cards[0], run) if len(self.cards) == 1 else run
 
     def standalone(self, lowering: Lowering) -> Callable[..., Any]:
         if self.options.graph_mode != "ge":
@@ -170,9 +177,12 @@ class NpuTarget(Target):
             if node.target in vendor.REAL_NAMES:
                 node.target = vendor.real(node.target)
         module.recompile()
-        return GeGraphs(module, self.options.ge_dump_dir) if self.options.graph_mode == "ge" else module.forward
+        if self.options.graph_mode == "ge":
+            return GeGraphs(module, self.options.ge_dump_dir)
+        return functools.partial(run_across_cards, module) if len(self.cards) > 1 else module.forward
 
 
 @functools.cache
-def _device(index: int | None) -> NpuDevice:
+def _device(card: torch.device | None) -> NpuDevice:
+    """Each card has a pool and a stream of its own."""
     return NpuDevice(vendor.load_torch_npu().npu)

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from ascend_compile._torch.operators import PrivateAten
 from ascend_compile.ops.library import BODIES
+from ascend_compile.rewrite.nodes import base_of, written_operands
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.lowerings import attention, collectives
 
 aten = torch.ops.aten
 
+_VIEWS = (aten.view.default, PrivateAten.unsafe_view.default)
 _BODIES_ON_CARD: dict[Any, Any] = {
     collectives.matmul_all_reduce: collectives.matmul_all_reduce_body,
     collectives.matmul_reduce_scatter: collectives.matmul_reduce_scatter_body,
@@ -39,7 +42,7 @@ class GeGraphs:
         self._graphs: dict[Any, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any) -> Any:
-        signature = tuple([each.shape if isinstance(each, Tensor) else each for each in args])
+        signature = tuple([(each.shape, each.stride()) if isinstance(each, Tensor) else each for each in args])
         tensors = [each for each in args if isinstance(each, Tensor)]
         if signature not in self._graphs:
             self._graphs[signature] = self._backend(self._specialised(args), tensors)
@@ -52,8 +55,12 @@ class GeGraphs:
             if not isinstance(value, Tensor):
                 node.replace_all_uses_with(value)
                 graph.erase_node(node)
+        written = {base_of(each) for node in graph.nodes for each in written_operands(node)}
         for node in graph.nodes:
             node.meta.clear()
+            # torchair traces again with the vendor's Meta kernels, whose results may have other strides than a card's.
+            if node.target in _VIEWS and base_of(node) not in written:
+                node.target = aten.reshape.default
             node.target = _BODIES_ON_CARD.get(node.target) or BODIES.get(node.target, node.target)
         return GraphModule(self._module, graph)
 
