@@ -63,11 +63,11 @@ def load(kernel_flags: Sequence[str]) -> ModuleType:
     """The kernels as compiled with these flags."""
     folder = platformdirs.user_cache_path("ascend_compile") / "kernels"
     library = folder / f"{MODULE}-{_digest(sorted([*SOURCES.glob('*.cpp'), *SOURCES.glob('*.h')]), kernel_flags)}.so"
-    if not library.exists():
+    if not _is_intact(library):
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with filelock.FileLock(folder / "build.lock"):
-                if not library.exists():
+                if not _is_intact(library):
                     _build(library, kernel_flags)
         except OSError as error:
             raise AscendCompileError(
@@ -80,14 +80,34 @@ def load(kernel_flags: Sequence[str]) -> ModuleType:
     return module
 
 
+def _publish(built: Path, destination: Path) -> None:
+    """With its checksum at its end, where neither the linker nor the loader looks."""
+    contents = built.read_bytes()
+    built.write_bytes(contents + hashlib.sha256(contents).digest())
+    built.replace(destination)
+
+
+def _is_intact(path: Path) -> bool:
+    """Loading a library that was cut short kills the process."""
+    contents = path.read_bytes() if os.access(path, os.R_OK) else b""
+    return hashlib.sha256(contents[:-32]).digest() == contents[-32:]
+
+
+def _compiler() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise AscendCompileError(f"CXX is {os.environ['CXX']!r}, which is no command: {error}.") from error
+
+
 def _digest(sources: Sequence[Path], flags: Sequence[str]) -> str:
-    context = [*flags, os.environ.get("CXX"), torch.__version__, platform.machine(), sysconfig.get_config_var("SOABI")]
+    context = [*flags, _compiler(), torch.__version__, platform.machine(), sysconfig.get_config_var("SOABI")]
     contents = b"".join(path.read_bytes() for path in (*sources, Path(__file__)))
     return hashlib.sha256(repr(context).encode() + contents).hexdigest()[:16]
 
 
 def _build(library: Path, kernel_flags: Sequence[str]) -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    compiler = _compiler()
     if shutil.which(compiler[0]) is None:
         raise AscendCompileError(
             f"The CPU target compiles its kernels on first use, and there is no C++ compiler named {compiler[0]!r}. "
@@ -112,16 +132,16 @@ def _build(library: Path, kernel_flags: Sequence[str]) -> None:
                     [*common, "-O3", "-ffp-contract=fast", "-fno-math-errno", *kernel_flags, "-c", source, "-o", target]
                 )
                 return target
-            if not binding.exists():
+            if not _is_intact(binding):
                 _run([*common, "-O1", "-c", source, "-o", target])
-                target.replace(binding)
+                _publish(target, binding)
             return binding
 
         objects = list(pool.map(compile_source, sorted(SOURCES.glob("*.cpp"), key=lambda s: s.name != _BINDING)))
         linked = Path(folder, library.name)
         libraries = [f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
         _run([*compiler, "-shared", "-fopenmp", *objects, *libraries, "-o", linked])
-        linked.replace(library)
+        _publish(linked, library)
 
 
 def _run(command: Sequence[str | Path]) -> None:
