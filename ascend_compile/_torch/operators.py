@@ -1,8 +1,8 @@
 """Operators, their schemas and the dispatcher."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
@@ -27,11 +27,14 @@ __all__ = [
     "get_out_arg_names",
     "is_composite",
     "is_traced_through",
+    "never_traced",
     "operators_with_kernel_for",
     "outside_dispatch_modes",
     "schema",
     "to_out_variant",
 ]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -100,6 +103,14 @@ def below_python_overrides() -> Iterator[None]:
     """No mode and no tensor subclass sees the calls in this block."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
+
+
+def never_traced(function: Function) -> Function:
+    """Dynamo leaves it, and all that it calls, to Python. Unlike `torch.compiler.disable` this costs a call nothing."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_triton_launch(op: object) -> bool:

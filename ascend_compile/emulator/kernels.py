@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile._torch.operators import operators_with_kernel_for
+from ascend_compile._torch.operators import never_traced, operators_with_kernel_for
 from ascend_compile._torch.operators import schema as schema_of
 from ascend_compile.emulator import graphs, shapes_only, warm_up
 from ascend_compile.emulator.activity import Traffic
@@ -73,6 +73,7 @@ class _Kernel:
         schema = schema_of(self._op)
         return bool(self._outs) or not schema.returns or bool(schema.is_mutable and schema.returns[0].alias_info)
 
+    @never_traced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         operands = tensors_in((args, kwargs))
         device = self._device(args, kwargs, operands)

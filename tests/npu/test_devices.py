@@ -126,3 +126,16 @@ def test_ge_takes_any_strides(layout):
 
     x = LAYOUTS[layout](torch.randn(2, 16, 64).bfloat16().npu())
     assert_agrees(compiled(model, graph_mode="ge", strict=True), model, x)
+
+
+def test_dynamo_does_not_trace_into_a_kernel_that_runs_between_two_graphs():
+    @torch.compiler.disable(recursive=False)
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def model(x):
+        return attend(x * 2).sin()
+
+    x = torch.rand(1, 2, 4, 16).half().npu()
+    assert ascend_compile.explain(model)(x).to_dict()["graphs"] == 2
+    assert_agrees(compiled(model, fullgraph=False), model, x)
