@@ -1,14 +1,18 @@
 """`ascend-compile explain`."""
 
 import json
+import os
 
 import pytest
 import torch
 import transformers
+from torch import nn
 
+import ascend_compile
 from ascend_compile.compiler.pass_list import parse_options
 from ascend_compile.tools import cli, sharding
 from tests.models import SIZES, tiny
+from tests.support import with_triton_ascend
 
 
 @pytest.mark.slow
@@ -66,6 +70,7 @@ _TEXT_OF_QWEN2_5_VL = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 3, 3]},
 }
 PLANNED = {
+    "GPT-NeoX": lambda: settings_of("gpt_neox"),
     "OPT": lambda: settings_of("opt"),
     "dynamic RoPE": lambda: settings_of("llama", rope_parameters=None, rope_scaling={"type": "dynamic", "factor": 2.0}),
     "flash attention": lambda: settings_of("llama", _attn_implementation="flash_attention_2"),
@@ -96,6 +101,7 @@ def test_experts_are_planned_in_float16_for_a_card_as_its_label_names_it(tmp_pat
         ("llama", {"num_hidden_layers": 100_000}, [], "num_hidden_layers is 100,000, and explain plans at most 256"),
         ("llama", {"num_attention_heads": 0}, [], "num_attention_heads is 0, and must be positive"),
         ("llama", {"model_type": "own"}, [], "knows neither the model_type 'own'"),
+        ("llama", {"rope_parameters": {"rope_theta": None}}, [], "rope_theta"),
         ("llama", {"hidden_act": "gelu2"}, [], "gelu2"),
         ("llama", {}, ["--context", "9" * 20], "The context may be at most 16,777,216"),
         ("llama", {}, ["--html", "missing/page.html"], "There is no folder missing"),
@@ -106,6 +112,24 @@ def test_what_cannot_be_planned_is_refused_in_one_line(tmp_path, capfd, kind, ch
     assert explain(tmp_path, settings_of(kind, **changes), *flags) == 2
     (line,) = capfd.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_a_folder_whose_name_is_not_utf_8(tmp_path, capsys):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    assert explain(folder, settings_of("llama"), "--html", str(tmp_path / "page")) == 0
+    assert "caf\\udce9" in capsys.readouterr().out and "caf\\udce9" in (tmp_path / "page").read_text()
+
+
+def test_a_plan_without_triton_says_so_and_gives_each_op_s_source():
+    def layer():
+        return nn.Sequential(*(kind for _ in range(4) for kind in (nn.Linear(8, 8), nn.Tanh(), nn.Sigmoid())))
+
+    plan = ascend_compile.explain(nn.Sequential(layer(), layer()), {"target": "npu"})
+    report = plan(torch.ones(2, 8)).to_dict()
+    assert "needs triton-ascend" in report["notes"][0] and report["unfused"]
+    assert all("torch/nn/modules/activation.py:" in each["source"] for each in report["unfused"])
+    with with_triton_ascend():
+        assert plan(torch.ones(2, 8)).to_dict()["notes"] == []
 
 
 def test_a_missing_folder_is_called_that(tmp_path, capsys):

@@ -251,6 +251,8 @@ class Compilation:
         report, hoisted = self.report, state.hoisted
         report.graph_inputs += [node.name for node in (*hoisted.derived, *hoisted.each_step)]
         report.host_updates = survey.host_updates
+        for text in self._target.notes():
+            report.note(text)
         for each in survey.fallbacks:
             report.fall_back(each.op, each.reason)
         if self._request.counts:

@@ -38,5 +38,5 @@ class Dump:
         timing = "" if finished.seconds is None else f", which took {1e3 * finished.seconds:.1f} ms{outcome}"
         heading = f"# After {finished.name}{timing}."
         name = re.sub(r"\W", "_", finished.name)
-        (self._folder / f"{self._files:03}_{name}.py").write_text(f"{heading}\n{code}\n", encoding="utf-8")
+        (self._folder / f"{self._files:03}_{name}.py").write_text(f"{heading}\n{code}\n", "utf-8", "backslashreplace")
         self._files += 1

@@ -11,11 +11,13 @@ Rows = Sequence[Sequence[str]]
 
 def document(title: str, subtitle: str, parts: Iterable[str]) -> str:
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-    return (
+    page = (
         "<!doctype html><html lang='en'><meta charset='utf-8'><meta name='viewport' content='width=device-width'>"
         f"<title>{escape(title)}</title><style>{style}</style>"
         f"<h1>{escape(title)}</h1><p class='subtitle'>{escape(subtitle)}</p>{''.join(parts)}</html>"
     )
+    # A path that is not UTF-8 holds surrogates, which no file can.
+    return page.encode(errors="backslashreplace").decode()
 
 
 def cards(figures: Mapping[str, str]) -> str:

@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ ALLOCATIONS = {
     aten.new_empty_strided,
 }
 _OUR_FOLDER, _TORCH_FOLDER = f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/"
+_MOST_ADDED_NODES = 4
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -156,11 +158,22 @@ def _is_assertion(node: Node) -> bool:
 
 def source_line(node: Node) -> str:
     """The innermost line of the model's own code that made this node; torch's, if the model has no code of its own."""
-    frames = [
-        each for each in _FRAME.findall(node.meta.get("stack_trace") or "") if not each[0].startswith(_OUR_FOLDER)
-    ]
+    # A node that tracing or a pass has added goes by the value that it is made from.
+    for _ in range(_MOST_ADDED_NODES):
+        if (frames := _frames(node)) or not node.all_input_nodes:
+            break
+        node = node.all_input_nodes[-1]
     own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return f"{own[-1][0]}:{own[-1][1]}" if own else "unknown"
+
+
+def _frames(node: Node) -> list[tuple[str, Any]]:
+    """Dynamo records none inside torch.nn, so there each module's `forward` stands for its frame."""
+    traced = _FRAME.findall(node.meta.get("stack_trace") or "")
+    forwards = [getattr(kind, "forward", None) for _, kind in (node.meta.get("nn_module_stack") or {}).values()]
+    codes = [each.__code__ for each in forwards if isinstance(each, types.FunctionType)]
+    of_modules = [(each.co_filename, each.co_firstlineno) for each in codes]
+    return [each for each in traced if not each[0].startswith(_OUR_FOLDER)] or of_modules
 
 
 @functools.lru_cache(maxsize=4096)

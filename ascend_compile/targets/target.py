@@ -72,6 +72,10 @@ class Target(ABC):
         """What the user could install to give this op a better route."""
         return None
 
+    def notes(self) -> list[str]:
+        """What the report says of any graph for this target."""
+        return []
+
     def standalone(self, lowering: Lowering) -> Callable[..., Any]:
         """A lowering as a function of real tensors."""
         return lowering.run

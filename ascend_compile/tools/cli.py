@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import importlib.util
+import io
 import json
 import os
 import shutil
@@ -67,6 +68,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given.engine_flags = engine_flags
     if given.engine_flags and given.command is not _compare:
         parser.error(f"unrecognized arguments: {' '.join(given.engine_flags)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A folder's name may have bytes that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(given.command(given))
     except (AscendCompileError, OSError) as error:

@@ -90,6 +90,13 @@ def quoted_numbers(settings: Settings) -> list[str]:
     ]
 
 
+def nulls_behind(error: str, settings: Settings) -> str:
+    """What to add to an error that comes of a null and does not name it. Many fields may rightly be null."""
+    nulls = list(dict.fromkeys(key for key, value in _fields(settings) if value is None))
+    is_unexplained = nulls and "None" in error and not any(key in error for key in nulls)
+    return f". Give a value for whichever of these nulls it needs: {', '.join(nulls)}" if is_unexplained else ""
+
+
 def configuration(settings: Settings) -> Any:
     """A model that ships its own code is planned as transformers' class of the same architecture."""
     kind, architectures = settings.get("model_type"), settings.get("architectures") or []

@@ -18,6 +18,7 @@ from ascend_compile.tools.configuration import (
     LARGEST_SIZE,
     ConfigurationError,
     configuration,
+    nulls_behind,
     quoted_numbers,
     read_settings,
 )
@@ -76,7 +77,8 @@ def _failing_in_one_line(heading: str, settings: dict[str, Any]) -> Iterator[Non
     except Exception as error:
         logger.debug(heading, exc_info=True)
         text = " ".join(str(error).split("\n\n")[0].split())[:300]
-        cause = text if isinstance(error, ConfigurationError) else f"{type(error).__name__}: {text}"
+        is_ours = isinstance(error, ConfigurationError)
+        cause = text if is_ours else f"{type(error).__name__}: {text}{nulls_behind(text, settings)}"
         raise AscendCompileError(f"{heading}: {'; '.join(quoted_numbers(settings)) or cause}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
@@ -94,10 +96,19 @@ class _DecoderWithHead(torch.nn.Module):
         return self.lm_head(self.model(input_ids=input_ids, cache=cache).last_hidden_state)
 
 
+def _is_encoder(config: Any) -> bool:
+    """Some decoders, such as GPT-NeoX, also have `is_decoder` False, and never read it."""
+    kind = type(config)
+    only_decodes = (
+        kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    )
+    return getattr(config, "is_decoder", True) is False and not only_decodes
+
+
 def _language_model(config: Any, dtype: torch.dtype, ranks: int) -> tuple[Any, list[str]]:
     """On the meta device, with notes on how it differs from the configuration."""
     text, notes = config.get_text_config(), []
-    if getattr(config, "is_encoder_decoder", False) or getattr(text, "is_decoder", True) is False:
+    if getattr(config, "is_encoder_decoder", False) or _is_encoder(text):
         kind = "an encoder and a decoder" if getattr(config, "is_encoder_decoder", False) else "an encoder"
         if not any("CausalLM" in each for each in config.architectures or ()):
             raise ConfigurationError(

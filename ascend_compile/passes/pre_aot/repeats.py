@@ -230,7 +230,8 @@ def unfold(module: GraphModule, traces: Sequence[Trace]) -> None:
             with graph.inserting_before(graph.output_node() if calls(node, aten.copy_.default) else call):
                 copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             inner = module_of(node).removeprefix(traced) if (traced := layer_of(node)) else ""
-            copy.meta["nn_module_stack"] = {"": (f"{trace.layers[layer].name}{inner}", None)}
+            _, kind = next(reversed((node.meta.get("nn_module_stack") or {}).values()), (None, None))
+            copy.meta["nn_module_stack"] = {"": (f"{trace.layers[layer].name}{inner}", kind)}
             if "val" in node.meta:
                 copy.meta["val"] = extract_val(node.meta["val"])
             if node.op == "get_attr":

@@ -129,6 +129,15 @@ class NpuTarget(Target):
         wanted = " or ".join(dict.fromkeys(map(str, needed)))
         return f"With {wanted} installed, attention would cost each request's own length and need no host update."
 
+    def notes(self) -> list[str]:
+        missing = next((each.package for each in self.routes(ops.elementwise)), None)
+        if missing is None or self.has_lowering(ops.elementwise):
+            return []
+        return [
+            f"No chain of elementwise ops is fused, since that {self.missing_packages[missing]}. "
+            "Where it is installed, as it is beside vllm-ascend, the same graph may take fewer launches."
+        ]
+
     def aten_decompositions(self) -> dict[OpOverload, Callable[..., Any]]:
         return decompositions()
 
