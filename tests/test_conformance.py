@@ -45,8 +45,13 @@ def modules(share, dtype):
                 yield info.name, module, given.args, given.kwargs
 
 
+def cause_of(outcome):
+    """An error's type and first line. None for results."""
+    return f"{type(outcome).__name__}: {outcome}".splitlines()[0][:300] if isinstance(outcome, Exception) else None
+
+
 def outcome(function, args, kwargs, tolerance):
-    """Either "replayed" or "right"; "untraced" if the fault is PyTorch's own; otherwise what went wrong."""
+    """Either "replayed" or "right"; "untraced" if the fault is Dynamo's own; otherwise what went wrong."""
 
     def model(*args, **kwargs):
         return function(*args, **kwargs)
@@ -60,11 +65,19 @@ def outcome(function, args, kwargs, tolerance):
             calls.append(tree_map_only(torch.Tensor, torch.clone, candidate(*given, **named)))
         return calls
 
-    def differs(candidate):
+    def results_or_error(candidate):
         try:
-            torch.testing.assert_close(results(candidate), expected, equal_nan=True, rtol=tolerance, atol=tolerance)
+            return results(candidate)
         except Exception as error:
-            return f"{type(error).__name__}: {str(error)[:300]}"
+            return error
+
+    def difference(found, wanted):
+        if isinstance(found, Exception) or isinstance(wanted, Exception):
+            return None if cause_of(found) == cause_of(wanted) else cause_of(found) or "no error"
+        try:
+            torch.testing.assert_close(found, wanted, equal_nan=True, rtol=tolerance, atol=tolerance)
+        except (AssertionError, TypeError) as error:
+            return str(error)[:300]
         return None
 
     if any(isinstance(each, torch.Tensor) and each.layout != torch.strided for each in tree_leaves(args[:1])):
@@ -74,9 +87,10 @@ def outcome(function, args, kwargs, tolerance):
     except (NotImplementedError, RuntimeError):
         return "untraced"  # eager has no kernel for this dtype either
     with counting() as counts:
-        fault = differs(compiled(model, fullgraph=False))
-    if fault:
-        return "untraced" if differs(torch.compile(model, backend="aot_eager")) else fault
+        found = results_or_error(compiled(model, fullgraph=False))
+    if fault := difference(found, expected):
+        # Dynamo runs before any backend. A fault is its own only if its graph, run as it is, gives the very same.
+        return fault if difference(found, results_or_error(torch.compile(model, backend="eager"))) else "untraced"
     return "replayed" if counts["replays"] else "right"
 
 

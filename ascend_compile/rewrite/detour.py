@@ -42,8 +42,8 @@ class Detour(Pattern):
 
 
 def _dependents(source: Node, candidates: Sequence[Node]) -> list[Node]:
-    reached = [source]
+    reached = {source: None}
     for node in sorted(candidates):
         if any(each in reached for each in node.all_input_nodes):
-            reached.append(node)
-    return reached[1:]
+            reached[node] = None
+    return list(reached)[1:]

@@ -147,9 +147,9 @@ class Emit:
         self.replacements[old] = new
 
     def commit(self) -> None:
-        users = [user for old in self.replacements for user in old.users if user not in self.replacements]
+        gone = self._dying().union(self.created)
         first_use = min(
-            (user for user in users if user not in self.created and not self._dies(user)), default=self.root
+            (user for old in self.replacements for user in old.users if user not in gone), default=self.root
         )
         if first_use < self.root:
             operands = {each for node in self.created for each in node.all_input_nodes} - set(self.created)
@@ -163,11 +163,15 @@ class Emit:
         for node in (*self.replacements, *reversed(self.created)):
             erase_if_unused(node, replaced=node in self.replacements)
 
-    def _dies(self, node: Node) -> bool:
-        """Whether only replaced values depend on this node."""
-        if node in self.replacements:
-            return True
-        return node < self.root and bool(node.users) and all(map(self._dies, node.users))
+    def _dying(self) -> set[Node]:
+        """The replaced values, and the nodes on which nothing else depends."""
+        dying, pending = set(self.replacements), list(self.replacements)
+        while pending:
+            for node in pending.pop().all_input_nodes:
+                if node not in dying and node < self.root and all(user in dying for user in node.users):
+                    dying.add(node)
+                    pending.append(node)
+        return dying
 
     def abandon(self) -> None:
         for node in reversed(self.created):

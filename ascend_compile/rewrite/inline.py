@@ -14,7 +14,7 @@ from torch.fx import Node
 from ascend_compile._torch.operators import TorchDispatchMode, current_dispatch_mode, schema
 from ascend_compile._torch.tensors import tree_leaves, tree_map_only
 from ascend_compile.rewrite.emit import Context, Emit
-from ascend_compile.rewrite.nodes import arguments, base_of, fake, is_tensor, is_view, written_operands
+from ascend_compile.rewrite.nodes import arguments, base_of, fake, is_tensor, is_view, operand, written_operands
 from ascend_compile.rewrite.sizes import plain
 
 aten = torch.ops.aten
@@ -82,11 +82,14 @@ class Inliner(TorchDispatchMode):
         """A fake of this node's own, with its true strides: passes leave those of views stale."""
         if not is_tensor(node):
             return fake(node)
+        views, base = [], node
+        while is_view(base) and base.target is not operator.getitem:
+            views.append(base)
+            base = operand(base)
         with self._context.fake_mode:
-            if is_view(node) and node.target is not operator.getitem:
-                value = node.target(*torch.fx.map_arg(node.args, self._stand_in), **node.kwargs)  # type: ignore[operator]
-            else:
-                value = aten.alias.default(fake(node))
+            value = aten.alias.default(fake(base))
+            for view in reversed(views):
+                value = view.target(value, *fake(view.args[1:]), **view.kwargs)  # type: ignore[operator]
         self._nodes[id(value)] = value, node
         return value
 

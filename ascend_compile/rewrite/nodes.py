@@ -4,7 +4,7 @@ import functools
 import operator
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ ALLOCATIONS = {
     aten.new_empty_strided,
 }
 _OUR_FOLDER, _TORCH_FOLDER = f"{Path(__file__).parents[1]}/", f"{Path(torch.__file__).parent}/"
-_MOST_ADDED_NODES = 4
+_MOST_ADDED_NODES, _MOST_TERMS = 4, 64
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
@@ -129,6 +129,24 @@ def aliases(node: Node) -> Iterator[Node]:
     while pending:
         yield (node := pending.pop())
         pending += [user for user in reversed(node.users) if is_view(user) and user.args[0] is node]
+
+
+def is_small_formula(node: Node, holds: Callable[[Node], bool]) -> bool:
+    """Whether a tensor has few terms, and each `holds`. A shared one counts at each use, as in an evaluation."""
+    pending = [node]
+    for _ in range(_MOST_TERMS):
+        if not holds(node := pending.pop()):
+            return False
+        if is_tensor(node):
+            map_arg((node.args, node.kwargs), pending.append)
+        if not pending:
+            return True
+    return False
+
+
+def nodes_between(first: Node, last: Node) -> Iterator[Node]:
+    while (first := first.next) is not last:
+        yield first
 
 
 def escapes(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Scalars that are computed from symbolic sizes. torch traces their arithmetic on tensors without dimensions."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.fx.node import map_aggregate
 from ascend_compile._torch.operators import PrivateAten, outside_dispatch_modes
 from ascend_compile._torch.symbolic import free_symbols, hint_of
 from ascend_compile._torch.tensors import tree_leaves
-from ascend_compile.rewrite.nodes import fake, has_tag, is_aten, is_tensor, packet, tensor
+from ascend_compile.rewrite.nodes import fake, has_tag, is_aten, is_small_formula, is_tensor, packet, tensor
 from ascend_compile.rewrite.pattern import constant_of
 from ascend_compile.rewrite.sizes import Sizes
 
@@ -32,13 +33,20 @@ def constant_given(size: Any, scalar: Any, sizes: Sizes) -> float | None:
 def _follows_from(symbols: set[Any], scalar: Any) -> bool:
     if isinstance(fake(scalar), SymInt | SymFloat):
         return set(free_symbols(fake(scalar))) <= symbols
-    if not isinstance(scalar, Node) or constant_of(scalar) is not None:
+    return not isinstance(scalar, Node) or is_small_formula(scalar, functools.partial(_is_a_step, symbols))
+
+
+def _is_a_step(symbols: set[Any], scalar: Node) -> bool:
+    if isinstance(fake(scalar), SymInt | SymFloat):
+        return _follows_from(symbols, scalar)
+    if constant_of(scalar) is not None:
         return True
     if not is_tensor(scalar) or not is_aten(scalar) or tensor(scalar).dim() or tensor(scalar).device.type != "cpu":
         return False
     is_arithmetic = has_tag(scalar, torch.Tag.pointwise) or packet(scalar) in _NOT_TAGGED_POINTWISE
     is_repeatable = is_arithmetic and not has_tag(scalar, torch.Tag.nondeterministic_seeded)
-    return is_repeatable and all(_follows_from(symbols, each) for each in tree_leaves((scalar.args, scalar.kwargs)))
+    numbers = [each for each in tree_leaves((scalar.args, scalar.kwargs)) if not isinstance(each, Node)]
+    return is_repeatable and all(_follows_from(symbols, each) for each in numbers)
 
 
 def _evaluate(scalar: Any) -> Any:

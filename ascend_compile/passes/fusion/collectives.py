@@ -7,7 +7,7 @@ from ascend_compile import ops
 from ascend_compile._torch.distributed import collectives, process_group
 from ascend_compile.rewrite.emit import Emit, require
 from ascend_compile.rewrite.formulas import reshape
-from ascend_compile.rewrite.nodes import arguments, operands, tensor
+from ascend_compile.rewrite.nodes import arguments, nodes_between, operands, tensor
 from ascend_compile.rewrite.pattern import Argument, Call
 from ascend_compile.rewrite.rule import Stage, rule
 
@@ -22,7 +22,7 @@ def _require_a_plain_sum(emit: Emit, matmul: Node, reduced: Node, kind: str, gro
     require(isinstance(group, str), "the process group is not given by name")
     require(tensor(matmul).dtype == tensor(reduced).dtype, "the matmul is cast before the sum")
     # Every rank must issue its collectives in one order, so this one may not pass another.
-    between = [node for node in emit.context.graph.nodes if reduced < node < emit.root]
+    between = nodes_between(reduced, emit.root)
     require(not any("c10d" in str(node.target) for node in between), "another collective starts before this one ends")
 
 

@@ -1,7 +1,7 @@
 """Recognise a matmul with a transposed weight, and join the projections of one input."""
 
 import math
-from itertools import chain
+from itertools import chain, islice
 
 import torch
 from torch.fx import Node
@@ -83,9 +83,10 @@ def _takes_gaps(user: Node, projection: Node) -> bool:
 def joint_linear(emit: Emit, x: Node, bias: Node | None, last: Node) -> Node:
     require(last is emit.root and _joinable(last), "its result must be contiguous")
     siblings = [user for user in x.users if calls(user, last.target) and user.args[0] is x and user < last]
-    alike = sorted(each for each in siblings if (operands(each)["bias"] is None) == (bias is None) and _joinable(each))
+    nearest = (each for each in sorted(siblings, reverse=True) if (operands(each)["bias"] is None) == (bias is None))
+    alike = list(islice(filter(_joinable, nearest), 2))
     require(alike, "nothing else projects this input")
-    joined = [*alike[-2:], last]
+    joined = [*reversed(alike), last]
     weights, biases = ([*(operands(each)[name] for each in joined), None][:3] for name in ("weight", "bias"))
     whole = emit(ops.joint_linear, x, *weights, *biases, emit.context.is_frozen(*weights, *biases))
     end = 0

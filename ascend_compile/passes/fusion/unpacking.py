@@ -16,7 +16,7 @@ from torch.fx import Node, map_arg
 from ascend_compile._torch.operators import PrivateAten, outside_dispatch_modes
 from ascend_compile.ops.weight_only import HIGH_FIRST, LOW_FIRST, UNPACKED, WORD_DTYPES, codes_per_word, unpack
 from ascend_compile.rewrite.emit import Refused, require
-from ascend_compile.rewrite.nodes import arguments, calls, is_aten, is_tensor, operand, packet, tensor
+from ascend_compile.rewrite.nodes import arguments, calls, is_aten, is_small_formula, is_tensor, operand, packet, tensor
 from ascend_compile.rewrite.sizes import plain
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ _ARITHMETIC = {
 }
 _KEEP_ORDER = (aten.reshape.default, aten.clone.default)
 _MAKE_CONSTANTS = {aten.arange, aten.full, aten.scalar_tensor, aten.lift_fresh_copy, aten.reshape, aten.expand}
-_LARGEST_CONSTANT = 8
+_LARGEST_CONSTANT, _MOST_STEPS = 8, 100
 _UNKNOWN = "the codes are unpacked in a way that the rule does not know"
 
 
@@ -76,12 +76,13 @@ def is_constant(value: Any) -> bool:
     """A number, or a few numbers that the program spells out."""
     if not isinstance(value, Node):
         return isinstance(value, int | float | str | list | tuple | torch.dtype | torch.device | torch.layout | None)
-    if not is_tensor(value) or not isinstance(tensor(value).numel(), int):
+    return is_small_formula(value, _keeps_constants)
+
+
+def _keeps_constants(node: Node) -> bool:
+    if not is_tensor(node) or not isinstance(tensor(node).numel(), int) or tensor(node).numel() > _LARGEST_CONSTANT:
         return False
-    if value.op == "get_attr":
-        return tensor(value).numel() <= _LARGEST_CONSTANT
-    is_made = is_aten(value) and packet(value) in _MAKE_CONSTANTS | _BITWISE | _ARITHMETIC
-    return is_made and tensor(value).numel() <= _LARGEST_CONSTANT and all(map(is_constant, value.all_input_nodes))
+    return node.op == "get_attr" or (is_aten(node) and packet(node) in _MAKE_CONSTANTS | _BITWISE | _ARITHMETIC)
 
 
 def _evaluate(node: Node) -> Any:
@@ -106,6 +107,8 @@ def _probes(dtype: torch.dtype) -> Tensor:
 @functools.cache
 def _probe(node: Node) -> _Probed:
     try:
+        # The cache has counted each node that this search has entered.
+        require(_probe.cache_info().misses <= _MOST_STEPS, _UNKNOWN)
         probed = _probe_step(node)
     except Refused:
         if tensor(node).dtype not in WORD_DTYPES:

@@ -14,7 +14,9 @@ from ascend_compile.runtime.prologue import Hoisted
 def hoist(graph: Graph, derivations: Collection[Any], uncapturable: Collection[Any], others: Sequence[Node]) -> Hoisted:
     """Calls of `uncapturable` operators move only if they depend on nothing but inputs that are not written."""
     derived = [node for node in graph.nodes if node.target in derivations]
-    each_step = [*(node for node in graph.nodes if node.target in uncapturable and _reads_only_inputs(node)), *others]
+    written = {base_of(each) for node in graph.nodes for each in written_operands(node)}
+    movable = [node for node in graph.nodes if node.target in uncapturable and _reads_only_inputs(node, written)]
+    each_step = [*movable, *others]
     nodes = [*derived, *each_step]
     if not nodes:
         return Hoisted()
@@ -37,6 +39,5 @@ def hoist(graph: Graph, derivations: Collection[Any], uncapturable: Collection[A
     return Hoisted(GraphModule({}, prologue), derived, each_step)
 
 
-def _reads_only_inputs(node: Node) -> bool:
-    written = {base_of(each) for other in node.graph.nodes for each in written_operands(other)}
+def _reads_only_inputs(node: Node, written: Collection[Node]) -> bool:
     return all(each.op == "placeholder" and each not in written for each in node.all_input_nodes if is_tensor(each))
