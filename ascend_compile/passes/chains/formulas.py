@@ -22,7 +22,7 @@ aten = torch.ops.aten
 class Formula:
     write: Callable[..., Any]
     fits: Callable[..., Any] = lambda *_: True
-    """Takes the call's fake arguments. It also leaves to ATen the dtypes that eager refuses and tracing does not."""
+    """Takes the call's fake arguments."""
     reduces: bool = False
     promotes: int = 0
     """How many of its first arguments, numbers too, eager rounds to their common dtype before it computes."""
@@ -42,14 +42,6 @@ def _define(targets: Any, write: Callable[..., Any], **traits: Any) -> None:
 
 def _both(name: str) -> list[Any]:
     return [getattr(aten, name).Tensor, getattr(aten, name).Scalar]
-
-
-def _is_bool(argument: Any) -> bool:
-    return isinstance(argument, bool) or getattr(argument, "dtype", None) == torch.bool
-
-
-def _has_no_bool(*arguments: Any) -> bool:
-    return not any(map(_is_bool, arguments))
 
 
 def _where(condition: Expression, a: Any, b: Any) -> Expression:
@@ -106,13 +98,13 @@ def _activated(x: Expression, activation: str) -> Expression:
 
 for _name in ("neg", "abs", "sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"):
     _define(getattr(aten, _name).default, functools.partial(Expression.apply, name=_name))
-_define(_both("add"), lambda a, b, alpha: a + b * alpha, fits=lambda a, b, alpha: not _is_bool(alpha), promotes=3)
-_define(_both("sub"), lambda a, b, alpha: a - b * alpha, fits=_has_no_bool, promotes=3)
-_define(_both("rsub"), lambda a, b, alpha: b - a * alpha, fits=_has_no_bool, promotes=3)
+_define(_both("add"), lambda a, b, alpha: a + b * alpha, promotes=3)
+_define(_both("sub"), lambda a, b, alpha: a - b * alpha, promotes=3)
+_define(_both("rsub"), lambda a, b, alpha: b - a * alpha, promotes=3)
 _define(_both("mul"), lambda a, b: a * b, promotes=2, keeps_a_scalar=True)
 _define(_both("div"), lambda a, b: a / b, promotes=2, keeps_a_scalar=True)
 _define(aten.addcmul.default, lambda x, a, b, factor: x + a * factor * b, promotes=3)
-_define(aten.addcdiv.default, lambda x, a, b, factor: x + a * factor / b, fits=_has_no_bool, promotes=3)
+_define(aten.addcdiv.default, lambda x, a, b, factor: x + a * factor / b, promotes=3)
 _define(aten.lerp.Scalar, _lerp, promotes=2)
 _define(aten.lerp.Tensor, _lerp, promotes=3)
 _define(aten.reciprocal.default, lambda x: 1 / x)
@@ -152,13 +144,9 @@ _COMPARISONS: dict[str, Callable[..., Expression]] = {
 }
 for _name, _write in _COMPARISONS.items():
     _define(_both(_name), _write, promotes=2, on_bools=True)
-for _logical, _bitwise, _write in (
-    (aten.logical_not.default, aten.bitwise_not.default, _is_zero),
-    (aten.logical_and.default, aten.bitwise_and.Tensor, lambda a, b: is_nonzero(a) * is_nonzero(b)),
-    (aten.logical_or.default, aten.bitwise_or.Tensor, lambda a, b: 1 - _is_zero(a) * _is_zero(b)),
-):
-    _define(_logical, _write, on_bools=True)
-    _define(_bitwise, _write, fits=lambda *operands: all(map(_is_bool, operands)), on_bools=True)
+_define([aten.logical_not.default, aten.bitwise_not.default], _is_zero, on_bools=True)
+_define([aten.logical_and.default, aten.bitwise_and.Tensor], lambda a, b: is_nonzero(a) * is_nonzero(b), on_bools=True)
+_define([aten.logical_or.default, aten.bitwise_or.Tensor], lambda a, b: 1 - _is_zero(a) * _is_zero(b), on_bools=True)
 _define(aten.isnan.default, lambda x: 1 - x.apply("equal", x), on_bools=True)
 _define(aten.isinf.default, lambda x: x.apply("abs").apply("equal", math.inf), on_bools=True)
 _define(aten.where.self, _where, on_bools=True)
@@ -252,8 +240,4 @@ def _batch_norm(x: Expression, weight: Any, bias: Any, mean: Any, variance: Any,
     return [_scaled(x - mean, factor, bias)]
 
 
-def _has_parameters_of_one_dtype(x: torch.Tensor, *rest: Any) -> bool:
-    return {each.dtype for each in rest if isinstance(each, torch.Tensor)} in ({x.dtype}, {torch.float32})
-
-
-_define(PrivateAten.batch_norm_for_inference.default, _batch_norm, fits=_has_parameters_of_one_dtype)
+_define(PrivateAten.batch_norm_for_inference.default, _batch_norm)

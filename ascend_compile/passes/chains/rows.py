@@ -23,6 +23,7 @@ aten = torch.ops.aten
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int8, torch.int32, torch.int64)
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 class View(NamedTuple):
@@ -136,12 +137,10 @@ def _is_fusable(call: Node, result: Node) -> bool:
         return False
     # float32 holds only small integers exactly, which is enough where eager casts them to floats too.
     dtypes = (*_FLOATS, torch.bool, *(_INTEGERS if made.is_floating_point() else ()))
-    # Many ops raise for a number that their dtype cannot hold, and the kernels hold numbers as float32.
-    largest = torch.finfo(made.dtype if made.is_floating_point() else torch.float32).max
     for each in tree_leaves(arguments(call)):
         number = each if not isinstance(each, Node) else constant_of(each)
         if isinstance(number, int | float):
-            if largest < abs(number) < torch.inf:
+            if _LARGEST_FLOAT32 < abs(number) < torch.inf:
                 return False
         elif isinstance(each, Node | torch.SymInt | complex) and not _is_readable(fake(each), dtypes, made.device):
             return False
