@@ -28,8 +28,11 @@ _ELEMENTWISE = {
 _SUMMING = {
     *("sum", "mean", "cumsum", "mm", "bmm", "addmm", "mv", "addmv", "dot", "convolution", "_grouped_mm"),
     *("_softmax", "_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu"),
-    *("native_layer_norm", "var", "var_mean", "_log_softmax", "linalg_vector_norm"),
+    *("native_layer_norm", "var", "std", "var_mean", "_log_softmax", "linalg_vector_norm"),
 }
+# Their terms cancel exactly where a row's values are all equal.
+_CENTRING = {"native_layer_norm", "var", "std", "var_mean", "_softmax", "_log_softmax"}
+_ADDING = {"add", "sub", "rsub"}
 _CASTS = {"_to_copy": 0, "copy": 1}
 """With the position of the source."""
 
@@ -51,6 +54,21 @@ def _grouped_mm(rows, weights, ends):
     """ATen has none for float64."""
     experts = torch.searchsorted(ends, torch.arange(len(rows)), right=True).clamp(max=len(weights) - 1)
     return torch.einsum("tk,tkn->tn", rows, weights[experts])
+
+
+def _promoted(operand, wide_operand, dtype):
+    """Eager rounds a number or an integer tensor to the dtype of the sum that it enters."""
+    if not dtype.is_floating_point or (isinstance(operand, Tensor) and _is_inexact(operand.dtype)):
+        return wide_operand
+    if isinstance(operand, Tensor):
+        return wide_operand.to(dtype).double()
+    return torch.tensor(operand, dtype=torch.float64).to(dtype).item() if dtype.itemsize == 2 else operand
+
+
+def _is_absorbed(total, terms):
+    """Where a mask of the dtype's lowest value has left nothing of the other term."""
+    is_lowest = total == torch.finfo(total.dtype).min
+    return is_lowest & ((total == terms[0]) | (total == terms[1]))
 
 
 class Float64Shadow(TorchDispatchMode):
@@ -104,10 +122,17 @@ class Float64Shadow(TorchDispatchMode):
         results = op(*args, **kwargs)
         if name in ("mm", "bmm", "addmm"):
             self.multiplied_infinities |= any(bool(each.isinf().any()) for each in args)
+        if name in _ADDING:
+            wide_args = [
+                *(_promoted(*pair, results.dtype) for pair in zip(args[:2], wide_args, strict=False)),
+                *wide_args[2:],
+            ]
         # A term that `alpha` scales is rounded before the sum, except where the processor fuses the two.
         if name in _SUMMING or kwargs.get("alpha", 1) != 1:
-            dtype = tree_leaves(results)[0].dtype
-            wide_args = tree_map_only(Tensor, lambda each: self._perturbed(each, dtype), wide_args)
+            dtype, rows = tree_leaves(results)[0].dtype, wide_args[0]
+            wide_args = list(tree_map_only(Tensor, lambda each: self._perturbed(each, dtype), wide_args))
+            if name in _CENTRING and rows.dim():
+                wide_args[0] = torch.where((rows == rows[..., :1]).all(-1, keepdim=True), rows, wide_args[0])
         wide_results = (_grouped_mm if name == "_grouped_mm" else op)(*wide_args, **wide_kwargs)
         pairs = list(zip(tree_leaves(results), tree_leaves(wide_results), strict=True))
         if op._schema.is_mutable and results is not args[0]:
@@ -119,6 +144,8 @@ class Float64Shadow(TorchDispatchMode):
                 value = self._cast(args[_CASTS[name]], wide_args[_CASTS[name]], result, value)
             elif name in _ELEMENTWISE or name in _SUMMING:
                 value = self._perturbed(value, result.dtype)
+            if op is aten.add.Tensor and result.is_floating_point():
+                value = torch.where(_is_absorbed(result, args), result, value)
             if name == "gelu":
                 # Its negative tail is a cancellation inside the op.
                 value = self._perturbed(value, torch.promote_types(result.dtype, torch.float32), wide_args[0])

@@ -10,6 +10,10 @@ from tests.programs.memory import element_indices, storage_id
 FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
+class UndefinedError(RuntimeError):
+    pass
+
+
 def _bytes(tensor):
     size = tensor.element_size()
     strides = [stride * size for stride in tensor.stride()]
@@ -34,12 +38,22 @@ class _RejectUndefined(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         # Every op that a program uses writes its first operand or none.
         if op._schema.is_mutable and _races(args[0], tree_leaves(args[1:])):
-            raise RuntimeError("the result depends on the order in which elements are written")
+            raise UndefinedError("the result depends on the order in which elements are written")
         if op is FLASH_ATTENTION and _overruns(*args[:3]):
-            raise RuntimeError("the kernel would use memory that is not its operands'")
+            raise UndefinedError("the kernel would use memory that is not its operands'")
         if op is torch.ops.aten._grouped_mm.default and (args[0].dim(), args[1].dim()) != (2, 3):
-            raise RuntimeError("the offsets count rows, and would be taken for another dimension's")
+            raise UndefinedError("the offsets count rows, and would be taken for another dimension's")
         return op(*args, **(kwargs or {}))
+
+
+def is_refused(function, *args):
+    """Whether one of eager's own checks raises."""
+    try:
+        with _RejectUndefined():
+            function(*args)
+    except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError) as error:
+        return type(error) in (RuntimeError, NotImplementedError)
+    return False
 
 
 def is_defined(function, *args, **kwargs):

@@ -11,6 +11,10 @@ BATCH = 9
 
 
 def for_each_program(test, batches, *, rule=None, shrink=True):
+    for_each(programs(rule), test, batches, shrink=shrink)
+
+
+def for_each(strategy, test, batches, *, shrink=True):
     """Call `test` on BATCH programs for each seed in `batches`. A failure is shrunk, and printed as a script."""
     settings = hypothesis.settings(
         max_examples=BATCH,
@@ -25,7 +29,7 @@ def for_each_program(test, batches, *, rule=None, shrink=True):
 
         @hypothesis.seed(seed)
         @settings
-        @hypothesis.given(programs(rule))
+        @hypothesis.given(strategy)
         def batch(program):
             test(program)
 

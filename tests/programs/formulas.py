@@ -12,14 +12,24 @@ from tests.programs.layer_formulas import (
     linear,
     linear_activation,
     lora,
+    mixed_chain,
     moe,
+    moments,
     patch_embedding,
     qk_norm_rope,
     quick_gelu,
     rms_norm,
     rope,
+    shifted_slices,
 )
-from tests.programs.quantized_formulas import activation_quant, int8_linear, norm_quant, quantize, weight_only_linear
+from tests.programs.quantized_formulas import (
+    activation_quant,
+    int8_linear,
+    norm_quant,
+    quantize,
+    weight_only_linear,
+    zero_points,
+)
 
 FORMULAS = {
     "linear": (linear, linear, patch_embedding),
@@ -32,7 +42,7 @@ FORMULAS = {
     "grouped_heads": (grouped_heads,),
     "quantize": (quantize, quantize),
     "int8_linear": (int8_linear, int8_linear),
-    "weight_only_linear": (weight_only_linear,),
+    "weight_only_linear": (weight_only_linear, zero_points),
     "qk_norm_rope": (qk_norm_rope,),
     "attention_kv_write": (attention_kv_write, attention_kv_write),
     "mla_absorb": (mla_absorb,),
@@ -46,6 +56,6 @@ FORMULAS = {
     "gelu": (gelu,),
     "linear_activation": (linear_activation,),
     "lora": (lora,),
-    "elementwise": (chain,) * 4,
+    "elementwise": (*[chain] * 4, *[moments, mixed_chain] * 2, shifted_slices),
 }
 """By the name of the rule or pass. A formula is listed as often as it should be drawn."""

@@ -4,6 +4,8 @@ import torch
 
 from tests.programs.inputs import ROWS
 
+EXTREME_ROWS = ("flat rows", "flat rows", "huge", "tiny")
+
 
 def commuted(draft, left, sign, right):
     return draft.pick(f"{left} {sign} {right}", f"{right} {sign} {left}")
@@ -87,7 +89,7 @@ def rms_normed(draft, x, width):
 
 
 def rms_norm(draft):
-    x, shape = draft.activation()
+    x, shape = draft.activation("flat rows")
     return [rms_normed(draft, x, shape[-1])]
 
 
@@ -102,7 +104,7 @@ def add_rms_norm(draft):
 
 
 def _layer_normed(draft, x, width):
-    weight, bias, eps = draft.weight(width), draft.weight(width), draft.constant(1e-5, 0.5, 0.0)
+    weight, bias, eps = draft.weight(width), draft.weight(width), draft.constant(draft.pick(1e-5, 1e-12), 0.5, 0.0)
     if draft.chance(40):
         return f"F.layer_norm({x}, [{width}], {draft.pick(weight, 'None')}, {draft.pick(bias, 'None')}, {eps})"
     over = f"{draft.detail(-1, 0, -2)}, keepdim=True"
@@ -113,12 +115,12 @@ def _layer_normed(draft, x, width):
 
 
 def layer_norm(draft):
-    x, shape = draft.activation()
+    x, shape = draft.activation(*EXTREME_ROWS)
     return [_layer_normed(draft, x, shape[-1])]
 
 
 def add_layer_norm(draft):
-    x, shape = draft.activation()
+    x, shape = draft.activation(*EXTREME_ROWS)
     total = draft.let(f"{x} {draft.detail('+', '-')} {draft.operand(shape)}")
     normed = _layer_normed(draft, total, shape[-1])
     return draft.pick([normed], [normed, total])
@@ -164,6 +166,7 @@ CHAIN_STEPS = (
         "({a} * 2).mT.mT + {b}",
         "{a} + ({a} - 1).select(-1, 0)[..., None]",
     ),
+    *("{a} * ({a} - 1).flatten()[0].view(1)", "{a} + ({a} * 2).flatten()[-1][None, None]"),
     "(({a} + 1).unflatten(-1, (2, -1)) * 3).flatten(-2)",
 )
 
@@ -176,6 +179,49 @@ def chain(draft):
         other = draft.pick(lambda: draft.pick(*values), lambda: draft.operand(shape), lambda: draft.weight(shape[-1]))()
         values.append(draft.let(draft.pick(*CHAIN_STEPS).format(a=values[-1], b=other)))
     return draft.pick(values[-1:], values[-2:])
+
+
+def moments(draft):
+    x, _ = draft.activation(*EXTREME_ROWS)
+    correction = f"correction={draft.pick(0, 1)}"
+    spelling = draft.pick(
+        f"{x} / {x}.std(-1, keepdim=True, {correction})",
+        f"{x}.std(-1, {correction}) * 2",
+        f"{x}.var(-1, {correction}).sqrt()",
+        f"torch.add(*torch.var_mean({x}, -1, {correction}))",
+        f"F.layer_norm({x}, {x}.shape[-1:], eps=1e-12).tanh()",
+        f"1 / {x}.relu().amin(-1)",
+    )
+    return [draft.let(spelling)]
+
+
+def mixed_chain(draft):
+    """A chain, mostly of 16 bits, that takes in a number, integers, a mask or bytes."""
+    draft.dtype = draft.pick(torch.float16, torch.bfloat16, draft.dtype)
+    x, shape = draft.activation()
+
+    def with_integers():
+        positions = draft.operand(shape, torch.int32, "positions")
+        return f"{positions} - ({positions} + 1).to({x}.dtype)"
+
+    joined = draft.pick(
+        lambda: draft.pick(f"{x} - 0.9", f"0.3 + {x}", f"1.1 - {x}", f"{x} / 0.9"),
+        with_integers,
+        lambda: f"({x} + {draft.operand(shape, fill='masked rows')}).{draft.pick('softmax', 'log_softmax')}(-1)",
+        lambda: f"{x} * {draft.operand(shape, torch.int8)}.view(torch.bool)",
+    )()
+    return [draft.pick("{} * 2", "{}.abs().sqrt()", "{}.tanh()").format(draft.let(joined))]
+
+
+def shifted_slices(draft):
+    """Each step reads the one before it twice."""
+    (x, _), steps = draft.activation(), draft.pick(2, 12)
+    x = draft.let(f"F.pad({x}, (0, {steps}))")
+    if draft.chance(50):
+        return [f"torch.diff({x}, n={steps})"]
+    for _ in range(steps):
+        x = draft.let(f"{x}[..., 1:] + {x}[..., :-1]")
+    return [x]
 
 
 def with_rope(draft, x, tokens, width):

@@ -1,8 +1,12 @@
 """Turn the description of a call into tensors with data."""
 
+import math
+
 import torch
 
 from tests.programs.program import Input
+
+ZERO_POINT = 3
 
 
 def element_indices(shape, strides, offset):
@@ -49,6 +53,35 @@ def _values(given, count, generator):
     return values
 
 
+def _rows(given, generator):
+    """The values of a fill that says something of each row, or None."""
+    rows = _normal(math.prod(given.shape), given.dtype, generator).view(-1, given.shape[-1] if given.shape else 1)
+    has_few_exponents = given.dtype == torch.float16
+    match given.fill:
+        case "flat rows":
+            levels = rows.new_tensor([0.01, 1, 1000])[torch.arange(len(rows)) % 3, None]
+            return (rows[:, :1] * levels).expand_as(rows)
+        case "huge":
+            return rows * (1e3 if has_few_exponents else 1e20)
+        case "tiny":
+            return rows * (1e-3 if has_few_exponents else 1e-25)
+        case "outliers":
+            rows[:, 0] = 2e4
+        case "masked rows":
+            rows = torch.zeros_like(rows).masked_fill(rows < -0.3, torch.finfo(given.dtype).min)
+            rows[0] = torch.finfo(given.dtype).min
+        case "positions":
+            rows += 3000
+        case "codes":
+            rows = rows.abs() % 16
+            rows[0], rows[:, 0] = ZERO_POINT, ZERO_POINT
+        case "zero points":
+            rows.fill_(ZERO_POINT)
+        case _:
+            return None
+    return rows
+
+
 def random_storages(call, seed):
     """The contents of each storage of a call, as flat tensors."""
     generator, storages = torch.Generator().manual_seed(seed), {}
@@ -57,12 +90,15 @@ def random_storages(call, seed):
         if each.storage not in storages:
             storages[each.storage] = _normal(each.end, each.dtype, generator)
         if each.fill != "normal" and 0 not in each.shape:
-            places = element_indices(each.shape, each.strides, each.offset).unique()
-            values = _values(each, len(places), generator)
+            places = element_indices(each.shape, each.strides, each.offset)
+            if (values := _rows(each, generator)) is None:
+                places = places.unique()
+                values = _values(each, len(places), generator)
             # Read as another operand, the dtype's lowest value would make overflow depend on the order of arithmetic.
-            if each.fill == "finite mask" and sum(other.storage == each.storage for other in inputs) > 1:
+            is_shared = sum(other.storage == each.storage for other in inputs) > 1
+            if each.fill in ("finite mask", "masked rows") and is_shared:
                 values = values.clamp(min=-30)
-            storages[each.storage][places] = values
+            storages[each.storage][places] = values.flatten()
     return storages
 
 

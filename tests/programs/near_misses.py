@@ -15,7 +15,7 @@ class Draft:
     def __init__(self, writer):
         self.writer, self.pick, self.chance, self.dtype = writer, writer.pick, writer.chance, writer.dtype
         self._lines, self._values, self._operands, self._kept = [], [], [], []
-        self._exact = []
+        self._exact, self._mixes_dtypes = [], False
         self._departures = {"detail": [], "operand": [], "data": [], "inner value": []}
 
     def _marker(self, exact, **departures):
@@ -51,17 +51,20 @@ class Draft:
     def weight(self, *shape):
         return self.operand(shape, fill="weight", role=self.pick("argument", "parameter"))
 
-    def activation(self):
-        """Rows of an even number of floats, which earlier statements may have made, and their shape."""
+    def activation(self, *fills):
+        """Rows of an even number of floats, made by earlier statements or by one of `fills`, and their shape."""
 
         def fits(name):
             shape = self.writer.shape(name)
             return shape and shape[-1] in (4, 8, 16) and self.writer.example(name).dtype == self.dtype
 
-        name = self.writer.variable(fits) if self.chance(75) else None
+        fill = self.pick(*fills) if fills and self.chance(45) else "normal"
+        name = self.writer.variable(fits) if fill == "normal" and self.chance(75) else None
         if name is None:
-            shape = (*self.pick((), (), (2,)), self.size(ROWS), self.size(8, 8, 16, 34))
-            return self.operand(shape), shape
+            # The sum of 8 or 16 equal values is exact, and would hide a rounded mean.
+            widths = (8, 8, 16, 34) if fill == "normal" else (34, 14)
+            shape = (*self.pick((), (), (2,)), self.size(ROWS), self.size(*widths))
+            return self.operand(shape, fill=fill), shape
         shape = self.writer.shape(name)
         return self._operand(name, shape, self.dtype, "normal"), shape
 
@@ -72,6 +75,7 @@ class Draft:
         new = self.writer.new_input
 
         def of_another_dtype():
+            self._mixes_dtypes = True
             other = self.pick(*[each for each in (*FLOATS, torch.bool, torch.bool, torch.int32) if each != dtype])
             return new(shape, other, fill if other.is_floating_point else "normal")
 
@@ -83,7 +87,9 @@ class Draft:
 
         departures = {"operand": lambda: self.pick(of_another_dtype, broadcast)()}
         if dtype.is_floating_point:
-            departures["data"] = lambda: new(shape, dtype, self.pick("nonfinite", "nonfinite", "zero row", "large"))
+            departures["data"] = lambda: new(
+                shape, dtype, self.pick("nonfinite", "nonfinite", "zero row", "large", "flat rows")
+            )
         self._operands.append(name)
         return self._marker(name, **departures)
 
@@ -133,4 +139,4 @@ class Draft:
         if written := self.writer.write(*source.splitlines()):
             self.writer.near_misses += count
             self.writer.returned += self._kept
-        return written
+        return written or (self._mixes_dtypes and self.writer.write_refused(*source.splitlines()))

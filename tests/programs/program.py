@@ -58,6 +58,10 @@ class Program:
     dynamic: bool | None = None
     near_misses: int = 0
     """How many times its formulas depart from what a rule matches."""
+    change: str | None = None
+    """How its weights are changed for one more call, after the first run."""
+    is_refused: bool = False
+    """Whether eager raises for the dtypes of its last formula."""
 
     @property
     def source(self):
@@ -79,7 +83,8 @@ class Program:
         runs = ", ".join("[" + ", ".join(f"call{calls.index(call)}" for call in run) + "]" for run in self.runs)
         return (
             f"{IMPORTS}from tests.programs.oracle import check\nfrom tests.programs.program import Input\n\n\n"
-            f"{self.source}\n\n{definitions}check(program, [{runs}], dynamic={self.dynamic})\n"
+            f"{self.source}\n\n{definitions}check(program, [{runs}], "
+            f"dynamic={self.dynamic}, change={self.change!r})\n"
         )
 
     def _repr_pretty_(self, printer, cycle):

@@ -55,6 +55,15 @@ def int8_linear(draft):
     return [f"({scaled}{bias}).to({draft.dtype})"]
 
 
+def zero_points(draft):
+    """The first channel and the first output have weights of exactly 0."""
+    tokens, depth, width = draft.size(ROWS), draft.size(32, 64), draft.size(8, 32)
+    x = draft.operand((tokens, depth), fill=draft.pick("outliers", "outliers", "large"))
+    codes, zeros = draft.operand((width, depth), torch.int8, "codes"), draft.operand((width, 1), fill="zero points")
+    weight = draft.let(f"({codes}.to({x}.dtype) - {zeros}) * {draft.operand((width, 1), fill='scale')}")
+    return [f"F.linear({x}, {weight})"]
+
+
 def weight_only_linear(draft):
     (x, shape), width = draft.activation(), draft.size(8, 16)
     depth, group = shape[-1], draft.pick(*(size for size in (shape[-1], 8, 4) if size and shape[-1] % size == 0), 1)

@@ -1,9 +1,11 @@
 """Whole programs: statements, perhaps around a rule's formula, with the calls to make."""
 
+import dataclasses
+
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from tests.programs import memory
+from tests.programs import memory, weights
 from tests.programs.defined import is_defined
 from tests.programs.formulas import FORMULAS
 from tests.programs.inputs import draw_runs
@@ -18,7 +20,7 @@ _ALL_FORMULAS = [formula for formulas in FORMULAS.values() for formula in formul
 def _write_statements(writer, *chances):
     """Each statement starts with the choice to have it, so that shrinking can drop it whole."""
     for percent in chances:
-        if not writer.chance(percent):
+        if writer.is_refused or not writer.chance(percent):
             return
         if not writer.variables or writer.chance(10):
             new_input(writer)
@@ -52,13 +54,18 @@ def _runs_in_eager(program):
 
 
 @st.composite
-def programs(draw, rule=None):
-    """Programs that eager runs. Given a rule's name, each holds that rule's formula or a near miss of it."""
+def programs(draw, rule=None, *, alone=False):
+    """Programs that eager runs, or refuses for their dtypes.
+
+    Given a rule's name, each holds that rule's formula or a near miss of it. If `alone`, it holds no more.
+    """
     writer = Writer(draw)
-    if rule or writer.chance(55):
+    if alone:
+        _write_formula(writer, FORMULAS[rule])
+    elif rule or writer.chance(55):
         _write_statements(writer, 35, 40)
         _write_formula(writer, FORMULAS[rule] if rule else _ALL_FORMULAS)
-        if writer.chance(5):
+        if not writer.is_refused and writer.chance(5):
             _write_formula(writer, _ALL_FORMULAS)
         _write_statements(writer, 40, 40)
     else:
@@ -70,11 +77,22 @@ def programs(draw, rule=None):
     parameters = tuple(
         name for name, given in calls[0].items() if not isinstance(given, Input) or given.role == "argument"
     )
+    has_weights = len(parameters) < len(calls[0])
+    program = Program(
+        parameters,
+        tuple(writer.lines),
+        results,
+        runs=((calls[0],),),
+        dynamic=writer.dynamic,
+        near_misses=writer.near_misses,
+        change=writer.pick(*weights.CHANGES) if has_weights and not writer.is_refused else None,
+        is_refused=writer.is_refused,
+    )
+    if program.is_refused:
+        return program
     # Inputs that overlap can make a write undefined, so there are several tries.
     for _ in range(3):
-        program = Program(
-            parameters, tuple(writer.lines), results, draw_runs(writer, calls), writer.dynamic, writer.near_misses
-        )
+        program = dataclasses.replace(program, runs=draw_runs(writer, calls))
         if defined := _runs_in_eager(program):
             break
     assume(defined)

@@ -1,23 +1,24 @@
 """The oracle sees each sort of fault, allows for rounding, and prints a failure as a script that repeats it."""
 
 import dataclasses
+import functools
 import itertools
 
 import pytest
 import torch
 
-from tests.programs import oracle
+from tests.programs import oracle, weights
 from tests.programs.draws import for_each_program
 from tests.programs.program import Input
 
 CALL = {name: Input(name, torch.float32, (16, 16), (16, 1)) for name in ("x", "y")}
 
 
-def aspects(function, stand_in, call=CALL):
+def aspects(function, stand_in, call=CALL, **settings):
     """How the oracle finds that `stand_in`, given as the compiled function, differs from `function`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "compile", lambda _: stand_in)
-        return {each.aspect for each in oracle.differences(function, [[call, call]])}
+        return {each.aspect for each in oracle.differences(function, [[call, call]], **settings)}
 
 
 def added(model, x, y):
@@ -60,6 +61,54 @@ def test_a_planted_fault_is_found(stand_in, aspect):
     assert aspects(added, stand_in) == {aspect}
 
 
+def with_inputs(dtype, **fills):
+    return {name: dataclasses.replace(each, dtype=dtype, fill=fills.get(name, "normal")) for name, each in CALL.items()}
+
+
+@pytest.mark.parametrize(
+    ("function", "stand_in", "call"),
+    [
+        (
+            lambda model, x, y: [x[:, 1:].std(-1)],
+            lambda model, x, y: [(x[:, 1:] - x[:, 1:].mean(-1, keepdim=True)).norm(dim=-1) / 14**0.5],
+            with_inputs(torch.float32, x="flat rows"),
+        ),
+        (
+            lambda model, x, y: [x - 0.9],
+            lambda model, x, y: [(x.float() - 0.9).bfloat16()],
+            with_inputs(torch.bfloat16),
+        ),
+        (
+            lambda model, x, y: [(x + y).softmax(-1)],
+            lambda model, x, y: [(x.float() + y).softmax(-1).half()],
+            with_inputs(torch.float16, y="masked rows"),
+        ),
+    ],
+    ids=["a flat row's deviation", "a number that is not rounded", "a mask that does not absorb"],
+)
+def test_what_is_exact_in_eager_must_stay_so(function, stand_in, call):
+    assert aspects(function, stand_in, call) == {"values"}
+
+
+def test_a_lost_error_is_found():
+    def refused(model, x, y):
+        return [x @ y.half()]
+
+    assert aspects(refused, lambda model, x, y: [x @ y]) == {"no exception"}
+    assert aspects(refused, refused) == set()
+
+
+@pytest.mark.parametrize("change", weights.CHANGES)
+def test_a_stale_weight_is_found_after_each_way_to_change_it(change):
+    def scaled(model, x):
+        return [x * model.y]
+
+    copy_of = functools.cache(lambda model: model.y.clone())
+    call = {**CALL, "y": dataclasses.replace(CALL["y"], role="parameter")}
+    assert aspects(scaled, scaled, call, change=change) == set()
+    assert aspects(scaled, lambda model, x: [x * copy_of(model)], call, change=change) == {"values"}
+
+
 def test_a_skipped_cast_is_found():
     assert aspects(lambda model, x, y: [x.half().float()], lambda model, x, y: [x.clone()]) == {"values"}
 
@@ -100,6 +149,6 @@ def test_a_failure_shrinks_and_prints_as_a_script_that_repeats_it(monkeypatch):
     printed = "\n".join(failure.value.__notes__)
     assert all(line in printed for line in scripts[-1].splitlines())
     assert len(scripts[-1]) < len(scripts[0])
-    monkeypatch.setattr(oracle, "check", lambda function, runs, dynamic: checked.append(function.__name__))
+    monkeypatch.setattr(oracle, "check", lambda function, runs, **_: checked.append(function.__name__))
     exec(scripts[-1], {})
     assert checked == ["program"]

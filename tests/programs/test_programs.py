@@ -28,10 +28,12 @@ def assert_programs_match_eager(batches):
     tally, sources = Counter(), set()
 
     def matches_eager(program):
-        counts = check(program.function(), program.runs, program.dynamic)
+        counts = check(program.function(), program.runs, program.dynamic, program.change)
         tally["torch's own faults"] += counts is None
         assume(counts is not None)
-        tally.update(passed=1, replayed=counts["replays"] > 0, loaded=counts["cache_hits"] > 0)
+        tally.update(
+            passed=1, ran=not program.is_refused, replayed=counts["replays"] > 0, loaded=counts["cache_hits"] > 0
+        )
         sources.add(program.source)
 
     for_each_program(matches_eager, batches)
@@ -39,7 +41,8 @@ def assert_programs_match_eager(batches):
     assert tally["passed"] == total and len(sources) > 0.95 * total, tally
     assert tally["torch's own faults"] < 0.06 * total, tally
     # A graph is not cached if it returns a view of an input, nor captured if a shape depends on data.
-    assert tally["replayed"] > 0.8 * total and tally["loaded"] > 0.4 * total, tally
+    assert tally["replayed"] > 0.8 * tally["ran"] and tally["loaded"] > 0.4 * tally["ran"], tally
+    assert tally["ran"] > 0.85 * total, tally
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def test_a_formula_makes_its_rule_fire_and_a_near_miss_does_not(rule, fired):
 
     def observe(program):
         outcome = "a near miss is left alone" if program.near_misses else "an exact formula fires"
-        if outcome not in wanted or program.dynamic:
+        if outcome not in wanted or program.dynamic or program.is_refused:
             return
         fired.clear()
         compiled = check(program.function(), [program.runs[0][:1]]) is not None

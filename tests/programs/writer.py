@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from tests.programs import memory
-from tests.programs.defined import is_defined
+from tests.programs.defined import is_defined, is_refused
 from tests.programs.inputs import ROWS, VARIANTS, concrete, draw_input
 from tests.programs.program import new_namespace
 
@@ -28,6 +28,8 @@ class Writer:
         self.inner = set()
         """The values inside formulas. To use one elsewhere is a near miss."""
         self.returned = []
+        self.is_refused = False
+        """Whether eager raises in the last lines, so that nothing can follow them."""
         self.calls = [{} for _ in range(VARIANTS)]
         self._scopes = [{**new_namespace(), "model": torch.nn.Module()} for _ in range(VARIANTS)]
         self._values = 0
@@ -114,6 +116,14 @@ class Writer:
         assigned = dict.fromkeys(re.findall(r"^(v\d+) = ", "\n".join(lines), re.MULTILINE))
         self.variables += [name for name in assigned if name not in self.inner and name not in self.variables]
         return True
+
+    def write_refused(self, *lines):
+        """End the program with these lines if eager raises for them, and say whether it does."""
+        self.is_refused = is_refused(exec, "\n".join(lines), self._scopes[0])
+        if self.is_refused:
+            self.lines += lines
+            self.returned += re.findall(r"^(v\d+) = ", "\n".join(lines), re.MULTILINE)[-1:]
+        return self.is_refused
 
     def assign(self, expression):
         name = self.new_name()
