@@ -65,10 +65,6 @@ class AttentionLayer(ABC):
         """What the platform's own attention gets wrong for this layer."""
         return None
 
-    def adopt(self, route: Lowering) -> None:
-        """Get the layer ready for the route that it will take."""
-        return
-
     @abstractmethod
     def refusal(self) -> str | None:
         """Why this layer's attention is not plain enough to be our op."""

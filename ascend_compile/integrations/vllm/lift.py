@@ -137,7 +137,6 @@ class Lifter(GraphEditor):
             return self._keep(node, layer, route)
         if reason := self._reason_against(layer, call, route):
             return self._keep(node, layer, reason)
-        layer.adopt(route)
         if layer.cache_owner == layer.name and key is not None:
             self._write(layer, key, value)
         attended = self.call(ops.paged_attention.functional, *attention)

@@ -80,8 +80,6 @@ class AscendLayer(AttentionLayer):
         return IGNORES_SOFTCAP if vars(self.module.impl).get(SOFTCAP_ATTRIBUTE) else None
 
     def reason_against(self, route: Lowering) -> str | None:
-        if _needs_finite_cache(route) and self.config.model_config.is_hybrid:
-            return "recurrent layers share the cache's memory, which a constant length needs to be finite"
         if (
             route.function is paged.host_length_attention
             and self.config.compilation_config.cudagraph_mode.has_full_cudagraphs()
@@ -90,11 +88,6 @@ class AscendLayer(AttentionLayer):
         if route.last_resort and not (self.platform_fault() or self.forced_route()):
             return "no fast route of ours fits"
         return None
-
-    def adopt(self, route: Lowering) -> None:
-        # This is the warm-up, so the cache holds nothing yet.
-        if _needs_finite_cache(route):
-            self.cache(0).zero_(), self.cache(1).zero_()
 
     @property
     def _step(self) -> metadata.DeviceMetadata:
@@ -185,7 +178,3 @@ def _first_reason(features: Any) -> str | None:
         return next((reason for reason, applies in features().items() if applies), None)
     except ForeignNameError as error:
         return str(error)
-
-
-def _needs_finite_cache(route: Lowering) -> bool:
-    return route.function is paged.constant_length_attention
