@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 NEWER_TORCH := torch==2.14.1 torchvision==0.29.1
-VLLM := 0.35.0
+VLLM := 0.36.0
+OLDER_VLLM := vllm==0.35.0 orjson
 # Tests of one file share their engines, and vLLM's must come last in each process.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 EMULATE := $(BIN)/ascend-compile emulate
 NATIVE_SOURCES := $(wildcard ops/*.cpp ops/*.h ascend_compile/emulator/*.[ch])
 
-.PHONY: demo demo-npu emulator test test-npu test-quick test-full test-torch-2.14 test-asan check-arm lint format docs benchmark
+.PHONY: demo demo-npu emulator test test-npu test-quick test-full test-older-vllm test-torch-2.14 test-asan check-arm lint format docs benchmark
 
 demo: .venv/.installed
 	@$(BIN)/python examples/vllm_chat.py
@@ -21,8 +22,8 @@ emulator: .venv/.installed
 
 # The linters and each installation keep only one core busy.
 test:
-	$(MAKE) --jobs=3 --output-sync lint emulator $(TOOLCHAIN)/.installed
-	$(MAKE) test-kernels test-npu
+	$(MAKE) --jobs=3 --output-sync lint emulator $(TOOLCHAIN)/.installed .venv-older-vllm/.installed
+	$(MAKE) test-kernels test-npu test-older-vllm
 	$(PYTEST)
 
 # Each engine there has a process of its own, so tests need not stay with their file.
@@ -36,6 +37,10 @@ test-full: test test-kernels-full test-torch-2.14
 	command -v chromium || (apt-get update && apt-get install --yes chromium)
 	$(EMULATE) -- $(BIN)/pytest -n 2 -m sweep tests/npu
 	$(BIN)/pytest -n 2 -m sweep
+
+# Does every patch fit it, and does an engine speculate? test-torch-2.14 runs all the tests on that vLLM.
+test-older-vllm: .venv-older-vllm/.installed
+	PYTHONPATH=$(CURDIR)/$(<D) $(PYTEST) tests/vllm/test_patches.py tests/vllm/test_speculation.py -k "doctor or ngram"
 
 test-torch-2.14: .venv-torch-2.14/.installed
 	$(subst $(BIN),$(<D)/bin,$(PYTEST)) $(ARGS)
@@ -72,7 +77,7 @@ benchmark: .venv/.installed
 	$(BIN)/python -m benchmarks.passes
 
 # vLLM's wheel pins another torch and brings CUDA. Its source package, built for no device, does neither.
-.venv/.vllm:
+.venv/.vllm-$(VLLM):
 	@echo "Installing torch and building vLLM in .venv, which takes a few minutes..."
 	@$(PYTHON) -m venv .venv
 	@$(BIN)/pip install --quiet --upgrade pip
@@ -81,17 +86,22 @@ benchmark: .venv/.installed
 		$(BIN)/pip install --quiet --no-binary vllm --no-build-isolation vllm==$(VLLM) $(TORCH)
 	@touch $@
 
-.venv/.installed: .venv/.vllm pyproject.toml
+.venv/.installed: .venv/.vllm-$(VLLM) pyproject.toml
 	@echo "Installing ascend_compile in .venv..."
 	@$(BIN)/pip install --quiet --editable ".[vllm,dev]" $(TORCH)
 	@touch $@
 
-# This one has vLLM's own wheel, as most users do. That wheel's GPU kernels are packages of their own, and stay out.
+.venv-older-vllm/.installed: | .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) $(OLDER_VLLM)
+	find $(@D)/vllm -name '*.so' -delete
+	touch $@
+
+# This one has the older vLLM, from its own wheel. That wheel's GPU kernels are packages of their own, and stay out.
 .venv-torch-2.14/.installed: .venv/.installed
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install $(NEWER_TORCH)
 	$(BIN)/pip freeze --all --exclude-editable --exclude torch --exclude triton --exclude vllm > $(@D)/others.txt
-	$(@D)/bin/pip install --no-deps --requirement $(@D)/others.txt vllm==$(VLLM)
+	$(@D)/bin/pip install --no-deps --requirement $(@D)/others.txt $(OLDER_VLLM)
 	$(@D)/bin/pip install --editable .
 	touch $@
 

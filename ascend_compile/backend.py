@@ -10,8 +10,9 @@ from ascend_compile._torch.dynamo import compile_apart, leaving_no_weak_referenc
 from ascend_compile._torch.precompile import is_compiling_ahead_of_time
 from ascend_compile.compiler.ahead_of_time import SavedGraph
 from ascend_compile.compiler.pass_list import parse_options
-from ascend_compile.compiler.pipeline import Compilation, forbid_if_strict
+from ascend_compile.compiler.pipeline import compile_graph, plan_graph
 from ascend_compile.compiler.request import Request
+from ascend_compile.compiler.runner import forbid_if_strict
 from ascend_compile.diagnostics.report import Report
 from ascend_compile.diagnostics.units import describe_call, name_of
 from ascend_compile.targets.selection import cards_among, device_types, require_device, select_target, tensors_of
@@ -26,7 +27,7 @@ def ascend(
     require_device(target, places)
     if is_compiling_ahead_of_time():
         return SavedGraph.compile(module, inputs, target, options or {})
-    return Compilation(Request(target)).compile(module, inputs)
+    return compile_graph(Request(target), module, inputs).run
 
 
 def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Callable[..., Report]:
@@ -38,11 +39,10 @@ def explainer(model: Callable[..., Any], given: Mapping[str, Any] | None) -> Cal
         def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             places = [*inputs, *cards_among(tensors_of(module))]
             target = select_target(options, places, guarded=True)
-            compilation = Compilation(Request(target, counts=True, draws=True))
             present = target.device_type in (device_types(places) or {"cpu"})
-            compiled = compilation.compile(module, inputs) if present else compilation.plan(module, inputs)
-            compilations.append(compilation)
-            return compiled
+            request = Request(target, counts=True, draws=True)
+            compilations.append((compile_graph if present else plan_graph)(request, module, inputs))
+            return compilations[-1].run
 
         with noting_graph_breaks() as graph_breaks, leaving_no_weak_references():
             compile_apart(model, backend=backend, dynamic=False)(*args, **kwargs)

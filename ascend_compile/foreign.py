@@ -4,6 +4,7 @@ After an upstream rename, a read with a default would silently choose wrongly, a
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -22,33 +23,34 @@ def read(owner: Any, name: str) -> Any:
         raise _missing(owner, name) from error
 
 
-def _original(owner: Any, name: str) -> Any:
-    """What a class only inherits does not count: after a rename, that would be a default that nothing calls."""
-    if isinstance(owner, type) and name not in vars(owner):
+def original(owner: Any, name: str) -> Any:
+    """A method that a class only inherits does not count: after a rename, that would be a default that nothing calls.
+
+    A class method does, as vLLM asks those of every platform.
+    """
+    found = read(owner, name)
+    if isinstance(owner, type) and name not in vars(owner) and not inspect.ismethod(found):
         raise _missing(owner, name)
-    return read(owner, name)
+    return found
 
 
 def replace(owner: Any, name: str, value: Any) -> None:
-    _original(owner, name)
+    original(owner, name)
     setattr(owner, name, value)
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace a function or a method by `wrapper`, which is given the original before its arguments."""
-    original = _original(owner, name)
+    function = original(owner, name)
 
-    @functools.wraps(original)
+    @functools.wraps(function)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+        return wrapper(function, *args, **kwargs)
 
-    setattr(owner, name, wrapped)
-
-
-def wrap_classmethod(owner: type, name: str, wrapper: Callable[..., Any], *, inherited: bool = False) -> None:
-    """With `inherited`, a base class's method will do."""
-    original = read(owner, name) if inherited else _original(owner, name)
-    setattr(owner, name, classmethod(lambda _, *args: wrapper(original, *args)))
+    takes_no_object = isinstance(owner, type) and isinstance(
+        inspect.getattr_static(owner, name), classmethod | staticmethod
+    )
+    setattr(owner, name, staticmethod(wrapped) if takes_no_object else wrapped)
 
 
 def add(owner: Any, name: str, value: Any) -> None:
@@ -59,10 +61,7 @@ def add(owner: Any, name: str, value: Any) -> None:
 
 
 def _missing(owner: Any, name: str) -> ForeignNameError:
-    return ForeignNameError(
-        f"{_name_of(owner)} has no attribute {name!r}, which ascend_compile relies on. "
-        "Its README names the versions that it is tested with"
-    )
+    return ForeignNameError(f"{_name_of(owner)} has no attribute {name!r}, which ascend_compile relies on")
 
 
 def _name_of(owner: Any) -> str:

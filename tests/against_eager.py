@@ -6,7 +6,8 @@ import torch
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from tests.support import compilation_for
+from ascend_compile.compiler.pipeline import compile_graph
+from tests.support import request_for
 
 
 class Watched:
@@ -16,8 +17,8 @@ class Watched:
         self._compilations = []
 
         def backend(module, inputs):
-            self._compilations.append(compilation_for(inputs, **options))
-            return self._compilations[-1].compile(module, inputs)
+            self._compilations.append(compile_graph(request_for(inputs, **options), module, inputs))
+            return self._compilations[-1].run
 
         self.eager = function
         self._compiled = torch.compile(

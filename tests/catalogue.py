@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import ascend_compile
 from ascend_compile._torch.distributed import fake_process_group
 from ascend_compile._torch.dynamo import input_name
-from ascend_compile.compiler import pipeline
+from ascend_compile.compiler import steps
 from ascend_compile.rewrite.nodes import fake
 from ascend_compile.rewrite.rule import RULES
 from benchmarks.subgraphs import SUBGRAPHS
@@ -115,7 +115,7 @@ def _graphs_around(rule):
             listings.append(_listing(graph, input_names))
             around.extend(listings[-2:] if finished.name == rule and finished.changed else ())
 
-    with fake_process_group(2) as group, mock.patch.object(pipeline, "Progress", lambda: watch):
+    with fake_process_group(2) as group, mock.patch.object(steps, "Progress", lambda: watch):
         with torch.device("meta"):
             function, args = _example(rule, group)
         has_one_target = any(each.only_for for each in RULES if each.name == rule)

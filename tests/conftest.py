@@ -39,3 +39,9 @@ def _fresh_inference_state():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def without_asking_vllm(monkeypatch):
+    """`doctor` takes a quarter of a minute for that, which tests/vllm/test_patches.py covers."""
+    monkeypatch.setattr("ascend_compile.tools.doctor.fit_of_vllm", lambda: (True, "not asked"))

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ascend_compile
 from ascend_compile import ops
-from ascend_compile.compiler import pipeline
+from ascend_compile.compiler import steps
 from ascend_compile.compiler.pass_list import parse_options
-from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.pipeline import compile_graph, plan_graph
 from ascend_compile.compiler.request import Request
 from ascend_compile.rewrite.snapshot import Snapshot
 from ascend_compile.targets import packages
@@ -74,10 +74,10 @@ def named_fusions(report):
     return {rule: times for rule, times in report["fused"].items() if rule != "elementwise"}
 
 
-def compilation_for(inputs, **options):
+def request_for(inputs, **options):
     """As the backend makes one, but with the counts that `explain` has."""
     target = select_target(parse_options({"cache_dir": None, **options}), inputs, guarded=True)
-    return Compilation(Request(target, counts=True))
+    return Request(target, counts=True)
 
 
 def run(model, *args, dynamic=False, chains=False, disable_passes=(), **options):
@@ -88,9 +88,9 @@ def run(model, *args, dynamic=False, chains=False, disable_passes=(), **options)
     reports, options = [], {"disable_passes": [*disable_passes, *["elementwise"] * (not chains)], **options}
 
     def backend(module, inputs):
-        compilation = compilation_for(inputs, **options)
+        compilation = compile_graph(request_for(inputs, **options), module, inputs)
         reports.append(compilation.report)
-        return compilation.compile(module, inputs)
+        return compilation.run
 
     function = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic, isolate_recompiles=True)
     outputs = [function(*copy.deepcopy(args)) for _ in range(3)]
@@ -114,10 +114,8 @@ def planned_for_npu(model, *args, **options):
             fused[:] = [Snapshot(finished.module)]
 
     def backend(module, inputs):
-        compilation = compilation_for(inputs, target="npu", **options)
-        reports.append(compilation.report)
-        with mock.patch.object(pipeline, "Progress", lambda: keep):
-            compilation.plan(module, inputs)
+        with mock.patch.object(steps, "Progress", lambda: keep):
+            reports.append(plan_graph(request_for(inputs, target="npu", **options), module, inputs).report)
         return fused[0]
 
     function = torch.compile(model, backend=backend, fullgraph=True, dynamic=False, isolate_recompiles=True)

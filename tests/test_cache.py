@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ascend_compile import ops
-from ascend_compile.compiler import cache, pipeline
+from ascend_compile.compiler import cache, steps
 from ascend_compile.ops.paged import sample_step
 from tests.against_eager import Watched
 from tests.support import compiled, counting
@@ -45,7 +45,7 @@ def hits(folder, step=None, dtype=torch.float32, blocks=8, dynamic=False, **opti
 def test_an_unchanged_graph_hits_and_no_pass_runs(tmp_path, monkeypatch, dynamic):
     assert not hits(tmp_path, dynamic=dynamic)
     # With a symbolic float, Dynamo abandons a first attempt while AOTAutograd traces it, before any fusion.
-    monkeypatch.delattr(pipeline.Compilation, "_build")
+    monkeypatch.delattr(steps, "after_tracing")
     assert hits(tmp_path, dynamic=dynamic)
     assert (tmp_path / "graphs").stat().st_mode & 0o777 == 0o700
 

@@ -305,6 +305,7 @@ def test_an_extension_that_fails_to_load_is_named(site):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_asking_vllm")
 def test_the_doctor_lists_and_checks_extensions(site, capsys):
     assert cli.main(["doctor"]) == 0
     output = capsys.readouterr().out

@@ -85,6 +85,7 @@ def test_running_for_the_npu_with_cpu_tensors_is_a_clear_error():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_asking_vllm")
 def test_the_doctor_checks_the_cpu_target(capsys):
     assert cli.main(["doctor"]) == 0
     output = capsys.readouterr().out
@@ -94,6 +95,7 @@ def test_the_doctor_checks_the_cpu_target(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_asking_vllm")
 def test_the_doctor_finds_a_wrong_kernel_and_a_missing_card(capsys, monkeypatch):
     monkeypatch.setitem(activation.ACTIVATION_CODES, "quick_gelu", 0)
     assert cli.main(["doctor"]) == 1

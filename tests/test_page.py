@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import ascend_compile
+from ascend_compile.diagnostics.report import LayerPlan, Report
 from ascend_compile.diagnostics.units import readable_bytes
 from ascend_compile.tools import cli
 
@@ -84,3 +85,11 @@ def test_the_page_steps_through_the_passes_in_a_browser(browser, tmp_path, confi
     for width in (1280, 400):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_layers_with_one_plan_share_a_line():
+    plans = [LayerPlan(f"layers.{number}.attn", "decode", "triton_attention") for number in (0, 1, 2, 5)]
+    plans.append(LayerPlan("layers.3.attn", "decode", reason="it has <ALiBi>"))
+    report = Report(plan={(each.layer, each.step): each for each in plans})
+    assert "layers.[0-2,5].attn, decode: triton_attention\n" in str(report)
+    assert "layers.3.attn, decode: platform (it has &lt;ALiBi&gt;)" in report.to_html()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ascend_compile.compiler import pipeline
+from ascend_compile.compiler import steps
 from ascend_compile.passes.pre_aot import repeats
 from examples.gpt_fast import Decoder, Shape
 from tests.models import tiny
@@ -25,7 +25,7 @@ def folded(monkeypatch):
         counts.append(sum("folded_layer" in str(node.target) for node in module.graph.nodes))
         repeats.unfold(module, traces)
 
-    monkeypatch.setattr(pipeline, "unfold", unfold)
+    monkeypatch.setattr(steps, "unfold", unfold)
     return counts
 
 

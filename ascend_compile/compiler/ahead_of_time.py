@@ -16,7 +16,7 @@ from ascend_compile._torch import precompile
 from ascend_compile._torch.dynamo import compile_apart
 from ascend_compile.compiler.cache import is_stable_graph, own_sources
 from ascend_compile.compiler.pass_list import parse_options
-from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.pipeline import compile_graph, load_graph
 from ascend_compile.compiler.request import Request
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.registration import extensions_key
@@ -67,17 +67,11 @@ class SavedGraph(precompile.SerializableCallable):
     ) -> "SavedGraph":
         cards = cards_among(tensors_of(module))
         exports = is_stable_graph(module) and extensions_key() is not None
-        dynamo_graph, compilation = Snapshot(module), Compilation(Request(target, exports=exports))
+        dynamo_graph = Snapshot(module)
         with precompile.without_autograd_cache():
-            run = compilation.compile(module, inputs)
-        # What was compiled without GE for a target that has it is compiled again.
-        is_as_asked = compilation.options == target.options
-        state = {
-            "options": dict(options),
-            "key": _key(target),
-            "compiled": compilation.exported if is_as_asked else None,
-        }
-        return cls(state | {"cards": cards}, dynamo_graph, run)
+            made = compile_graph(Request(target, exports=exports), module, inputs)
+        state = {"options": dict(options), "key": _key(target), "compiled": made.exported, "cards": cards}
+        return cls(state, dynamo_graph, made.run)
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: "SavedGraph") -> bytes:
@@ -99,6 +93,6 @@ class SavedGraph(precompile.SerializableCallable):
         target = select_target(parse_options(options), [*inputs, *cards], guarded=True)
         require_device(target, [*inputs, *cards])
         if compiled is not None and self._state["key"] == _key(target):
-            return Compilation(Request(dataclasses.replace(target, cards=cards))).load(compiled, self._dynamo_graph)
+            return load_graph(Request(dataclasses.replace(target, cards=cards)), compiled, self._dynamo_graph)
         logger.info("A saved function holds no compiled graph for this version and target, so it is compiled again")
         return compile_apart(self._dynamo_graph.module.forward, backend="ascend", options=options)

@@ -35,6 +35,9 @@ class State:
     request: Request
     report: Report
     module: GraphModule
+    watchers: Sequence["Watcher"] = ()
+    """Those that follow the graph both before it is traced and after."""
+    tracing_started: float = 0
     context: Context = field(init=False)
     """It exists once the graph is functional, as does `convention`."""
     convention: Convention = field(init=False)

@@ -26,10 +26,10 @@ from ascend_compile.registration import load_extensions
 from ascend_compile.rewrite.nodes import source_line
 from ascend_compile.rewrite.rule import RULES, Rule, Stage, apply_rule, rules_of
 from ascend_compile.rewrite.sizes import materialise
+from ascend_compile.targets.cpu import CpuTarget
 from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.npu import NpuTarget, attention_routes
-from ascend_compile.targets.npu.passes import attention_prolog, query_and_key, scaled_add
-from ascend_compile.targets.npu.passes.dense_heads import copy_heads_that_have_gaps
+from ascend_compile.targets.target import Place, Target, TargetPass
 
 PRE_AOT, FUSION, LATE = Phase
 
@@ -53,37 +53,14 @@ def pass_list() -> list[Pass]:
         *_rules(Stage.COMBINE),
         *_rules(Stage.JOIN),
         *_rules(None),
-        required(
-            "copy_unfused_heads",
-            FUSION,
-            lambda state: attention_prolog.copy_unfused_heads(state.context),
-            applies=_is_for_vllm_ascend,
-        ),
-        Pass(
-            "look_up_angles",
-            FUSION,
-            lambda state: attention_prolog.look_up_angles(state.context, state.request.target),
-            applies=_is_for_vllm_ascend,
-        ),
-        Pass("scaled_add", FUSION, lambda state: scaled_add.fold_scales(state.context), applies=_shares_launches),
-        Pass("dense_heads", FUSION, _dense_heads, applies=_copies_heads_together),
+        *_of_targets(Place.BEFORE_CHAINS, FUSION),
         Pass("elementwise", FUSION, _fuse_chains, applies=lambda request: request.target.has_lowering(elementwise)),
         Pass("reinplace", LATE, _reinplace),
         required("write_to_copies", LATE, lambda state: reinplace.write_to_copies(state.graph)),
-        Pass(
-            "split_projections",
-            LATE,
-            lambda state: query_and_key.split_projections(state.context),
-            applies=_shares_launches,
-        ),
+        *_of_targets(Place.BEFORE_LOWERING, LATE),
         required("decompose", LATE, lambda state: lower.decompose(state.context, state.request.target, state.report)),
         required("lower", LATE, lambda state: lower.lower(state.context, state.request.target, state.report)),
-        Pass(
-            "rotate_together",
-            LATE,
-            lambda state: query_and_key.rotate_together(state.context),
-            applies=_shares_launches,
-        ),
+        *_of_targets(Place.AFTER_LOWERING, LATE),
         Pass("drop_idle_copies", LATE, lambda state: addressed.drop_idle_copies(state.addressed_copies)),
         Pass("batch_counters", LATE, lambda state: batch_counters(state.context), applies=_is_not_for_ge),
         Pass(
@@ -120,6 +97,20 @@ def _rules(stage: Stage | None, *, is_last_try: bool = True) -> Iterator[Pass]:
         )
 
 
+def _of_targets(place: Place, phase: Phase) -> Iterator[Pass]:
+    for kind in (CpuTarget, NpuTarget):
+        for own in (each for each in kind.passes if each.place is place):
+            yield Pass(own.name, phase, partial(_run_for_target, own), own.optional, partial(_is_for_target, own, kind))
+
+
+def _run_for_target(own: TargetPass, state: State) -> bool | None:
+    return own.run(state.context, state.request.target)
+
+
+def _is_for_target(own: TargetPass, kind: type[Target], request: Request) -> bool:
+    return isinstance(request.target, kind) and own.applies(request.target)
+
+
 def _has_a_use(rule: Rule, request: Request) -> bool:
     return not isinstance(rule.only_for, Op) or request.target.has_lowering(rule.only_for)
 
@@ -151,14 +142,6 @@ def _copy_addressed_values(state: State) -> bool:
     return bool(state.addressed_copies)
 
 
-def _copies_heads_together(request: Request) -> bool:
-    return isinstance(request.target, NpuTarget) and request.target.has_lowering(elementwise)
-
-
-def _dense_heads(state: State) -> bool:
-    return copy_heads_that_have_gaps(state.context, state.request.target)
-
-
 def _fuse_chains(state: State) -> bool:
     def is_kept(node: Node) -> bool:
         """An extension's kernel for one of our ops stays in use."""
@@ -186,11 +169,3 @@ def _hoist(state: State) -> None:
 def _is_not_for_ge(request: Request) -> bool:
     """GE finds such savings by itself."""
     return request.options.graph_mode != "ge"
-
-
-def _shares_launches(request: Request) -> bool:
-    return isinstance(request.target, NpuTarget) and request.target.chip != "310P" and _is_not_for_ge(request)
-
-
-def _is_for_vllm_ascend(request: Request) -> bool:
-    return isinstance(request.target, NpuTarget) and not request.target.guarded

@@ -1,7 +1,9 @@
 """What the backend did with a model's graphs, and why."""
 
+import re
 from collections import Counter
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from typing import Any
 
 from ascend_compile.diagnostics import page
@@ -22,6 +24,23 @@ class Refusal:
 class Fallback:
     op: str
     reason: str
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """How one of vLLM's layers attends in one kind of step."""
+
+    layer: str
+    step: str
+    route: str = "platform"
+    reason: str = ""
+    """Why the platform's attention stays where ours was meant to be."""
+    prolog: str = ""
+    """The lowering that does all of MLA before attention, from weights that the platform has prepared."""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.route != "platform"
 
 
 @dataclass(frozen=True)
@@ -46,6 +65,8 @@ class Report:
     refused: list[Refusal] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     routes: Counter[str] = field(default_factory=Counter)
+    plan: dict[tuple[str, str], LayerPlan] = field(default_factory=dict)
+    """By layer and kind of step."""
     unfused: list[Unfused] = field(default_factory=list)
     launches_before: int = 0
     launches_after: int = 0
@@ -80,6 +101,7 @@ class Report:
         self.fused += other.fused
         self.refused += other.refused
         self.routes += other.routes
+        self.plan |= other.plan
         self.unfused += other.unfused
         self.launches_before += other.launches_before
         self.launches_after += other.launches_after
@@ -115,6 +137,7 @@ class Report:
             "refused": [asdict(refusal) for refusal in self.refused],
             "fallbacks": [asdict(fallback) for fallback in self.fallbacks],
             "routes": dict(self.routes),
+            "plan": [asdict(each) for each in self.plan.values()],
             "aten_ops": dict(self.aten_ops),
             "unfused": [asdict(each) for each in self.ranked_unfused()],
             "launches": {"before": self.launches_before, "after": self.launches_after},
@@ -129,6 +152,15 @@ class Report:
         parts = [page.cards(self._figures()), page.passes(self.steps)]
         parts += [page.section(title, rows) for title, rows in self._sections().items()]
         return page.document(self.model or "ascend_compile report", self._subtitle(), parts)
+
+    def plan_lines(self) -> list[str]:
+        """Layers that differ only in their number share a line."""
+        numbers: dict[tuple[str, str, str], list[int]] = {}
+        for each in self.plan.values():
+            before, number, after = (*re.split(r"(\d+)", each.layer, maxsplit=1), "", "")[:3]
+            route = " after ".join(filter(None, (each.route, each.prolog))) + f" ({each.reason})" * bool(each.reason)
+            numbers.setdefault((before, after, f"{each.step}: {route}"), []).extend([int(number)] if number else [])
+        return [f"{before}{_runs(found)}{after}, {plan}" for (before, after, plan), found in numbers.items()]
 
     def summary(self) -> str:
         fused = ", ".join(f"{name} x{times}" for name, times in self.fused.items()) or "nothing"
@@ -166,6 +198,7 @@ class Report:
             "Fused": _counted(self.fused),
             "Refused": _counted(refusals),
             "Left unfused, by bytes moved": self._unfused_rows(),
+            "Plan of attention": [(each,) for each in self.plan_lines()],
             "Lowered to": _counted(self.routes),
             "Notes": [(each,) for each in self.notes],
         }
@@ -179,6 +212,13 @@ class Report:
             totals = sum(each.bytes_moved for each in rest), sum(each.launches for each in rest)
             rows.append((*totals, "others, which to_dict() lists"))
         return [(readable_bytes(moved), f" {launches} x", what) for moved, launches, what in rows]
+
+
+def _runs(numbers: list[int]) -> str:
+    """As in "[0-2,5]"."""
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"[{text}]" if numbers[1:] else text
 
 
 def _short(source: str) -> str:

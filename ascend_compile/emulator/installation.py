@@ -21,6 +21,8 @@ SOC_NAMES = {"A2": "Ascend910B3", "A3": "Ascend910_9382", "A5": "Ascend950PR_957
 # vllm-ascend pins packages that exist only beside CANN, so nothing brings its dependencies and these are listed.
 _WHEELS = (
     *("torch-npu==2.13.0", "vllm-ascend==0.35.0rc1", "triton==3.9.0"),
+    # vllm-ascend pins its vLLM. That takes its dependencies from the user's own, which may be newer and lack this one.
+    *("vllm==0.35.0", "orjson"),
     *("decorator", "pandas", "python-dateutil", "pyyaml", "scipy", "six", "wrapt"),
 )
 # Programs look for triton-ascend by this name. Stock Triton's interpreter stands in for it.
@@ -94,5 +96,8 @@ def _install_wheels(folder: Path) -> None:
         raise AscendCompileError(
             f"pip could not install {', '.join(_WHEELS[:3])} for this Python. Its reason is above."
         )
+    # Without its CUDA libraries, vLLM's wheel is what its source gives when it is built for no device.
+    for library in list((folder / "vllm").rglob("*.so")):
+        library.unlink()
     (record := folder / f"triton_ascend-{_TRITON_ASCEND_VERSION}.dist-info").mkdir()
     (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: triton-ascend\nVersion: {_TRITON_ASCEND_VERSION}\n")

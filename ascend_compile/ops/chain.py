@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_compile.ops.definition import TOLERANCE, Call, op
+from ascend_compile.ops.row_builder import Builder
 from ascend_compile.ops.row_program import MEANINGS, parse
 
 
@@ -19,19 +20,25 @@ def elementwise_results(inputs: list[Tensor], program: str, leading: list[int], 
 
 def _samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     """Together they have every instruction."""
-    name, x = str(dtype).removeprefix("torch."), torch.randn(2, 3, 140, dtype=dtype)
-    norm = "load 0; load 1; add 0 1; mean 2; width 2; variance 2 3 4; sub 2 3; deviation 2 3 4; div 6 7; sqrt 5"
-    stores = f"store 2 {name} 0 1 2; store 8 {name} 1 0 2; store 11 float32 0 1 2"
-    yield [x[..., 70:], torch.randn(2, 1, 70)], f"{norm}; sum 2; mul_add 9 10 3; {stores}", [2, 3], [70, 70, 1]
-    masked = "load 0; load 1; constant -inf; where 1 0 2; max 3; sub 3 4; exp 5"
-    yield [x, torch.arange(140) % 3 > 0], f"{masked}; store 6 {name} 0 1 2", [2, 3], [140]
-    for steps, result in (
-        (["neg 0", "abs 0", "floor 0", "sin 0", "cos 0", "tanh 0", "log 3", "maximum 0 1"], name),
-        (["erf 0", "sigmoid 0", "gelu 0", "gelu_tanh 0", "bfloat16 0", "float16 0", "minimum 0 1"], name),
-        (["less 0 1", "less_equal 0 1", "equal 1 1"], "bool"),
+    x, plain = torch.randn(2, 3, 140, dtype=dtype), (0, 1, 2)
+    rows = Builder()
+    total = rows.load(x[..., 70:]) + rows.load(torch.randn(2, 1, 70))
+    spread = (mean := total.apply("mean")), total.apply("width")
+    normed = (total - mean) / total.apply("deviation", *spread)
+    column = total.apply("variance", *spread).apply("sqrt").apply("mul_add", total.apply("sum"), mean)
+    yield rows.operands([(total, dtype, plain), (normed, dtype, (1, 0, 2)), (column, torch.float32, plain)], [2, 3])
+    scores = rows.load(x)
+    masked = rows.load(torch.arange(140) % 3 > 0).apply("where", scores, -torch.inf)
+    yield rows.operands([((masked - masked.apply("max")).apply("exp"), dtype, plain)], [2, 3])
+    row, column = rows.load(x[0]), rows.load(x[1, :, :1])
+    exact = [*map(row.apply, ("neg", "abs", "floor", "sin", "cos", "tanh")), row.apply("abs").apply("log")]
+    smooth = map(row.apply, ("erf", "sigmoid", "gelu", "gelu_tanh", "bfloat16", "float16"))
+    for values, result in (
+        ([*exact, row.apply("maximum", column)], dtype),
+        ([*smooth, row.apply("minimum", column)], dtype),
+        ([row.apply("less", column), row.apply("less_equal", column), row.apply("equal", row)], torch.bool),
     ):
-        stores = "; ".join(f"store {2 + index} {result} 0 1" for index in range(len(steps)))
-        yield [x[0], x[1, :, :1]], f"load 0; load 1; {'; '.join(steps)}; {stores}", [3], [140] * len(steps)
+        yield rows.operands([(each, result, (0, 1)) for each in values], [3])
 
 
 def _tolerance(call: Call) -> float:

@@ -1,6 +1,6 @@
 """The registry of lowerings: each is a way for one target to run an op, with the limits within which it may."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,8 +13,11 @@ from ascend_compile.options import CHIPS, GRAPH_MODES, require_choice, suggestio
 from ascend_compile.registration import is_built_in, note_definition, redefines
 from ascend_compile.targets.limits import FLOATS, Largest, Need, reason_outside
 from ascend_compile.targets.packages import Package
+from ascend_compile.targets.served import ServedModel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Trial = Callable[[Op, ServedModel], Iterable[tuple[Any, ...]]]
+"""Gives the operands to try a lowering with for this model, and none if the model cannot take it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,8 @@ class Lowering:
     last_resort: bool = False
     for_longest_query: Callable[["Lowering", int], "Lowering"] | None = None
     """Gives a better form of this lowering for steps in which no request has more query tokens than that."""
+    trial: Trial | None = None
+    """By default the op's samples, or for an attention route decode steps of the model's own layers."""
     is_decomposition: bool = False
 
     @property

@@ -1,5 +1,6 @@
 """What the pipeline asks of a target."""
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,26 @@ from ascend_compile.options import Options
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.runtime.device import Device
 from ascend_compile.targets.lowering import Lowering, lowerings_of
+from ascend_compile.targets.served import PAGED_ATTENTIONS
+
+
+class Place(enum.Enum):
+    """Where in the pipeline a target's own passes may run."""
+
+    BEFORE_CHAINS = enum.auto()
+    BEFORE_LOWERING = enum.auto()
+    AFTER_LOWERING = enum.auto()
+
+
+@dataclass(frozen=True)
+class TargetPass:
+    name: str
+    place: Place
+    run: Callable[[Context, Any], bool | None]
+    """It is also given the target, and may return False to say that it has changed nothing."""
+    applies: Callable[[Any], bool]
+    """Whether it runs for this target of its class."""
+    optional: bool = True
 
 
 @dataclass(frozen=True)
@@ -26,12 +47,15 @@ class Target(ABC):
     """The most that each symbolic size will be, for such proofs."""
     withheld: Mapping[str, str] = field(default_factory=dict)
     """Why each of these routes is not to be taken, whatever the call."""
+    planned_routes: frozenset[str] | None = None
+    """The only routes of attention over a paged cache, where the caller has chosen them."""
     cards: Sequence[torch.device] = ()
     """Those that hold the graph's tensors. A plan has none, and tensors anywhere then stand for those on a card."""
 
     device_type: ClassVar[str]
     replays_python: ClassVar[bool]
     """Whether a replay calls an operator's Python body again. A device replays only what that body launched."""
+    passes: ClassVar[Sequence[TargetPass]] = ()
     outside_graph: ClassVar[Sequence[OpOverload]] = ()
     """Operators that cannot be captured, and whose results become inputs of the graph."""
     derivations: ClassVar[Sequence[OpOverload]] = ()
@@ -50,7 +74,8 @@ class Target(ABC):
 
     def identity(self) -> Any:
         """Whatever, beside the graph and the options, decides what a graph compiles to."""
-        return self.name, self.guarded, sorted(map(str, self.largest_sizes.items())), sorted(self.withheld.items())
+        routes = sorted(self.withheld.items()), self.planned_routes and sorted(self.planned_routes)
+        return self.name, self.guarded, sorted(map(str, self.largest_sizes.items())), routes
 
     def aten_decompositions(self) -> dict[OpOverload, Callable[..., Any]]:
         """How to trace the operators that this target's device keeps whole and rules expect taken apart."""
@@ -123,6 +148,8 @@ class Target(ABC):
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
         if reason := self.withheld.get(lowering.name):
             return f"{lowering.name} {reason}"
+        if self.planned_routes and lowering.op in PAGED_ATTENTIONS and lowering.name not in self.planned_routes:
+            return f"{lowering.name} is not in the plan"
         if lowering.option and not getattr(self.options, lowering.option):
             return f"{lowering.name} needs the option {lowering.option}"
         return lowering.refusal(call, None if self.guarded else self.largest_sizes)

@@ -189,8 +189,10 @@ def _doctor(given: argparse.Namespace) -> int:
         vendor.load_torch_npu()
     card, options = card_name(), Options(chip=given.chip)
     npu_targets = [NpuTarget(dataclasses.replace(options, graph_mode=mode), guarded=True) for mode in GRAPH_MODES]
+    vllm_fits, verdict = doctor.fit_of_vllm()
     facts = {
         **doctor.versions(),
+        "vLLM integration": verdict.replace("\n", "\n  "),
         "card": card or "none",
         "chip": npu_targets[0].chip,
         "CPU kernels": build.instruction_set(),
@@ -207,7 +209,7 @@ def _doctor(given: argparse.Namespace) -> int:
 
     on_card = card is not None and given.target != "cpu"
     print("\n| Target | Op | Route | Outcome | Detail |\n| --- | --- | --- | --- | --- |")
-    failed = False
+    failed = not vllm_fits
     torch.manual_seed(0)
     for checked in npu_targets if on_card else [CpuTarget(options, guarded=True)]:
         with torch.no_grad():

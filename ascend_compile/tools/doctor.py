@@ -1,7 +1,11 @@
 """Check this machine's target against the references, and say so in a form fit for a bug report."""
 
 import importlib.metadata
+import importlib.util
+import os
 import platform
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +22,11 @@ from ascend_compile.diagnostics.verify_ops import error_of, relative_error
 from ascend_compile.ops.definition import TOLERANCE
 from ascend_compile.ops.paged import sample_step
 from ascend_compile.registration import EXTENSIONS, load_extensions
+from ascend_compile.targets.limits import FLOATS
 from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.npu import NpuTarget
 from ascend_compile.targets.target import Target
+from ascend_compile.targets.trials import typical_calls
 
 _PACKAGES = ("ascend-compile", "torch", "torch-npu", "vllm", "vllm-ascend", "triton-ascend", "transformers")
 _DECODE_STEPS = ([(1, 130), (1, 7)], [(1, 131), (1, 8)], [(1, 256), (1, 200)], [(1, 129), (1, 1)], [(1, 140), (0, 0)])
@@ -48,6 +54,18 @@ def versions() -> dict[str, str]:
     }
 
 
+def fit_of_vllm() -> tuple[bool, str]:
+    """Whether our patches fit the installed vLLM and vllm-ascend. They change torch, so another process asks."""
+    if not importlib.util.find_spec("vllm"):
+        return True, "vLLM is not installed"
+    command = [sys.executable, "-m", "ascend_compile.integrations.vllm"]
+    environment = os.environ | {"VLLM_CONFIGURE_LOGGING": "0", "VLLM_NO_USAGE_STATS": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    _, is_answered, verdict = done.stdout.rpartition("Verdict: ")
+    last_error = " ".join(done.stderr.strip().splitlines()[-1:])
+    return not done.returncode, verdict.strip() if is_answered else f"FAILED. vLLM does not load: {last_error}"
+
+
 def attention_routes(target: NpuTarget) -> dict[str, str]:
     """Each route of paged attention for this chip and graph mode, best first, and whether it is here."""
     missing: dict[Any, str] = target.missing_packages
@@ -62,15 +80,15 @@ def extensions() -> str:
 
 def checks(target: Target, device: str) -> Iterator[Check]:
     for op in ops.all_ops():
-        samples = [args for dtype in (torch.bfloat16, torch.float16, torch.float32) for args in op.samples(dtype)]
-        served: dict[str, tuple[Lowering, list[Any]]] = {}
-        for args in samples:
-            for lowering in target.serving(ops.Call(op, args)):
-                served.setdefault(lowering.name, (lowering, []))[1].append(args)
+        samples = [call for dtype in FLOATS for call in typical_calls(op, target.lowerings(op), dtype, device)]
+        served: dict[str, tuple[Lowering, list[ops.Call]]] = {}
+        for call in samples:
+            for lowering in target.serving(call):
+                served.setdefault(lowering.name, (lowering, []))[1].append(call)
         if not samples and not op.is_built_in:
             yield Check(op.name, "any", "not checked", "the op has no samples")
         for name, (lowering, calls) in served.items():
-            yield _attempt(op.name, name, _check_lowering, target, lowering, calls, device)
+            yield _attempt(op.name, name, _check_lowering, target, lowering, calls)
     if target.options.graph_mode != "eager":
         yield _attempt("capture and replay", target.options.graph_mode, _check_replay, target, device)
 
@@ -88,12 +106,8 @@ def _on(device: str, args: Any) -> Any:
     return tree_map_only(Tensor, lambda each: each.to(device, copy=True), args)
 
 
-def _check_lowering(target: Target, lowering: Lowering, calls: list[Any], device: str) -> tuple[bool, str]:
-    op = lowering.op
-    shares = [
-        relative_error(op, target.standalone(lowering), _on(device, args))[1] / ops.Call(op, args).tolerance
-        for args in calls
-    ]
+def _check_lowering(target: Target, lowering: Lowering, calls: list[ops.Call]) -> tuple[bool, str]:
+    shares = [relative_error(call.op, target.standalone(lowering), call.args)[1] / call.tolerance for call in calls]
     return max(shares) <= 1, f"{len(calls)} samples, worst error {max(shares):.0%} of the tolerance"
 
 

@@ -21,7 +21,7 @@ from torch.fx import GraphModule
 
 from ascend_compile._torch.dynamo import compile_apart, leaving_no_weak_references
 from ascend_compile.compiler.pass_list import parse_options
-from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.pipeline import Compilation, compile_graph
 from ascend_compile.compiler.request import Request
 from ascend_compile.diagnostics.pass_times import PassTime, PassTimes
 from ascend_compile.diagnostics.units import describe_call, name_of
@@ -82,14 +82,13 @@ class _Recording:
         cards = cards_among(tensors_of(module))
         places = [*inputs, *cards]
 
-        def compile_without(*passes: str) -> tuple[Compilation, Callable[..., Any]]:
+        def compile_without(*passes: str) -> Compilation:
             options = dataclasses.replace(self.options, disable_passes=(*self.options.disable_passes, *passes))
             require_device(target := select_target(options, places, guarded=True), places)
-            compilation = Compilation(Request(target))
-            return compilation, compilation.compile(Snapshot(module).module, inputs)
+            return compile_graph(Request(target), Snapshot(module).module, inputs)
 
-        whole, run = compile_without()
-        variants = {_ALL_ON: run, **{name: compile_without(name)[1] for name in whole.report.fused}}
+        whole = compile_without()
+        variants = {_ALL_ON: whole.run, **{name: compile_without(name).run for name in whole.report.fused}}
         self.graphs.append(
             graph := _Graph(variants, whole.report.fused, whole.written_inputs, whole.report.target, cards)
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.pipeline import compile_graph
 from ascend_compile.compiler.request import Request
 from ascend_compile.options import Options
 from ascend_compile.targets.npu import NpuTarget
@@ -30,8 +30,9 @@ class Compiled:
 
         def backend(module, inputs):
             npu = target(chip, graph_mode, **options)
-            self.compilations.append(Compilation(Request(npu, caller_captures=not capture, counts=True)))
-            return self.compilations[-1].compile(module, inputs)
+            request = Request(npu, caller_captures=not capture, counts=True)
+            self.compilations.append(compile_graph(request, module, inputs))
+            return self.compilations[-1].run
 
         self._function = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic, isolate_recompiles=True)
 

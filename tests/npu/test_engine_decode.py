@@ -1,6 +1,7 @@
 """Decode in the real vllm-ascend engine, judged by transformers, with host updates counted by the card."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -99,7 +100,8 @@ def assert_multimodal_rope_is_vllm_s(config):
         with set_current_vllm_config(config):
             layer = AscendMRotaryEmbedding(128, 128, 64, 1e2, True, torch.float32, [24, 20, 20], interleaved).npu()
         operands = torch.randint(64, (3, 5)).npu(), torch.randn(5, 256).npu(), torch.randn(5, 128).npu()
-        torch.testing.assert_close(rotate(layer, *operands), layer.forward_native(*operands))
+        with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+            torch.testing.assert_close(rotate(None, layer, *operands), layer.forward_native(*operands))
 
 
 @in_a_process

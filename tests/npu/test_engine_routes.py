@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from ascend_compile import emulator
+from ascend_compile import emulator, ops
 from ascend_compile.errors import FallbackError
+from ascend_compile.targets.limits import need
 from tests.npu.engines import (
     FLASH_PACKAGE,
     TOLERANCE,
@@ -139,8 +140,8 @@ def delayed(function, seconds):
 
 @in_a_process
 def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_slow(tmp_path):
-    from ascend_compile.integrations.vllm.ascend import route_trials, startup_check
-    from ascend_compile.integrations.vllm.ascend.state import AscendState
+    from ascend_compile.integrations.vllm.ascend import race, startup_check
+    from ascend_compile.integrations.vllm.engine import Engine
     from ascend_compile.targets.npu.kernels import attention_prolog, elementwise, paged_attention
 
     attend, logger = paged_attention.attend, mock.Mock()
@@ -157,10 +158,10 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
 
         def verdict(kernel, **changes):
             paged_attention.attend = kernel
-            AscendState.of(config).dropped_routes.clear()
+            Engine.of(config).dropped_routes.clear()
             with mock.patch.dict(options, changes):
                 startup_check.drop_bad_routes(config)
-            return AscendState.of(config).dropped_routes.get("triton_attention")
+            return Engine.of(config).dropped_routes.get("triton_attention")
 
         assert "wrong numbers" in verdict(attend), "the verdict is cached"
         assert verdict(wrong(attend), attention_route="triton_attention") is None
@@ -172,16 +173,16 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
         prolog = attention_prolog.rope_kv_write
         attention_prolog.rope_kv_write = lambda **operands: 1.2 * prolog(**operands)
         startup_check.drop_bad_kernels(config)
-        assert "wrong numbers" in AscendState.of(config).dropped_routes["triton_rope_kv_write"]
+        assert "wrong numbers" in Engine.of(config).dropped_routes["triton_rope_kv_write"]
         attention_prolog.rope_kv_write = prolog
         with mock.patch.object(elementwise, "run_program", uncompilable(None)):
             startup_check.drop_bad_kernels(config)
-            assert AscendState.of(config).dropped_routes.keys() >= {"triton_elementwise", "triton_gate"}
+            assert Engine.of(config).dropped_routes.keys() >= {"triton_elementwise", "triton_gate"}
             with mock.patch.dict(options, strict=True), pytest.raises(FallbackError, match="dropped at start-up"):
                 startup_check.drop_bad_kernels(config)
 
         # As on a card, where the times count. Each delay is far longer than the emulated work beside it.
-        route_trials.is_emulated, route_trials._LONG_CONTEXT, route_trials._TIMED_REPLAYS = lambda: False, 384, 1
+        startup_check.is_emulated, race._LONG_CONTEXT, race._TIMED_REPLAYS = lambda: False, 384, 1
         figures = r"[\d.]+ ms against [\d.]+ for 2 requests of 256 positions, and [\d.]+ ms against .* of 384 positions"
         assert re.search(
             f"slower than vllm-ascend's attention with its host updates: {figures}", verdict(delayed(attend, 0.3))
@@ -189,3 +190,24 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
         update = torch.npu.graph_task_update_end
         torch.npu.graph_task_update_end = lambda stream: time.sleep(1.5) or update(stream)
         assert verdict(attend) is None
+
+
+@in_a_process
+def test_the_graph_that_ran_is_the_plan_that_the_report_prints(tmp_path):
+    """The first layer's window makes the two layers differ, and no route of ours is allowed to take it."""
+    from ascend_compile.targets.lowering import LOWERINGS
+
+    for each in (each for each in LOWERINGS if each.op is ops.paged_attention):
+        object.__setattr__(each, "needs", [*each.needs, need("no window", lambda call: not call["window"])])
+    model = model_of("gemma3_text", sliding_window=16, layer_types=["sliding_attention", "full_attention"])
+    with engine(model, tmp_path, max_num_seqs=1, compilation={"cudagraph_mode": "FULL_DECODE_ONLY"}) as llm:
+        with emulator.recording() as events:
+            assert worst_error(generate(llm, [[(30, 2)]]), model) < TOLERANCE
+        (report,) = llm.collective_rpc("ascend_report")
+    routes = {"triton::attend_tiles": "triton_attention", "npu::npu_fused_infer_attention_score": "platform"}
+    for step, kind in (("replayed steps", "replayed_launch"), ("other steps", "launch")):
+        ran = [route for each in events if each.kind == kind for name, route in routes.items() if name in each.name]
+        assert ran == [each["route"] for each in report["plan"] if each["step"] == step], (ran, report["plan"])
+    first, second = (each for each in report["plan"] if each["step"] == "replayed steps")
+    assert (first["layer"], first["route"]) == ("model.layers.0.self_attn.attn", "platform")
+    assert "needs no window" in first["reason"] and (second["route"], second["reason"]) == ("triton_attention", "")

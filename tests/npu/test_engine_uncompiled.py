@@ -1,9 +1,12 @@
 """Models that vLLM does not compile, and a vllm-ascend that has dropped its compile path."""
 
 import os
+import sys
+from collections import Counter
 
 import pytest
 
+from ascend_compile import emulator
 from tests.npu.engines import (
     TOLERANCE,
     assert_decodes_with_no_host_update,
@@ -18,30 +21,43 @@ from tests.support import named_fusions
 ROUNDS = [[(9, 7), (1, 5), (124, 7)]]
 
 
-def without_compiler_hooks():
-    """As vllm-ascend's next release will be, with breakable graphs in their place."""
+def without_its_compile_path():
+    """As vllm-ascend's next release will be: no compiler, passes or hooks, and breakable graphs in their place."""
     from vllm_ascend.platform import NPUPlatform
 
-    del NPUPlatform.get_compile_backend, NPUPlatform.get_pass_manager_cls
+    del NPUPlatform.get_compile_backend, NPUPlatform.get_pass_manager_cls, NPUPlatform.pass_key
+    for name in ("compiler_interface", "graph_fusion_pass_manager", "passes"):
+        assert sys.modules.setdefault(f"vllm_ascend.compilation.{name}", None) is None
     os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
 
 
 @in_a_process
-def fusions(folder, family, setting=None):
+def fusions_and_launches(folder, family, *settings):
+    """The launches are those of a prefill and a decode step."""
     from tests.vllm import uncompiled
 
-    if setting == "no hooks":
-        without_compiler_hooks()
-    elif setting:
-        kept = getattr(uncompiled, setting)()
-        kept.__enter__()
+    kept = [getattr(uncompiled, each)() for each in settings if each != "no compile path"]
+    for each in kept:
+        each.__enter__()
+    if "no compile path" in settings:
+        without_its_compile_path()
     with engine(model := model_of(family), folder, max_num_seqs=4) as llm:
-        route = "triton_attention" if family == "qwen3" else "triton_mla"
-        return named_fusions(assert_decodes_with_no_host_update(llm, model, route, rounds=ROUNDS)[0])
+        route = "triton_mla" if family == "deepseek_v3" else "triton_attention"
+        report, _ = assert_decodes_with_no_host_update(llm, model, route, rounds=ROUNDS)
+        with emulator.recording() as events:
+            generate(llm, [[(100, 2)]])
+    return named_fusions(report), Counter(each.name for each in events if each.kind.endswith("launch"))
 
 
-def test_without_vllm_ascend_s_compiler_hooks_we_still_decode_with_no_host_update(tmp_path):
-    assert fusions(tmp_path, "qwen3", "no hooks").items() >= {"rope_kv_write": 2, "add_rms_norm": 4}.items()
+def fusions(*arguments):
+    return fusions_and_launches(*arguments)[0]
+
+
+@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_moe", marks=pytest.mark.sweep)])
+def test_without_vllm_ascend_s_compile_path_and_a_compile_decorator_the_launches_are_the_same(tmp_path, family):
+    fused, launches = fusions_and_launches(tmp_path, family, "no compile path", "no_compile_decorator")
+    assert fused.items() >= {"rope_kv_write": 2, "add_rms_norm": 4}.items()
+    assert launches == fusions_and_launches(tmp_path, family)[1]
 
 
 @pytest.mark.sweep

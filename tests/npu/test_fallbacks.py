@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ascend_compile import ops
-from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.pipeline import compile_graph
 from ascend_compile.compiler.request import Request
 from ascend_compile.diagnostics.report import Report
 from ascend_compile.errors import FallbackError
@@ -44,12 +44,12 @@ def test_it_is_in_the_report_of_every_graph_that_has_it(verify):
 
 def test_it_reaches_a_report_that_was_put_together_before_the_first_call():
     """vLLM's engines keep such a report."""
-    whole, compilation = Report(), Compilation(Request(target(), caller_captures=True))
+    whole = Report()
 
     def backend(module, inputs):
-        run = compilation.compile(module, inputs)
+        compilation = compile_graph(Request(target(), caller_captures=True), module, inputs)
         whole.absorb(compilation.report)
-        return run
+        return compilation.run
 
     torch.compile(chain, backend=backend)(torch.randn(3, 8).npu())
     assert [each["op"] for each in whole.to_dict()["fallbacks"]] == ["a fused chain"]

@@ -18,6 +18,7 @@ from ascend_compile.targets.lowering import LOWERINGS
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.lowerings import host_lengths, paged_write
 from ascend_compile.targets.npu.runtime import derived
+from ascend_compile.targets.trials import typical_calls
 from ascend_compile.tools import doctor
 from tests.models import tiny
 from tests.npu.engines import model_of
@@ -65,8 +66,8 @@ class AgainstMetaKernels(TorchDispatchMode):
 
 def served(npu, op):
     for dtype in DTYPES:
-        for args in op.samples(dtype):
-            yield from ((lowering, args) for lowering in npu.serving(ops.Call(op, args)))
+        for call in typical_calls(op, npu.lowerings(op), dtype, "cpu"):
+            yield from ((lowering, call.args) for lowering in npu.serving(call))
 
 
 @pytest.mark.usefixtures("flash_package")

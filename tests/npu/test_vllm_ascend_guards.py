@@ -1,15 +1,18 @@
 """Our hooks into vllm-ascend: which configurations they act on, and that each fails closed after an upstream rename."""
 
+import inspect
 import os
+import re
+import textwrap
 from unittest import mock
 
 import pytest
 
 from ascend_compile.errors import AscendCompileError
-from tests.npu.engines import engine, generate, in_a_process, model_of
+from tests.npu.engines import TOLERANCE, engine, generate, in_a_process, model_of, worst_error
 from tests.vllm.model_inspection import inspecting_models_in_a_fork
 
-DENSE_NAMES = ("alibi_slopes", "use_bnsd_kv_cache", "enable_c8_quant", "use_pcp", "scale", "sliding_window", "sinks")
+DENSE_NAMES = ("alibi_slopes", "use_bnsd_kv_cache", "enable_c8_quant", "use_pcp", "scale", "sinks")
 MLA_NAMES = (
     *("fa_quant_layer", "enable_kv_nz", "enable_mlapo", "use_flashmla", "use_pcp", "use_dcp"),
     *("use_output_gate", "use_mla_rope", "scale", "sliding_window"),
@@ -34,7 +37,7 @@ def compiler_for(config):
 
 @in_a_process
 def test_what_each_configuration_selects(tmp_path):
-    from ascend_compile.integrations.vllm import config, versions
+    from ascend_compile.integrations.vllm import config, fit
 
     os.chdir(tmp_path)
     model_of("qwen3").save_pretrained(tmp_path)
@@ -48,10 +51,10 @@ def test_what_each_configuration_selects(tmp_path):
     compilation = configure(tmp_path, graph_mode="ge").compilation_config
     assert (compilation.mode.name, compilation.cudagraph_mode.name) == ("VLLM_COMPILE", "FULL_DECODE_ONLY")
 
-    versions.version = lambda package: "0.36.0" if package == "vllm-ascend" else "0.35.0"
+    fit.version = lambda package: "0.36.0" if package == "vllm-ascend" else "0.35.0"
     config.logger = mock.Mock()
     configure(tmp_path)
-    assert "tested with vllm-ascend 0.35.0rc1, and this is 0.36.0" in config.logger.warning.call_args.args[0]
+    assert re.search("vllm-ascend 0.36.0.*tested with.*vllm-ascend 0.35.0rc1", config.logger.warning.call_args.args[0])
 
 
 def renamed(owner, name):
@@ -67,28 +70,24 @@ def assert_each_read_fails_closed(llm, names):
     from ascend_compile.integrations.vllm.ascend.layers import attention_layers
 
     layer = attention_layers(llm.llm_engine.vllm_config)[0]
-    assert layer.lasting_refusal() is None
+    assert layer.refusal() is None
     for name in names:
         patch = renamed(layer.module.impl, name)
-        assert f"has no attribute {name!r}" in layer.lasting_refusal()
+        assert f"has no attribute {name!r}" in layer.refusal()
         patch.undo()
     with mock.patch.object(layer.module.impl, "use_pcp", True):
-        assert layer.lasting_refusal() == "it is context-parallel"
+        assert layer.refusal() == "it is context-parallel"
 
 
 @in_a_process
-def test_after_a_rename_a_layer_keeps_the_platform_s_attention_and_a_patch_raises(tmp_path):
-    import torch
-    from vllm.compilation.backends import VllmBackend
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
-    from ascend_compile.integrations.vllm.ascend import metadata, patches
+def test_after_a_rename_a_layer_keeps_the_platform_s_attention(tmp_path):
+    from ascend_compile.integrations.vllm.ascend import metadata
 
     steps, keep = [], metadata.DeviceMetadata.of
     metadata.DeviceMetadata.of = lambda common: steps.append(common) or keep(common)
     with engine(model_of("qwen3"), tmp_path, enforce_eager=True) as llm:
         generate(llm, [[(3, 1)]])
-        assert_each_read_fails_closed(llm, (*DENSE_NAMES, "ascend_compile_softcap"))
+        assert_each_read_fails_closed(llm, (*DENSE_NAMES, "ascend_compile_softcap", "ascend_compile_window"))
 
     for name in ("seq_lens", "block_table_tensor", "query_start_loc", "query_start_loc_cpu", "num_reqs"):
         patch = renamed(steps[-1], name)
@@ -96,32 +95,53 @@ def test_after_a_rename_a_layer_keeps_the_platform_s_attention_and_a_patch_raise
             keep(steps[-1])
         patch.undo()
 
-    from vllm_ascend.attention import attention_v1, mla_v1
-    from vllm_ascend.compilation.updatable_graph import UpdatableGraph
-    from vllm_ascend.platform import NPUPlatform
-    from vllm_ascend.worker.v2 import attn_utils
-    from vllm_ascend.worker.worker import NPUWorker
 
-    for owner, name, apply in (
-        (NPUPlatform, "check_and_update_config", lambda: patches.take_over_compiling(NPUPlatform)),
-        (attention_v1.AscendAttentionMetadataBuilder, "build", patches._keep_device_metadata),
-        (mla_v1.AscendMLAMetadataBuilder, "build", patches._keep_device_metadata),
-        (attention_v1.AscendAttentionBackendImpl, "forward_impl", patches._correct_causal_windows),
-        (VllmBackend, "__call__", patches._compile_whole_graphs_too),
-        (NPUWorker, "compile_or_warm_up_model", patches._check_routes_at_start_up),
-        (UpdatableGraph, "capture_end", patches._count_what_it_captures),
-        (torch.npu, "graph_task_update_begin", patches._count_what_it_captures),
-        (GPUModelRunner, "reload_weights", patches._patch_worker.__wrapped__),
-        (attn_utils, "requires_contiguous_pa_kv_cache", patches._allocate_contiguous_caches_for_ge),
-        (mla_v1, "supports_strided_mla_cache", patches._allocate_contiguous_caches_for_ge),
-    ):
-        patch = renamed(owner, name)
-        with pytest.raises(AscendCompileError, match=f"has no attribute {name!r}"):
-            apply()
-        patch.undo()
-    attention_v1.AscendAttentionBackendImpl.__init__ = lambda self, softcap: None
-    with pytest.raises(AscendCompileError, match="logits_soft_cap"):
-        patches._keep_softcaps()
+@in_a_process
+def test_start_up_stops_with_one_message_that_names_every_patch_that_does_not_fit(tmp_path):
+    model = model_of("qwen3")
+    model.save_pretrained(tmp_path / "model")
+    os.chdir(tmp_path)
+    configure(tmp_path / "model")
+    from vllm_ascend.attention import attention_v1, mla_v1
+    from vllm_ascend.worker.v2 import attn_utils
+
+    attention_v1.AscendAttentionBackendImpl.forward_impl = lambda self, query, key, value, positions: None
+    renamed(mla_v1.AscendMLAMetadataBuilder, "build")
+    # Only GE needs this one.
+    attn_utils.requires_contiguous_pa_kv_cache = lambda layer: False
+    with pytest.raises(AscendCompileError) as raised, engine(model, tmp_path):
+        pass
+    heading, *misfits = str(raised.value).splitlines()
+    assert "tested with vllm 0.35.0 or 0.36.0, and vllm-ascend 0.35.0rc1" in heading
+    assert "forward_impl: it takes (self, query, key, value, positions), and we expect (self, query," in misfits[0]
+    assert "has no attribute 'build'" in misfits[1] and "requires_contiguous_pa_kv_cache" in misfits[2]
+    assert len(misfits) == 3
+
+
+@pytest.mark.parametrize(
+    "fix",
+    ["where it is used", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("where it is given", "nowhere"))],
+)
+@in_a_process
+def test_once_vllm_ascend_has_fixed_its_window_our_correction_ends(tmp_path, fix):
+    """With a window of two keys, one too few changes much."""
+    model = model_of("mistral", sliding_window=2)
+    model.save_pretrained(tmp_path / "model")
+    os.chdir(tmp_path)
+    configure(tmp_path / "model")
+    from vllm_ascend.attention import attention_v1
+
+    name, fault, fixed = {
+        "where it is used": ("_get_fia_mask_params", "self.sliding_window or SWA_INT_MAX", "self.sliding_window - 1"),
+        "where it is given": ("__init__", "self.sliding_window = sliding_window", "self.sliding_window = 1"),
+        "nowhere": ("_get_fia_mask_params", "SWA_INT_MAX", "SWA_INT_MAX"),
+    }[fix]
+    source, defined = textwrap.dedent(inspect.getsource(getattr(attention_v1.AscendAttentionBackendImpl, name))), {}
+    assert fault in source
+    exec(source.replace(fault, fixed), vars(attention_v1), defined)
+    setattr(attention_v1.AscendAttentionBackendImpl, name, defined[name])
+    with engine(model, tmp_path, max_num_seqs=1) as llm:
+        assert worst_error(generate(llm, [[(9, 4)]]), model) < TOLERANCE
 
 
 @in_a_process

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ascend_compile import ops
-from ascend_compile.passes.chains.expression import Builder
+from ascend_compile.ops.row_builder import Builder
 from ascend_compile.targets.cpu import graph
 from tests.blocks import BLOCKS, RANDOM_BLOCKS, assert_at_most_one_launch_between_heavy_ones, block
 from tests.exact_cases import EXACT_CASES, assert_exact

@@ -166,9 +166,9 @@ CHAIN_STEPS = (
         "({a} * 2).mT.mT + {b}",
         "{a} + ({a} - 1).select(-1, 0)[..., None]",
     ),
-    *("{a} * ({a} - 1).flatten()[0].view(1)", "{a} + ({a} * 2).flatten()[-1][None, None]"),
     "(({a} + 1).unflatten(-1, (2, -1)) * 3).flatten(-2)",
 )
+_ONE_ELEMENT_STEPS = ("{a} * ({a} - 1).flatten()[0].view(1)", "{a} + ({a} * 2).flatten()[-1][None, None]")
 
 
 def chain(draft):
@@ -177,7 +177,7 @@ def chain(draft):
     values = [x]
     for _ in range(draft.pick(2, 3, 5)):
         other = draft.pick(lambda: draft.pick(*values), lambda: draft.operand(shape), lambda: draft.weight(shape[-1]))()
-        values.append(draft.let(draft.pick(*CHAIN_STEPS).format(a=values[-1], b=other)))
+        values.append(draft.let(draft.pick(*CHAIN_STEPS, *_ONE_ELEMENT_STEPS).format(a=values[-1], b=other)))
     return draft.pick(values[-1:], values[-2:])
 
 

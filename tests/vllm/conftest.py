@@ -14,6 +14,6 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture
 def kernel_registry():
     """By name, each of vLLM's kernels that we replace, and its replacement."""
-    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.worker")
-    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.patches").replace_triton_kernels()
+    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.worker").prepare_process()
+    importlib.import_module("ascend_compile.integrations.vllm.cpu_platform.launcher").replace_triton_kernels()
     return importlib.import_module("vllm.triton_utils.dispatcher")._registry

@@ -115,8 +115,8 @@ def test_on_a_platform_that_we_do_not_serve_only_our_name_is_an_error(configure,
 
     class Cuda(vllm.platforms.Platform):
         @classmethod
-        def apply_config_platform_defaults(cls, config):
-            applied.append(config.compilation_config.backend)
+        def apply_config_platform_defaults(cls, vllm_config):
+            applied.append(vllm_config.compilation_config.backend)
 
     config, applied = configure(backend="inductor"), []
     monkeypatch.setattr(vllm.platforms, "_current_platform", Cuda())
@@ -141,12 +141,14 @@ def test_beside_an_old_vllm_only_our_name_is_an_error(configure, monkeypatch):
 
     config, checked = configure(backend="inductor"), []
     monkeypatch.setattr(vllm.platforms, "_current_platform", Old())
-    monkeypatch.setattr("ascend_compile.integrations.vllm.versions.version", lambda _: "0.9.2")
+    monkeypatch.setattr("ascend_compile.integrations.vllm.fit.version", lambda _: "0.9.2")
     plugins.register()
     Old.check_and_update_config(config)
     assert checked == [config]
     config.compilation_config.backend = "ascend"
-    with pytest.raises(AscendCompileError, match=r"too old.*tested with vllm 0\.35\.0, and this is 0\.9\.2"):
+    with pytest.raises(
+        AscendCompileError, match=r"(?s)This is vllm 0\.9\.2.*tested with vllm 0\.35\.0 or 0\.36\.0.*apply_config"
+    ):
         Old.check_and_update_config(config)
 
 

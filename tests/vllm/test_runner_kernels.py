@@ -2,7 +2,6 @@
 
 import torch
 
-from ascend_compile.integrations.vllm.cpu_platform import suffix_kernels
 from ascend_compile.integrations.vllm.cpu_platform.launcher import Launcher
 from tests.models import tiny
 from tests.vllm.engines import engine, saved, serve, workload
@@ -69,28 +68,6 @@ def ints(*values):
 def direct_calls():
     logits, states = torch.randn(3, 70), ints(1, 1, 0)
     yield "sample.min_p._min_p_kernel", (3,), (logits, 70, states, torch.tensor([0.0, 0.2]), 70), {"BLOCK_SIZE": 128}
-    words, offsets, history = (
-        ints([4, 0, 0, 0, 0], [7, 8, 9, 8, 5]),
-        ints([0, 1, 1], [0, 3, 5]),
-        ints([1, 2, 3, 0], [1, 3, 7, 0]),
-    )
-    arguments = (
-        logits,
-        70,
-        states,
-        words,
-        5,
-        offsets,
-        3,
-        ints(1, 2),
-        history,
-        4,
-        ints(1, 1),
-        ints(3, 3),
-        ints(7, 8, 3),
-        ints(0, 1, 0),
-    )
-    yield "sample.bad_words._bad_words_kernel", (3, 2), arguments, {}
     masks = torch.randint(-(2**31), 2**31, (4, 3), dtype=torch.int32)
     yield (
         "structured_outputs._apply_grammar_bitmask_kernel",
@@ -98,26 +75,8 @@ def direct_calls():
         (logits, 70, ints(2, 3, 0, 1), ints(0, 2, 3), masks, 3, 70),
         {"MASK_STRIDE": 2},
     )
-    outputs = (torch.zeros(3, 4, dtype=torch.int64), 4, torch.zeros(3, 4, dtype=torch.bool), 4)
-    arguments = (
-        *outputs,
-        torch.tensor([9, 8, 7]),
-        ints([1, 2], [3, 4], [5, 6]),
-        2,
-        states,
-        ints(0, 3),
-        ints([0, 0, 0], [11, 12, 13]),
-        3,
-    )
-    yield "sample.logprob._fill_logprob_token_ids_kernel", (3,), arguments, {"NUM_TOPK": 2, "PADDED_COLS": 4}
     yield "input_batch._post_update_num_computed_tokens_kernel", (2,), (ints(2, 0), ints(5, 6, 7), ints(0, 3, 4)), {}
     yield from draft_calls()
-    yield from forcing_calls()
-    yield from suffix_calls()
-    kept = logits.masked_fill(logits < 1, -torch.inf)
-    outputs = noise(4, 5), 5, torch.zeros(4, 9, dtype=torch.uint8), 9, noise(4), 70, 5
-    sizes = {"ROWS_PER_REQUEST": 2, "BLOCK_SIZE": 64}
-    yield "sample.output._compact_sampling_mask_kernel", (4,), (kept, 70, 1, ints(0, 2, 3), ints(2, 1), *outputs), sizes
 
 
 def noise(*shape):
@@ -142,54 +101,6 @@ def draft_calls():
     yield "spec_decode.standalone_ar.speculator._prepare_prefill_inputs_kernel", (2,), arguments, block
     yield "model_states.mamba_hybrid._scatter_num_accepted_kernel", (3,), (ints(2, -1, 0), ints(0, 5, 12), noise(4)), {}
     yield "model_states.mamba_hybrid._fill_num_accepted_kernel", (3,), (ints(2, -1, 0), noise(4), 12), {}
-
-
-def suffix_calls():
-    """Texts of three words match often. The corpus is too small for all of them."""
-    name, texts, totals = "spec_decode.suffix.speculator._suffix_{}_kernel".format, noise(8, 30) % 3, noise(8) * 3
-    corpus, table, one = torch.full((70,), -1, dtype=torch.int32), torch.full((2, 16, 4), -1), torch.tensor([1])
-    hashing = {"HASH_MUL": 0x9E3779B97F4A7C15 - 2**64, "NUM_BUCKETS": 16, "SLOTS": 4}
-    answers = torch.stack((torch.arange(8), noise(8) // 4), 1)
-    ingest = texts, 30, answers, 8, totals, corpus, 70, one * 5, one * 3, one * 0, one * 0, table
-    yield name("ingest"), (8, 2), ingest, {**hashing, "BLOCK": 16}
-    Launcher(suffix_kernels.add_to_corpus)[8, 2](*ingest, **hashing)
-    requests, scores = (noise(8, 30) % 3, 30, torch.arange(8).flip(0), totals, noise(8) - 1), torch.ones(8, 2).long()
-    yield name("local_scan"), (8, 2), (*requests, scores, 2, 31), {"MAX_DEPTH": 6, "BLOCK": 16}
-    Launcher(suffix_kernels.find_suffixes)[8, 2](*requests, scores, 2, 31, MAX_DEPTH=6, BLOCK=16)
-    history, steps = (noise(18, 3, 2).long(), noise(8) - 2, noise(8) % 4), {"K": 3, "K_PO2": 4}
-    outputs = noise(8, 3).long(), noise(8), *history, torch.ones(8, 3)
-    sizes = {"HAS_CORPUS": True, "ADAPTIVE": True, "MAX_DEPTH": 6, "DEPTH_PO2": 8, "NB_PO2": 2, **hashing, **steps}
-    yield name("finalize"), (8,), (*requests, noise(8).long(), scores, 2, 2, 31, corpus, 70, table, *outputs), sizes
-    yield name("observe"), (8,), (requests[2], noise(8) % 4, noise(8) % 2, *history), steps
-
-
-def forcing_calls():
-    texts, totals, budgets = (
-        ints([1, 2, 5, 5, 5, 3], [1, 2, 3, 4, 1, 2], [1, 2, 5, 3, 4, 5]),
-        ints(6, 6, 5),
-        ints(2, 1, 0),
-    )
-    markers, lengths = (ints(1, 2), ints(3, 4)), {"START_LEN": 2, "NATURAL_END_LEN": 2}
-    arguments = ints(2, 0, 1), budgets, texts, 6, totals, ints(-1, 0, 3), ints(-1, -1, 3), ints(0, 2, 9), *markers
-    sizes = {**lengths, "MAX_LEN": 2, "BLOCK": 8}
-    yield "sample.thinking_budget._update_committed_marker_cache_kernel", (3,), arguments, sizes
-    rows = (
-        torch.randn(5, 9),
-        9,
-        ints(0, 0, 1, 1, 2),
-        budgets,
-        texts,
-        6,
-        totals,
-        ints(3, 4, 2, 7, 4),
-        ints(0, 1, 0, 1, 0),
-    )
-    arguments = *rows, ints(0, 4, 0), ints(-1, 2, 3), *markers, ints(3, 4)
-    yield "sample.thinking_budget._thinking_budget_kernel", (5,), arguments, {**lengths, "END_LEN": 2}
-    traces = texts, 6, ints(6, 0, 3), ints(4, 4, 4), ints(3, 3, 2)
-    yield "sample.trace_replay._trace_replay_kernel", (3,), (noise(3).long() + 9, ints(2, 1, 0), *traces), {}
-    batch = noise(3, 3).long(), 3, noise(3), ints(0, 5, 5, 0, 0, 2, 7), ints(0, 3, 4, 7), ints(2, 1, 0)
-    yield "sample.trace_replay._trace_replay_verified_kernel", (3,), (*batch, *traces), {}
 
 
 def test_the_rarer_kernels_write_what_the_originals_write(kernel_registry):

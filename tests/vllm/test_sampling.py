@@ -55,15 +55,18 @@ def test_top_k_and_top_p_keep_what_a_sort_keeps(kernel_registry, width):
 
 @pytest.mark.parametrize(
     ("has_probabilities", "settings"),
-    [(False, {}), (True, {}), (True, {"use_block_verification": True})],
-    ids=["one-hot", "token by token", "block"],
+    [(False, {}), (True, {}), (True, {"use_block_verification": True}), (True, {"draft_temperature": 4.0})],
+    ids=["one-hot", "token by token", "block", "a hotter draft"],
 )
 def test_verified_tokens_follow_the_target_s_distribution(kernel_registry, has_probabilities, settings):
     verify = kernel_registry[f"{GPU}.spec_decode.rejection_sampler_utils.rejection_sample"][1]
     count, target = 3000, torch.tensor([[0.5, 0.3, 0.2], [0.1, 0.2, 0.7], [0.3, 0.3, 0.4]])
     draft = torch.tensor([[0.2, 0.2, 0.6], [0.5, 0.3, 0.2]])
     tokens = torch.cat((torch.zeros(count, 1), torch.multinomial(draft, count, replacement=True).T), 1).int().flatten()
-    cache = SimpleNamespace(values=draft.log().expand(count, -1, -1), row_mapping=None) if has_probabilities else None
+    if heat := settings.get("draft_temperature"):
+        settings = {"draft_temperature": torch.full((count,), heat)}
+    logits = draft.log() * (heat or 1)
+    cache = SimpleNamespace(values=logits.expand(count, -1, -1), row_mapping=None) if has_probabilities else None
     states, steps = torch.arange(count, dtype=torch.int32), torch.arange(3).repeat(count)
     batch = 3 * torch.arange(count + 1), steps, states, states.repeat_interleave(3), steps
     sampled, counts = verify(

@@ -17,6 +17,7 @@ from tests.vllm.engines import (
     report,
     saved,
     serve,
+    word_tokenizer,
     workload,
 )
 
@@ -136,6 +137,18 @@ def test_the_same_engine_without_speculation_gives_the_same_tokens(prepare, tmp_
             return [list(completion.token_ids) for _, completion in serve(llm, SHORT_PROMPTS + workload(256, 3))]
 
     assert tokens({**prepare(tmp_path)[1], "num_speculative_tokens": DRAFTS}) == tokens(None)
+
+
+def test_suffix_decoding_and_bad_words_are_right_in_triton_s_interpreter(tmp_path):
+    saved(model := guessable("qwen3"), tmp_path)
+    word_tokenizer().save_pretrained(tmp_path)
+    drafting, requests = {"method": "suffix", "num_speculative_tokens": DRAFTS}, [(0, [5, 6, 7] * 3, 12)]
+    with engine(tmp_path, speculative_config=drafting, skip_tokenizer_init=False, max_num_seqs=1) as llm:
+        ((prompt, completion),) = serve(llm, requests)
+        ((_, censored),) = serve(llm, requests, bad_words=[f"w{completion.token_ids[0]}"])
+        assert metric(llm, "spec_decode_num_draft_tokens") > 0
+    assert list(completion.token_ids) == logprobs(model, prompt, completion).argmax(-1).tolist()
+    assert completion.token_ids[0] not in censored.token_ids
 
 
 def test_padding_never_touches_a_recurrent_state(tmp_path):

@@ -22,10 +22,11 @@ def breakable_graphs():
 def no_compile_decorator():
     """vLLM's own way for a class to shed the decorator that it has inherited."""
     from vllm.compilation.decorators import IGNORE_COMPILE_KEY
-    from vllm.model_executor.models import deepseek_v2, qwen3
+    from vllm.model_executor.models import deepseek_v2, qwen3, qwen3_moe
 
     with (
         mock.patch.object(qwen3.Qwen3Model, IGNORE_COMPILE_KEY, True),
+        mock.patch.object(qwen3_moe.Qwen3MoeModel, IGNORE_COMPILE_KEY, True),
         mock.patch.object(deepseek_v2.DeepseekV2Model, IGNORE_COMPILE_KEY, True),
     ):
         yield

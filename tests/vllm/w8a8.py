@@ -12,7 +12,7 @@ STATIC_SCALE = 0.06
 
 
 def by_row(x):
-    scales = x.abs().amax(-1, keepdim=True) / 127
+    scales = x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
     return (x / scales).round(), scales
 
 

@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 
 from ascend_compile.diagnostics.report import Report
 from ascend_compile.integrations.vllm.config import options_of
+from ascend_compile.integrations.vllm.engine import Engine
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.options import Options
 from ascend_compile.runtime.prologue import call_now
@@ -33,7 +34,7 @@ class PlatformAdapter(ABC):
     """vLLM's ops that are meant to stay in a graph on this platform."""
 
     def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
-        self.config, self.options = config, options_of(config)
+        self.config, self.options, self.engine = config, options_of(config), Engine.of(config)
         self.is_main_model = is_main_model
         """False for a draft model, say."""
         self.every_step = Variant("every step", self.options, config.scheduler_config.max_num_batched_tokens)

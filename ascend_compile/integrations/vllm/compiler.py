@@ -1,6 +1,8 @@
 """Our pipeline as one of vLLM's compilers."""
 
 import copy
+import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +14,13 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, is_forward_context_available
 from vllm.logger import init_logger
 
-from ascend_compile.compiler.pipeline import Compilation, forbid_if_strict
+from ascend_compile.compiler.pipeline import compile_graph
 from ascend_compile.compiler.request import Request
-from ascend_compile.diagnostics.report import Report
+from ascend_compile.compiler.runner import forbid_if_strict
+from ascend_compile.diagnostics.report import LayerPlan, Report
 from ascend_compile.integrations.vllm import BACKEND
 from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
-from ascend_compile.integrations.vllm.engine_state import report_of
+from ascend_compile.integrations.vllm.layers import attention_names
 from ascend_compile.integrations.vllm.lift import Lifter, has_attention
 from ascend_compile.rewrite.nodes import example
 from ascend_compile.targets.selection import require_device
@@ -105,22 +108,20 @@ class DeferredGraph:
         output = module.graph.output_node()
         single = isinstance(output.args[0], Node)
         output.args = ((output.args[0],) if single else tuple(output.args[0]),)  # type: ignore[arg-type]
-        target = self._adapter.target(variant)
-        require_device(target, args)
-        lifted = self._lifter_class(module, args, target, self._adapter, variant).lift()
+        require_device(target := self._adapter.target(variant), args)
+        lifted = self._lifter_class(module, args, self._adapter, variant).lift()
         forbid_if_strict(variant.options, lifted.report.fallbacks)
         counts = reported and self.is_counted()
         request = Request(
-            lifted.target,
+            dataclasses.replace(target, largest_sizes=lifted.largest_sizes, planned_routes=lifted.planned_routes),
             caller_captures=True,
             prepare=self._adapter.prepare,
             expected_ops=lifted.expected_ops,
             counts=counts,
         )
-        compilation = Compilation(request)
         with torch.inference_mode(False), torch.no_grad():
-            compiled = compilation.compile(module, example(module.graph.find_nodes(op="placeholder")))
-        report = Report()
+            compilation = compile_graph(request, module, example(module.graph.find_nodes(op="placeholder")))
+        report = Report(plan=lifted.report.plan)
         if reported:
             for part in (lifted.report, compilation.report, self._adapter.report_of_kept(lifted.kept_layers, target)):
                 report.absorb(part)
@@ -128,7 +129,7 @@ class DeferredGraph:
             report.follow(lifted.report)
             report.follow(compilation.report)
         self._publish(report, variant, is_counted=counts, from_cache=compilation.from_cache)
-        arrange = lifted.arrange
+        compiled, arrange = compilation.run, lifted.arrange
 
         def run(args: Sequence[Any]) -> Any:
             results = compiled(*arrange(args))
@@ -137,9 +138,14 @@ class DeferredGraph:
         return run
 
     def _publish(self, report: Report, variant: Variant, *, is_counted: bool, from_cache: bool) -> None:
-        added = report if is_counted else Report(notes=report.notes)
-        report_of(self._adapter.config).absorb(added)
-        report_of(self._adapter.config).follow(report)
+        adapter, whole = self._adapter, self._adapter.engine.report
+        # A layer that no graph of ours holds keeps the platform's attention.
+        for key in itertools.product(attention_names(adapter.config), [each.label for each in adapter.variants()]):
+            whole.plan.setdefault(key, LayerPlan(*key))
+        whole.absorb(report if is_counted else Report(notes=report.notes, plan=report.plan))
+        whole.follow(report)
+        for line in report.plan_lines():
+            logger.info_once("ascend_compile's plan for %s", line)
         if self._has_attention and is_counted:
             origin = "loaded from the cache" if from_cache else "compiled"
             logger.info("ascend_compile %s for %s, %s: %s", origin, report.target, variant.label, report.summary())

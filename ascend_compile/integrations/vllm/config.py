@@ -9,8 +9,7 @@ from vllm import envs
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.logger import init_logger
 
-from ascend_compile.integrations.vllm import BACKEND
-from ascend_compile.integrations.vllm.versions import mismatch
+from ascend_compile.integrations.vllm import BACKEND, fit, patches
 from ascend_compile.options import Options, require_choice
 
 logger = init_logger(f"vllm.{__name__}")
@@ -44,12 +43,11 @@ def check_backend_name(config: VllmConfig) -> None:
 def apply_defaults(config: VllmConfig, graphs: CUDAGraphMode = CUDAGraphMode.FULL_DECODE_ONLY) -> None:
     """For backend "ascend": whole decode steps as one graph, with attention inside it."""
     compilation, options = config.compilation_config, options_of(config)
-    warn_if_untested("vllm")
+    if advice := fit.untested():
+        logger.warning(advice)
     # Only a server has loaded this module. No other process should pay for importing a web framework.
     if "vllm.entrypoints.launchers.app" in sys.modules:
-        from ascend_compile.integrations.vllm.metrics import publish_counters
-
-        publish_counters()
+        fit.install(patches.SERVER)
     if reason := why_uncompiled(config):
         logger.warning('Backend "ascend" will compile nothing, because %s.', reason)
         return
@@ -61,7 +59,7 @@ def apply_defaults(config: VllmConfig, graphs: CUDAGraphMode = CUDAGraphMode.FUL
     elif (connector := layerwise_connector(config)) and compilation.cudagraph_mode != CUDAGraphMode.NONE:
         logger.warning("%s is called at each layer, which a full graph would skip. Graphs are piecewise.", connector)
         compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
-    elif compilation.cudagraph_mode is None:
+    elif not isinstance(compilation.cudagraph_mode, CUDAGraphMode):
         pooling = config.model_config is not None and config.model_config.pooler_config is not None
         compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE if pooling else graphs
     # vLLM would otherwise cut attention out before we see the graph.
@@ -94,9 +92,8 @@ def layerwise_connector(config: VllmConfig) -> str | None:
     return connector.__name__ if any(hook.__code__.co_names or hook.__code__.co_freevars for hook in hooks) else None
 
 
-def warn_if_untested(package: str) -> None:
-    if advice := mismatch(package):
-        logger.warning(advice)
+def uses_ge(config: VllmConfig) -> bool:
+    return chooses_our_compiler(config) and options_of(config).graph_mode == "ge"
 
 
 def keep_compiling(config: VllmConfig, mode: CompilationMode) -> None:
@@ -119,7 +116,7 @@ def why_uncompiled(config: VllmConfig) -> str | None:
         return BATCH_INVARIANCE
     if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
         return "TORCH_COMPILE_DISABLE is set"
-    if compilation.mode in (None, CompilationMode.NONE) and not config.optimization_level:
+    if not compilation.mode and not config.optimization_level:
         return "the optimization level is 0"
     if compilation.mode == CompilationMode.NONE and not compilation.use_breakable_cudagraph:
         return "the compilation mode is NONE"

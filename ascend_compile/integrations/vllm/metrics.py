@@ -10,10 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily
-from vllm.entrypoints.serve.instrumentator import metrics as vllm_metrics
 from vllm.v1.engine.exceptions import EngineDeadError
-
-from ascend_compile import foreign
 
 logger = logging.getLogger(__name__)
 
@@ -70,19 +67,15 @@ def _refreshing(app: Callable[..., Any], counters: _Counters) -> Callable[..., A
     return serve
 
 
+_COUNTERS = _Counters()
+
+
 @functools.cache
-def publish_counters() -> None:
-    """Call this before the server builds its application."""
-    counters = _Counters()
+def registry_with_counters(get_registry: Callable[[], Any]) -> Any:
+    (registry := get_registry()).register(_COUNTERS)
+    return registry
 
-    @functools.cache
-    def registry_with_counters(get_registry: Callable[[], Any]) -> Any:
-        (registry := get_registry()).register(counters)
-        return registry
 
-    def attach_and_refresh(attach_router: Callable[[Any], None], app: Any) -> None:
-        attach_router(app)
-        app.add_middleware(_refreshing, counters)
-
-    foreign.wrap(vllm_metrics, "get_prometheus_registry", registry_with_counters)
-    foreign.wrap(vllm_metrics, "attach_router", attach_and_refresh)
+def attach_and_refresh(attach_router: Callable[[Any], None], app: Any) -> None:
+    attach_router(app)
+    app.add_middleware(_refreshing, _COUNTERS)

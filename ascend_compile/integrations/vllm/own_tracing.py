@@ -11,25 +11,37 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from vllm.compilation import backends
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.torch_utils import LayerName
+from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
 
 from ascend_compile._torch import dynamo
 from ascend_compile._torch.aot import TracingError
 from ascend_compile._torch.symbolic import free_symbols, hint_of
+from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.compiler import Compiler, DeferredGraph
-from ascend_compile.integrations.vllm.engine_state import fall_back, report_of
+from ascend_compile.integrations.vllm.config import uses_our_compiler
+from ascend_compile.integrations.vllm.engine import fall_back
 from ascend_compile.rewrite.nodes import example
 from ascend_compile.rewrite.verify import FixedSizeError
 
 
-def compile_forward(model: torch.nn.Module, compiler: Compiler) -> None:
-    adapter = compiler.adapter
-    compilation = adapter.config.compilation_config
+def compile_unless_vllm_does(model: torch.nn.Module, config: VllmConfig) -> None:
+    if not uses_our_compiler(config) or has_compiled_submodule(model):
+        return
+    with set_current_vllm_config(config):
+        compiler = resolve_obj_by_qualname(current_platform.get_compile_backend())()
+    compiler.compile_factors(config)
+    compiler.initialize_cache("", prefix=read(backends, "model_tag"))
+    adapter, compilation = compiler.adapter, config.compilation_config
     # A piecewise graph breaks at the platform's attention op, so every layer must keep that.
     if compilation.cudagraph_mode.has_piecewise_cudagraphs() and adapter.variant_without_metadata() is None:
         compilation.cudagraph_mode = compilation.cudagraph_mode.without_piecewise()
-        report_of(adapter.config).note("vLLM does not compile this model, so steps with prefills are not captured.")
+        adapter.engine.report.note("vLLM does not compile this model, so steps with prefills are not captured.")
     backend = _Backend(compiler)
     compiled = dynamo.compile_apart(model.forward, backend=backend)
 

@@ -1,94 +1,390 @@
-"""The names of vLLM that we replace on any platform, each with its reason. Each platform has more of its own."""
+"""Every name of vLLM, vllm-ascend, torch or Triton that we patch or stand in for, under the reason why.
 
-import difflib
-import functools
-from collections.abc import Callable
-from typing import Any
+Our code is written for the newest tested release. How an older one differs is said here, and nowhere else.
+"""
 
-from ascend_compile import foreign
-from ascend_compile.errors import AscendCompileError
-from ascend_compile.integrations.vllm import BACKEND
-from ascend_compile.integrations.vllm.versions import mismatch
+from collections.abc import Mapping, Sequence
 
+from ascend_compile.integrations.vllm.patching import Add, Patch, Replace, StandIn, Subclass, Wrap
 
-def refuse_in_an_old_vllm(platform: Any) -> None:
-    """It lacks the hooks that we need. A program that asks for another backend must not notice us."""
+TESTED = {"vllm": ("0.35.0", "0.36.0"), "vllm-ascend": ("0.35.0rc1",)}
 
-    def update_config(update_as_platform: Callable[[Any], None], vllm_config: Any) -> None:
-        if vllm_config.compilation_config.backend == BACKEND:
-            raise AscendCompileError(f'This vLLM is too old for backend "ascend". {mismatch("vllm")}')
-        update_as_platform(vllm_config)
+Group = Mapping[str, Sequence[Patch]]
+"""Rows that are installed at the same moment."""
 
-    foreign.wrap_classmethod(platform, "check_and_update_config", update_config, inherited=True)
+_PLATFORM = "vllm.platforms:current_platform.__class__"
+_RUNNER, _LAYERS, _LINEAR = "vllm.v1.worker.gpu", "vllm.model_executor.layers", "vllm.model_executor.kernels.linear"
+_LOAD = (
+    "vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model(self, vllm_config, model_config, prefix)"
+)
+_METRICS = "vllm.entrypoints.serve.instrumentator.metrics"
 
+ANY_OTHER_PLATFORM: Group = {
+    "vLLM ignores the backend's name and asks the platform, which would silently run another compiler.": [
+        Wrap(f"{_PLATFORM}.apply_config_platform_defaults(vllm_config)", ".hooks:apply_defaults")
+    ]
+}
+LOADING: Group = {"vLLM tells a compiler only of the graphs that it traces itself.": [Wrap(_LOAD, ".hooks:load_model")]}
+_ATTEND = (
+    f"{_LAYERS}.attention.attention:unified_attention_with_output("
+    "query, key, value, output, layer_name, output_scale, output_block_scale, kv_cache_dummy_dep"
+)
+LIFTED: Group = {
+    "The lifter puts our ops in place of these.": [
+        Patch(f"{_ATTEND}, unquantized_query)", versions=">=0.36"),
+        Patch(f"{_ATTEND})", versions="<0.36"),
+        Patch(
+            f"{_LAYERS}.attention.mla_attention:unified_mla_attention_with_output(q, kv_c_normed, k_pe, output, "
+            "layer_name, output_scale, output_block_scale, kv_cache_dummy_dep, quant_group_size, quant_scale_ue8m0, "
+            "quant_col_major, quant_tma_aligned, q_dcp_replicated, mqa_q_prepared)"
+        ),
+        Patch("vllm.distributed.parallel_state:all_reduce(tensor, group_name)"),
+        Patch("vllm.distributed.parallel_state:reduce_scatter(tensor, dim, world_size, group_name)"),
+    ]
+}
+SERVER: Group = {
+    "The server has no way to add a metric.": [
+        Wrap(f"{_METRICS}:get_prometheus_registry()", ".metrics:registry_with_counters"),
+        Wrap(f"{_METRICS}:attach_router(app)", ".metrics:attach_and_refresh"),
+    ]
+}
 
-def watch_backend_name(platform: Any, *, served: bool) -> None:
-    """vLLM ignores the backend's name and asks the platform, which would silently run another compiler."""
+_ATTENTION, _WORKER = "vllm_ascend.attention", "vllm_ascend.worker.worker:NPUWorker"
+_IMPL = f"{_ATTENTION}.attention_v1:AscendAttentionBackendImpl"
+_W8A8 = "vllm_ascend.quantization.methods.w8a8.w8a8_static:AscendW8A8LinearMethod"
+_CACHES, _KEEP = "vllm_ascend.worker.v2.attn_utils", ".ascend.metadata:build_and_keep"
 
-    def apply_defaults(apply_platform_defaults: Callable[[Any], None], vllm_config: Any) -> None:
-        # On another's platform, only our name and its misspellings are our business.
-        if not difflib.get_close_matches(
-            vllm_config.compilation_config.backend.casefold().strip(), [BACKEND], cutoff=0.7
-        ):
-            apply_platform_defaults(vllm_config)
-            return
-        from vllm.config import CUDAGraphMode
+ASCEND: Group = {
+    # vllm-ascend plans to drop the first two with its compile path. vLLM then calls those of the base class.
+    "vllm-ascend offers no way to choose a compiler, and turns compiling off where it captures nothing.": [
+        Wrap(f"{_PLATFORM}.get_compile_backend()", ".ascend.takeover:compiler"),
+        Wrap(f"{_PLATFORM}.get_pass_manager_cls()", ".ascend.takeover:pass_manager"),
+        Wrap(f"{_PLATFORM}.check_and_update_config(vllm_config)", ".ascend.takeover:keep_compiling"),
+    ],
+    "A worker is patched only if it serves our backend.": [Wrap(_LOAD, ".ascend.takeover:prepare_worker")],
+}
+ASCEND_WORKER: Group = {
+    "Its attention ignores a softcap, and its causal window may see one key too many.": [
+        Wrap(
+            f"{_IMPL}.__init__(self, num_heads, head_size, scale, num_kv_heads, alibi_slopes, sliding_window, "
+            "kv_cache_dtype, logits_soft_cap, attn_type, kv_sharing_target_layer_name, sinks, **kwargs)",
+            ".ascend.corrections:keep_settings",
+        ),
+        Wrap(
+            f"{_IMPL}.forward_impl(self, query, key, value, kv_cache, attn_metadata, output)",
+            ".ascend.corrections:attend",
+        ),
+    ],
+    "A symmetric checkpoint has no zero point, and it would take whatever that memory holds for one.": [
+        Wrap(f"{_W8A8}.get_pertensor_param(self, params_dtype, **kwargs)", ".ascend.corrections:zeroed"),
+        Wrap(f"{_W8A8}.get_perchannel_param(self, output_size, params_dtype)", ".ascend.corrections:zeroed"),
+    ],
+    "Its kernels for multimodal RoPE copy the query and the key.": [
+        Wrap(
+            f"{_LAYERS}.rotary_embedding:MRotaryEmbedding.__init__(self, head_size, rotary_dim, "
+            "max_position_embeddings, base, is_neox_style, dtype, mrope_section, mrope_interleaved, positions_factor, "
+            "scaling_factor, beta_fast, beta_slow, mscale, mscale_all_dim, attention_factor, truncate)",
+            ".ascend.multimodal_rope:keep_axes",
+        ),
+        Wrap(
+            "vllm_ascend.ops.rotary_embedding:AscendMRotaryEmbedding.forward_oot(self, positions, query, key)",
+            ".ascend.multimodal_rope:rotate",
+        ),
+    ],
+    "Its metadata keeps the host's lengths, and our graphs read the device's.": [
+        Wrap(
+            f"{_ATTENTION}.attention_v1:AscendAttentionMetadataBuilder.build(self, common_prefix_len, "
+            "common_attn_metadata, fast_build)",
+            _KEEP,
+        ),
+        Wrap(
+            f"{_ATTENTION}.mla_v1:AscendMLAMetadataBuilder.build(self, common_prefix_len, common_attn_metadata, "
+            "fast_build)",
+            _KEEP,
+        ),
+        Wrap(
+            f"{_ATTENTION}.sfa_v1:AscendSFAMetadataBuilder.build(self, common_prefix_len, common_attn_metadata, "
+            "fast_build, **kwargs)",
+            _KEEP,
+        ),
+    ],
+    "vLLM cuts attention out of the graph, also for the steps that it captures whole.": [
+        Wrap(
+            "vllm.compilation.backends:VllmBackend.__call__(self, graph, example_inputs)",
+            ".ascend.whole_graph:compile_both",
+        )
+    ],
+    "Every rank measures its memory before its first step, and warms up before its first step with attention.": [
+        Wrap(f"{_WORKER}.determine_available_memory(self)", ".ascend.startup_check:check_and_measure"),
+        Wrap(f"{_WORKER}.compile_or_warm_up_model(self)", ".ascend.startup_check:check_and_warm_up"),
+    ],
+    "It captures, replays and updates the graphs. A replay runs none of our Python, and `stats()` counts each.": [
+        Wrap(
+            f"{_RUNNER}.cudagraph_utils:CudaGraphManager.capture(self, create_forward_fn, progress_bar_desc, stream)",
+            ".ascend.graphs:capture",
+        ),
+        Wrap("vllm_ascend.compilation.updatable_graph:UpdatableGraph.capture_end(self)", ".ascend.graphs:end_capture"),
+        Wrap("torch:npu.NPUGraph.replay(self)", ".ascend.graphs:replay"),
+        Wrap("torch:npu.graph_task_update_begin(...)", ".ascend.graphs:count_an_update"),
+    ],
+    "By default its compiler builds the static kernels, and ours takes its place.": [
+        Wrap(
+            "vllm_ascend.worker.v2.aclgraph_utils:AscendGraphManagerMixin._warmup_for_capture(self, forward_fn)",
+            ".ascend.graphs:warm_up",
+        )
+    ],
+    "Weights that are already in the kernels' format are copied in without the model's `load_weights`.": [
+        Wrap(
+            f"{_RUNNER}.model_runner:GPUModelRunner.reload_weights(self, weights_iterator, weights_path, "
+            "is_checkpoint_format)",
+            ".hooks:note_a_reload",
+        )
+    ],
+    "The lifter puts its parts in its place.": [
+        Patch("vllm_ascend.ops.mla:mla_forward(hidden_states, output, layer_name)")
+    ],
+    "`collective_rpc` calls a worker's method by its name.": [Add(f"{_WORKER}.ascend_report", ".engine:ascend_report")],
+}
+GE: Group = {
+    "By default keys and values share one allocation, block by block. GE would copy such views at each step.": [
+        Wrap(
+            f"{_CACHES}:requires_contiguous_pa_kv_cache(layer, vllm_config, spec)",
+            ".ascend.ge_steps:requires_contiguous",
+        ),
+        Wrap(
+            f"{_CACHES}:supports_strided_mla_cache(vllm_config, attn_module, kv_cache_spec)",
+            ".ascend.ge_steps:supports_strided",
+        ),
+        Wrap(
+            f"{_ATTENTION}.mla_v1:supports_strided_mla_cache(vllm_config, attn_module, kv_cache_spec)",
+            ".ascend.ge_steps:supports_strided",
+        ),
+    ]
+}
 
-        from ascend_compile.integrations.vllm import config
+_CPU, _OURS, _INTERPRETER = ".cpu_platform", ".cpu_platform.stand_ins", "triton.runtime.interpreter"
+_BACKEND, _EXPERTS = "vllm.v1.attention.backend", f"{_CPU}.experts"
+_INT8_MOE = f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_int8"
+_SHARED = "shared_experts shared_experts_input"
 
-        config.check_backend_name(vllm_config)
-        if config.wants_ascend(vllm_config) and not served:
-            raise AscendCompileError(
-                f'Backend "ascend" does not serve vLLM\'s platform {platform.__name__}, which would run another '
-                "compiler in its place. It serves vllm-ascend, and CPUs where vLLM is built with "
-                "VLLM_TARGET_DEVICE=empty. Choose another backend, or see ascend_compile's README."
-            )
-        apply_platform_defaults(vllm_config)
-        if config.wants_ascend(vllm_config):
-            config.warn_if_untested("vllm-ascend")
-            # vllm-ascend's own default, which also captures small mixed steps.
-            config.apply_defaults(vllm_config, CUDAGraphMode.FULL_AND_PIECEWISE)
+CPU: Group = {
+    "vLLM calls these at shutdown, and they raise without an accelerator.": [
+        Replace("torch.accelerator:empty_cache(...)", lambda: None),
+        Replace("torch.accelerator:empty_host_cache(...)", lambda: None),
+    ],
+}
+RENAMED: Group = {
+    "vLLM 0.36 has renamed it.": [Add(f"{_LINEAR}:Int8LinearKernel", f"{_LINEAR}:Int8ScaledMMLinearKernel", "<0.36")],
+}
+CPU_WORKER: Group = {
+    "The runner captures with CUDA's names, and offers platforms no way in.": [
+        Replace("torch.cuda:CUDAGraph", f"{_OURS}:CudaGraph"),
+        Replace("torch.cuda:graph(...)", f"{_OURS}:capturing"),
+        Replace(f"{_RUNNER}.cudagraph_utils:graph_capture(device, stream)", f"{_OURS}:without_a_stream"),
+    ],
+    "These need vLLM's compiled extension, or one of its GPU kernels.": [
+        # A piecewise graph's outputs keep their own memory instead.
+        Replace("vllm.utils.torch_utils:weak_ref_tensor(tensor)", lambda tensor: tensor),
+        Replace(
+            "vllm._custom_ops:topk_softmax(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize, "
+            "e_score_correction_bias, is_padding)",
+            f"{_EXPERTS}:topk_softmax",
+        ),
+        Replace(
+            "vllm._custom_ops:topk_sigmoid(topk_weights, topk_ids, token_expert_indices, gating_output, renormalize, "
+            "e_score_correction_bias, routed_scaling_factor, is_padding)",
+            f"{_EXPERTS}:topk_sigmoid",
+        ),
+        Subclass(f"{_INT8_MOE}:CompressedTensorsW8A8Int8MoEMethod", f"{_EXPERTS}:Int8Experts", ignores=_SHARED),
+        Replace(f"{_INT8_MOE}:CompressedTensorsW8A8Int8MoEMethod", f"{_EXPERTS}:Int8Experts"),
+        Subclass(f"{_LAYERS}.fused_moe:UnquantizedFusedMoEMethod", f"{_EXPERTS}:Experts", ignores=_SHARED),
+        Subclass(f"{_LINEAR}:Int8LinearKernel", f"{_CPU}.layer_kernels:Int8Linear"),
+        Subclass(f"{_LINEAR}:MPLinearKernel", f"{_CPU}.weight_only:WeightOnlyLinear"),
+        Subclass(
+            "vllm.lora.punica_wrapper.punica_base:PunicaWrapperBase",
+            f"{_CPU}.lora:Adapters",
+            ignores="buffer bias_stacked module_enabled",
+        ),
+    ],
+    "GPTQ and AWQ ask for a GPU's kernel before they look in the registry of kernels.": [
+        Replace(
+            f"{_LAYERS}.quantization.auto_awq:verify_marlin_supported(quant_type, group_size, has_zp)", lambda **_: None
+        ),
+        Replace(
+            f"{_LAYERS}.quantization.auto_gptq:verify_marlin_supported(quant_type, group_size, has_zp)",
+            lambda **_: None,
+        ),
+        Replace(
+            f"{_LAYERS}.quantization.auto_awq:AutoAWQLinearMethod",
+            f"{_LAYERS}.quantization.auto_awq:AutoAWQMarlinLinearMethod",
+        ),
+    ],
+    "These count each rank's tokens in tensors that are on the host even beside a GPU. A graph may freeze them.": [
+        Wrap(
+            "vllm.forward_context:DPMetadata.make(parallel_config, num_tokens, num_tokens_across_dp_cpu)",
+            f"{_OURS}:uncaptured",
+        ),
+        Wrap(
+            "vllm.forward_context:_compute_sp_num_tokens(num_tokens_across_dp_cpu, sequence_parallel_size, pcp_size, "
+            "use_ep)",
+            f"{_OURS}:uncaptured",
+        ),
+    ],
+    "Except on its own CPU and TPU platforms, vLLM hides the router and all experts from the compiler.": [
+        Wrap(f"{_LAYERS}.fused_moe.runner.moe_runner:MoERunner._select_forward(self)", f"{_EXPERTS}:select_forward")
+    ],
+    "vLLM gets MLA's up-projection by running it on an identity matrix, which a static scale rounds.": [
+        Wrap(
+            f"{_LAYERS}.attention.mla_attention:get_and_maybe_dequant_weights(layer, out_dtype)", f"{_OURS}:dequantised"
+        )
+    ],
+    "Its merge of the ranks' attention is a Triton kernel that the interpreter cannot launch.": [
+        Wrap(
+            f"{_LAYERS}.attention.mla_attention:MLADCPManager.__init__(self, vllm_config, device, num_heads, "
+            "query_head_dim, output_head_dim, query_dtype, output_dtype, padded_num_heads, is_lse_base_on_e, use_pcp)",
+            f"{_OURS}:with_our_merge",
+        )
+    ],
+    "vLLM makes a request of each chunk, on the host, and so captures nothing. Our kernel knows of chunks.": [
+        Replace(
+            f"{_LAYERS}.attention.chunked_local_attention:create_chunked_local_attention_backend("
+            "underlying_attn_backend, attention_chunk_size)",
+            lambda backend, _: backend,
+        )
+    ],
+    "It leaves torch one thread, as suits a GPU.": [
+        Replace("vllm.v1.worker.gpu_worker:set_torch_threads_for_runtime()", lambda: None)
+    ],
+    "Triton's interpreter rejects its own masks, misses library functions, and writes behind a capture's back.": [
+        Wrap(f"{_INTERPRETER}:InterpreterBuilder.create_masked_load(...)", f"{_OURS}:load"),
+        Wrap(f"{_INTERPRETER}:InterpreterBuilder.create_masked_store(...)", f"{_OURS}:store"),
+        Replace("triton.runtime:JITFunction.__call__(...)", f"{_OURS}:interpret"),
+        Wrap(f"{_INTERPRETER}:InterpretedFunction.run(...)", f"{_OURS}:launch"),
+    ],
+    "vLLM has no platform and no attention for a CPU without its compiled extension.": [
+        Subclass(
+            "vllm.platforms.interface:Platform",
+            f"{_CPU}.platform:CpuPlatform",
+            ignores="mla_selector_config seed device",
+            adds="graph_pool_handle",
+        ),
+        Subclass(
+            f"{_BACKEND}:AttentionBackend", f"{_CPU}.mla:SparseMlaBackend", ignores="attn_type head_size head_size_v"
+        ),
+        Subclass(f"{_BACKEND}:AttentionMetadataBuilder", f"{_CPU}.mla:MlaBuilder"),
+        Subclass(f"{_BACKEND}:AttentionImpl", f"{_CPU}.attention:Impl", adds="do_kv_cache_update scalars"),
+        Subclass(
+            f"{_BACKEND}:MLAAttentionImpl",
+            f"{_CPU}.mla:MlaImpl",
+            ignores="num_kv_heads alibi_slopes kv_cache_dtype logits_soft_cap attn_type kv_sharing_target_layer_name "
+            "q_lora_rank qk_nope_head_dim qk_rope_head_dim qk_head_dim v_head_dim indexer q_pad_num_heads k_scale "
+            "output_scale skip_scale",
+            adds="split_cache scalars record_logical_topk_ready",
+        ),
+        Subclass("vllm.v1.worker.gpu_worker:Worker", f"{_CPU}.worker:CpuWorker", adds="ascend_report"),
+    ],
+}
+RECURRENT: Group = {
+    "vLLM's gated delta network needs GPU kernels.": [
+        Subclass(
+            f"{_LAYERS}.mamba.gdn.qwen_gdn_linear_attn:QwenGatedDeltaNetAttention", f"{_CPU}.recurrent:GatedDeltaNet"
+        ),
+        Subclass(
+            "vllm.v1.attention.backends.gdn_attn:GDNAttentionMetadataBuilder",
+            f"{_CPU}.recurrent:RecurrentBuilder",
+            ignores="vllm_config kv_cache_spec",
+        ),
+    ]
+}
+SPARSE: Group = {
+    "vLLM 0.36 refuses graphs of sparse attention under prefill context parallelism, which ours can replay.": [
+        Replace(f"{_LAYERS}.attention:MLAAttention.supports_sparse_pcp_cudagraph", True, ">=0.36")
+    ],
+    "vLLM's indexer works in float8, and needs GPU kernels.": [
+        Subclass("vllm.model_executor.models.deepseek_v2:Indexer", f"{_CPU}.sparse:Indexer"),
+        Replace("vllm.model_executor.models.deepseek_v2:Indexer", f"{_CPU}.sparse:Indexer"),
+        Replace(
+            "vllm.model_executor.models.deepseek_v2:DeepseekV32IndexerCache(head_dim, dtype, prefix, cache_config)",
+            f"{_CPU}.sparse:IndexerCache",
+        ),
+    ],
+}
+RAY: Group = {
+    "vLLM's Ray executor takes a worker's device for an accelerator, with a number and a resource of its own.": [
+        Replace("vllm.v1.executor.ray_executor_v2:RayWorkerProc", f"{_CPU}.ray_actor:CpuActor"),
+        Replace(
+            "vllm.v1.executor.ray_executor_v2:RayExecutorV2._get_actor_resource_kwargs()",
+            staticmethod(lambda: {"num_gpus": 0}),
+        ),
+    ]
+}
 
-    foreign.wrap_classmethod(platform, "apply_config_platform_defaults", apply_defaults, inherited=True)
+_BATCH, _SAMPLE, _DRAFT = f"{_RUNNER}.input_batch", f"{_RUNNER}.sample", f"{_RUNNER}.spec_decode"
+_EAGLE, _VERIFY = f"{_DRAFT}.target_dependent_ar.speculator", f"{_DRAFT}.rejection_sampler_utils:rejection_sample"
+_REJECTED = f"{_BATCH}:_get_num_sampled_and_rejected_kernel"
+_TOP_K = "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p"
+_batch, _sample, _draft = (f"{_CPU}.{each}_kernels:" for each in ("batch", "sampling", "draft"))
+_verify, _UNREAD = f"{_CPU}.verification:rejection_sample", "expanded_local_pos skip_masked_vocab_blocks"
+_WATERMARK = "contexts watermarking watermarking_skip_mask watermark_key"
 
+KERNELS: Group = {
+    "The runner launches these at each step. Interpreted, they take several times as long as the model.": [
+        StandIn(f"{_RUNNER}.buffer_utils:_apply_write_kernel", _batch + "apply_writes", ignores="multi_group"),
+        StandIn(f"{_BATCH}:_prepare_prefill_inputs_kernel", _batch + "gather_prompt_tokens"),
+        StandIn(f"{_BATCH}:_prepare_pos_seq_lens_kernel", _batch + "number_positions", ignores="max_num_reqs"),
+        StandIn(f"{_BATCH}:_combine_sampled_and_draft_tokens_kernel", _batch + "place_sampled_and_draft_tokens"),
+        StandIn(_REJECTED, _batch + "count_rejected", ">=0.36"),
+        StandIn(_REJECTED, _batch + "count_rejected", "<0.36", lacks={"is_single_token": False}),
+        StandIn(f"{_BATCH}:_post_update_kernel", _batch + "book_step", ignores="num_draft_tokens"),
+        StandIn(f"{_BATCH}:_post_update_num_computed_tokens_kernel", _batch + "book_computed_tokens"),
+        StandIn(f"{_BATCH}:_expand_idx_mapping_kernel", _batch + "states_by_logit"),
+        StandIn(f"{_RUNNER}.block_table:_gather_block_tables_kernel", _batch + "gather_block_tables"),
+        StandIn(
+            f"{_RUNNER}.block_table:_compute_slot_mappings_kernel", _batch + "compute_slots", ignores="max_num_tokens"
+        ),
+        StandIn("vllm.v1.worker.utils:_zero_kv_blocks_kernel", _batch + "zero_blocks"),
+    ],
+    "The sampler's kernels read the whole vocabulary at each step.": [
+        StandIn(f"{_SAMPLE}.gumbel:_temperature_kernel", _sample + "apply_temperature", ignores="vocab_size"),
+        StandIn(f"{_SAMPLE}.gumbel:gumbel_sample", _sample + "gumbel_sample"),
+        StandIn(_TOP_K, _sample + "apply_top_k_top_p", ">=0.36"),
+        StandIn(_TOP_K, _sample + "apply_top_k_top_p", "<0.36", ignores="has_topp_only_rows"),
+        StandIn(f"{_SAMPLE}.min_p:_min_p_kernel", _sample + "apply_min_p", ignores="vocab_size"),
+        StandIn(f"{_SAMPLE}.logit_bias:_bias_kernel", _sample + "apply_bias", ignores="vocab_size"),
+        StandIn(f"{_SAMPLE}.penalties:_bincount_kernel", _sample + "count_tokens"),
+        StandIn(f"{_SAMPLE}.penalties:_penalties_kernel", _sample + "apply_penalties", ignores="vocab_size"),
+        StandIn(
+            f"{_RUNNER}.structured_outputs:_apply_grammar_bitmask_kernel",
+            _sample + "apply_grammar",
+            ignores="vocab_size",
+        ),
+        StandIn(f"{_SAMPLE}.logprob:_topk_log_softmax_kernel", _sample + "gather_logprobs", ignores="topk vocab_size"),
+        StandIn(f"{_SAMPLE}.logprob:_ranks_kernel", _sample + "rank_tokens", ignores="vocab_size"),
+        StandIn(f"{_SAMPLE}.prompt_logprob:_prompt_logprobs_token_ids_kernel", _sample + "gather_next_prompt_tokens"),
+        StandIn(f"{_RUNNER}.metrics.logits:_num_nans_kernel", _sample + "count_nans", ignores="vocab_size"),
+    ],
+    "With speculation, these run at each step too.": [
+        StandIn(_VERIFY, _verify, ">=0.36", _UNREAD, _WATERMARK),
+        StandIn(_VERIFY, _verify, "<0.36", _UNREAD, _WATERMARK, {"draft_temperature": None}),
+        StandIn(f"{_DRAFT}.ngram.speculator:_ngram_scan_kernel", _draft + "find_ngrams"),
+        StandIn(
+            f"{_DRAFT}.ngram.speculator:_ngram_finalize_kernel", _draft + "copy_what_followed", ignores="n_blocks k"
+        ),
+        StandIn(f"{_DRAFT}.rejection_sampler:_gather_draft_sampled_kernel", _draft + "gather_drafts"),
+        StandIn(f"{_DRAFT}.rejection_sampler:_flatten_sampled_kernel", _draft + "flatten_sampled"),
+        StandIn(f"{_EAGLE}:_prepare_prefill_inputs_kernel", _draft + "shift_the_targets_inputs"),
+        StandIn(f"{_EAGLE}:_prepare_decode_inputs_kernel", _draft + "start_drafting"),
+        StandIn(f"{_EAGLE}:_update_draft_inputs_kernel", _draft + "feed_a_draft_back"),
+        StandIn(
+            f"{_DRAFT}.standalone_ar.speculator:_prepare_prefill_inputs_kernel", _draft + "append_the_sampled_token"
+        ),
+        StandIn(f"{_RUNNER}.model_states.mamba_hybrid:_scatter_num_accepted_kernel", _draft + "note_accepted_counts"),
+        StandIn(f"{_RUNNER}.model_states.mamba_hybrid:_fill_num_accepted_kernel", _draft + "note_accepted_count"),
+    ],
+}
 
-@functools.cache
-def around_loading_a_model(compiler_class: str, before: Callable[[Any], None] | None = None) -> None:
-    """vLLM tells a compiler of no model, but only of the graphs of those parts that it compiles itself.
-
-    With backend "ascend", `before` is called with vLLM's configuration in each worker, before its layers are made.
-    """
-    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-
-    def load_and_adopt(load_model: Callable[..., Any], loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        from ascend_compile.integrations.vllm import config
-
-        if not config.wants_ascend(vllm_config):
-            return load_model(loader, vllm_config, *args, **kwargs)
-        from vllm.compilation import backends
-        from vllm.utils.import_utils import resolve_obj_by_qualname
-        from vllm.v1.worker.gpu.cudagraph_utils import has_compiled_submodule
-
-        # Only now, since they insist on our version of torch.
-        from ascend_compile.integrations.vllm import own_tracing, towers
-
-        if before is not None:
-            before(vllm_config)
-        model = load_model(loader, vllm_config, *args, **kwargs)
-        towers.compile_towers(model, vllm_config)
-        if config.uses_our_compiler(vllm_config) and not has_compiled_submodule(model):
-            compiler = resolve_obj_by_qualname(compiler_class)()
-            compiler.compile_factors(vllm_config)
-            compiler.initialize_cache("", prefix=foreign.read(backends, "model_tag"))
-            own_tracing.compile_forward(model, compiler)
-        foreign.wrap(model, "load_weights", note_a_reload)
-        return model
-
-    foreign.wrap(BaseModelLoader, "load_model", load_and_adopt)
-
-
-def note_a_reload(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from ascend_compile.targets.npu.runtime import derived
-
-    derived.STALE.set()
-    return load(*args, **kwargs)
+BY_PLATFORM = {
+    "ascend_compile": [CPU, RENAMED, LOADING, LIFTED, CPU_WORKER, KERNELS, RECURRENT, SPARSE, RAY, SERVER],
+    "vllm_ascend": [ANY_OTHER_PLATFORM, LOADING, LIFTED, ASCEND, ASCEND_WORKER, GE, SERVER],
+}
+"""By the package of vLLM's platform."""

@@ -28,21 +28,14 @@ def register() -> None:
     """Apply the patches that each of vLLM's processes needs on its platform."""
     from vllm.platforms import current_platform
 
-    from ascend_compile.integrations.vllm import patches
+    from ascend_compile import foreign
+    from ascend_compile.integrations.vllm import fit, hooks, patches
 
-    platform = type(current_platform)
-    if not hasattr(platform, "apply_config_platform_defaults"):
-        patches.refuse_in_an_old_vllm(platform)
+    if fit.platform_name() == "ascend_compile":
+        fit.install(patches.CPU)
         return
-    if platform.__module__.startswith(__package__):
-        from ascend_compile.integrations.vllm.cpu_platform.patches import allow_shutdown_on_cpu
-
-        allow_shutdown_on_cpu()
-        return
-    npu_platforms = [each for each in platform.__mro__ if each.__module__.startswith("vllm_ascend.")]
-    patches.watch_backend_name(platform, served=bool(npu_platforms))
-    if npu_platforms:
-        from ascend_compile.integrations.vllm.ascend.patches import COMPILER, prepare_worker, take_over_compiling
-
-        take_over_compiling(npu_platforms[-1])
-        patches.around_loading_a_model(COMPILER, prepare_worker)
+    first = {**patches.ANY_OTHER_PLATFORM, **({**patches.LOADING, **patches.ASCEND} if fit.platform_name() else {})}
+    if any(fit.misfits(first)):
+        foreign.wrap(type(current_platform), "check_and_update_config", hooks.refuse_our_backend)
+    else:
+        fit.install(first)

@@ -11,10 +11,10 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.activation import QuickGELU
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from ascend_compile.compiler.pipeline import Compilation
+from ascend_compile.compiler.pipeline import compile_graph
 from ascend_compile.compiler.request import Request
 from ascend_compile.integrations.vllm.config import options_of, why_uncompiled
-from ascend_compile.integrations.vllm.engine_state import report_of
+from ascend_compile.integrations.vllm.engine import Engine
 from ascend_compile.integrations.vllm.lift import COLLECTIVES
 from ascend_compile.targets.selection import select_target
 
@@ -42,11 +42,10 @@ def compile_towers(model: torch.nn.Module, config: VllmConfig) -> None:
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         target = select_target(options, inputs, guarded=True)
-        compilation = Compilation(Request(target, expected_ops=COLLECTIVES, counts=True))
-        compiled = compilation.compile(module, inputs)
-        report_of(config).absorb(compilation.report)
+        compilation = compile_graph(Request(target, expected_ops=COLLECTIVES, counts=True), module, inputs)
+        Engine.of(config).report.absorb(compilation.report)
         logger.info("ascend_compile compiled a block of the vision tower: %s", compilation.report.summary())
-        return compiled
+        return compilation.run
 
     for block in _blocks(model):
         block.forward = torch.compile(block.forward, backend=backend, dynamic=True)

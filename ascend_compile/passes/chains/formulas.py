@@ -13,7 +13,7 @@ import torch
 
 from ascend_compile import ops
 from ascend_compile._torch.operators import PrivateAten
-from ascend_compile.passes.chains.expression import Expression
+from ascend_compile.ops.row_builder import Expression
 
 aten = torch.ops.aten
 

@@ -10,8 +10,8 @@ from torch.fx import Node
 from ascend_compile import ops
 from ascend_compile._torch.operators import PrivateAten
 from ascend_compile._torch.symbolic import is_contiguous_or_false
+from ascend_compile.ops.row_builder import Builder, Expression, rounded
 from ascend_compile.ops.row_program import REDUCTIONS
-from ascend_compile.passes.chains.expression import Builder, Expression, rounded
 from ascend_compile.passes.chains.formulas import is_nonzero
 from ascend_compile.passes.chains.grouping import Chain
 from ascend_compile.passes.chains.rows import View, by_channel, source_of

@@ -26,6 +26,7 @@ from ascend_compile.targets.lowering import LOWERINGS, Lowering, lowerings_of
 from ascend_compile.targets.npu import extensions, vendor
 from ascend_compile.targets.npu.lowerings import attention, flash, host_lengths
 from ascend_compile.targets.npu.passes.decompositions import decompositions
+from ascend_compile.targets.npu.passes.table import PASSES
 from ascend_compile.targets.npu.runtime import derived
 from ascend_compile.targets.npu.runtime.cards import call_on_card, run_across_cards
 from ascend_compile.targets.npu.runtime.device import NpuDevice, card_name
@@ -50,6 +51,7 @@ class NpuTarget(Target):
 
     device_type = "npu"
     replays_python = False
+    passes = PASSES
     outside_graph = (flash.schedule,)
     derivations = (derived.derive, attention.kept_causal_mask)
 

@@ -25,7 +25,7 @@ def count_a_step(workload: Workload, side: Side, scratch: Path) -> Figures:
     config = _config_without_weights(workload, side, scratch)
     context = checked_context(workload, config)
     _capture_only_what_serves(workload.batch, config.uniform_decode_query_len)
-    passes = _watch_stock_passes(write_out_heads=side == "baseline_with_qk_norm_pass")
+    passes = [] if side == "ours" else _watch_stock_passes(write_out_heads=side == "baseline_with_qk_norm_pass")
     engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
 
     # Nothing is computed, so the context changes only how much attention reads, which is a product.

@@ -17,7 +17,6 @@ from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.ascend import metadata
 from ascend_compile.integrations.vllm.ascend.layers import attention_layers, layer_named
 from ascend_compile.integrations.vllm.ascend.lift import AscendLifter
-from ascend_compile.integrations.vllm.ascend.state import AscendState
 from ascend_compile.integrations.vllm.compiler import Compiler
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.runtime.prologue import call_now
@@ -39,7 +38,6 @@ class AscendAdapter(PlatformAdapter):
 
     def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
         super().__init__(config, is_main_model=is_main_model)
-        self._state = AscendState.of(config)
         compilation, route = config.compilation_config, self.options.attention_route
         most_tokens = compilation.max_cudagraph_capture_size if compilation.cudagraph_mode.has_full_cudagraphs() else 0
         if self.options.graph_mode == "ge":
@@ -63,7 +61,7 @@ class AscendAdapter(PlatformAdapter):
     def variant_of_this_step(self) -> Variant:
         """A warm-up takes the variant of the capture that follows it."""
         if self.options.graph_mode == "ge":
-            return self.replayed if self._state.is_in_a_ge_step else self._others
+            return self.replayed if self.engine.is_in_a_ge_step else self._others
         if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
             return self._others
         if torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
@@ -80,7 +78,7 @@ class AscendAdapter(PlatformAdapter):
     def target(self, variant: Variant) -> Target:
         if variant.options.target == "cpu":
             raise AscendCompileError('The option target is "cpu", and under vllm-ascend the model is on the NPU.')
-        withheld = dict(self._state.dropped_routes)
+        withheld = dict(self.engine.dropped_routes)
         if not self.is_main_model:
             reason = "makes its schedule outside the graph, and a draft model takes several steps in one graph"
             withheld.setdefault(paged.flash_attn_with_kvcache.__name__, reason)
@@ -100,7 +98,7 @@ class AscendAdapter(PlatformAdapter):
         return Report(host_updates=len(layers), notes=[note])
 
     def prepare(self, op: OpOverload, args: Sequence[Any]) -> Tensor:
-        return self._state.schedules.of_this_call(args) if op is flash.schedule else call_now(op, args)
+        return self.engine.schedules.of_this_call(args) if op is flash.schedule else call_now(op, args)
 
 
 class AscendCompiler(Compiler):

@@ -11,7 +11,9 @@ import torch
 from vllm.config import CUDAGraphMode
 
 from ascend_compile import foreign
-from ascend_compile.integrations.vllm.ascend.state import AscendState
+from ascend_compile.integrations.vllm.config import uses_ge
+from ascend_compile.integrations.vllm.engine import Engine
+from ascend_compile.integrations.vllm.hooks import Original
 
 
 class GeStep:
@@ -20,22 +22,30 @@ class GeStep:
     tasks = ()
     """The operators that the host must update."""
 
-    def __init__(self, forward: Callable[[CUDAGraphMode], None], state: AscendState) -> None:
-        self._forward, self._state = forward, state
+    def __init__(self, forward: Callable[[CUDAGraphMode], None], engine: Engine) -> None:
+        self._forward, self._engine = forward, engine
 
     @torch.inference_mode()
     def replay(self) -> None:
-        self._state.is_in_a_ge_step = True
+        self._engine.is_in_a_ge_step = True
         try:
             self._forward(CUDAGraphMode.NONE)
         finally:
-            self._state.is_in_a_ge_step = False
+            self._engine.is_in_a_ge_step = False
 
 
 @torch.inference_mode()
 def compile_each_size(manager: Any, create_forward: Callable[[Any], Callable[[CUDAGraphMode], None]]) -> None:
-    state = AscendState.of(foreign.read(manager, "vllm_config"))
+    engine = Engine.of(foreign.read(manager, "vllm_config"))
     for size in foreign.read(manager, "_capture_descs").get(CUDAGraphMode.FULL, ()):
-        foreign.read(manager, "graphs")[size] = step = GeStep(create_forward(size), state)
+        foreign.read(manager, "graphs")[size] = step = GeStep(create_forward(size), engine)
         step.replay()
     foreign.replace(manager, "_graphs_captured", True)
+
+
+def requires_contiguous(original: Original, layer: Any, config: Any, *rest: Any) -> bool:
+    return uses_ge(config) or bool(original(layer, config, *rest))
+
+
+def supports_strided(original: Original, config: Any, *rest: Any) -> bool:
+    return not uses_ge(config) and bool(original(config, *rest))

@@ -23,16 +23,6 @@ from ascend_compile.integrations.vllm.lift import ATTEND, WHOLE_MLA, WRITES, Lif
 from ascend_compile.rewrite.nodes import example
 
 _ATTENTION_OPERAND = "ascend_compile_attention_operand"
-_PREPARED_WEIGHTS = {
-    "query_down": "weight_dq",
-    "query_up": "weight_uq_qr",
-    "key_up": "weight_uk",
-    "kv_down": "weight_dkv_kr",
-    "query_down_scales": "dequant_scale_w_dq",
-    "query_up_scales": "dequant_scale_w_uq_qr",
-    "kv_down_scales": "dequant_scale_w_dkv_kr",
-}
-"""vllm-ascend's name for each of these operands of `prepared_mla_prolog`."""
 
 
 def _sharded_attention(query: Tensor, rotary_query: Tensor, *pages: Any) -> Any:
@@ -60,7 +50,10 @@ class AscendLifter(Lifter):
         return super().lift()
 
     def finish(self) -> Callable[[Sequence[Any]], list[Any]]:
-        if self._target.has_lowering(ops.qkv_rope) and "qkv_rope" not in self._options.disable_passes:
+        if (
+            self._adapter.target(self._variant).has_lowering(ops.qkv_rope)
+            and "qkv_rope" not in self._options.disable_passes
+        ):
             self._mark_attention_operands()
         return super().finish()
 
@@ -86,7 +79,9 @@ class AscendLifter(Lifter):
 
     def _lift_all_reduce(self, node: Node, x: Node, group_name: str) -> None:
         """It stays vllm-ascend's, which may quantise it, unless a prefill can fuse it or torchair must convert it."""
-        may_fuse = self._options.fused_all_reduce and "mm_all_reduce" not in self._target.withheld
+        may_fuse = (
+            self._options.fused_all_reduce and "mm_all_reduce" not in self._adapter.target(self._variant).withheld
+        )
         if self._options.graph_mode == "ge" or (
             may_fuse and not get_ascend_config().quantized_all_reduce_config.enable
         ):
@@ -103,21 +98,13 @@ class AscendLifter(Lifter):
         """vllm-ascend runs all of MLA as one custom op. Its parts take its place, so that passes can fuse them."""
         layer = self._layer(f"{block_name}.attn")
         assert isinstance(layer, AscendMlaLayer)
+        if not (plan := self._follow_plan(node, layer)).is_ours:
+            return
         impl = layer.module.impl
-        if self._variant.keeps_platform_mla or layer.is_captured_as_it_is():
-            return self._keep(node, layer, None)
-        if reason := self._mla_refusal(layer) or self._sharding_refusal(layer):
-            return self._keep(node, layer, reason)
-
         angles = self.input(f"cos_sin_cache_{self._number(impl.rotary_emb)}", lambda: impl.rotary_emb.cos_sin_cache)
         positions = self.input("latent_positions", layer.positions, example(x).shape[:1])
         cos, sin = self._results(self.call(mla.cos_and_sin, angles, positions))
-        queries = self._prepared_prolog(layer, x, cos, sin)
-        if isinstance(queries, str) and layer.has_quantised_projections():
-            return self._keep(node, layer, f"its projections are quantised, and {queries}")
-        if isinstance(queries, str):
-            queries = self._written_out_prolog(layer, x, cos, sin)
-        self._report.fused["mla_absorb"] += 1
+        queries = (self._prepared_prolog if plan.prolog else self._written_out_prolog)(layer, x, cos, sin)
         if layer.shards_its_context():
             run_length = self._adapter.config.parallel_config.cp_kv_cache_interleave_size
             attended = self.call(_sharded_attention, *queries, *self._latent_pages(layer)[:-2], run_length)
@@ -125,45 +112,19 @@ class AscendLifter(Lifter):
         else:
             attended = self.call(ops.paged_latent_attention.functional, *queries, *self._latent_pages(layer))
         values = self.call(mla.expanded_values, attended, self._weight(layer, "W_UV"))
-        return self._replace(node, output, self.call_layer(f"{layer.name}.o_proj", impl.o_proj, values), None)
+        self._replace(node, output, self.call_layer(f"{layer.name}.o_proj", impl.o_proj, values), None)
 
-    def _sharding_refusal(self, layer: AscendMlaLayer) -> str | None:
-        if not layer.shards_its_context():
-            return None
-        latents, rotary_keys, table, lengths, _, scale, *_ = example(self._latent_pages(layer))
-        heads = layer.module.num_heads * get_dcp_group().world_size
-        queries = [each.new_empty(lengths.shape[0], heads, each.shape[-1]) for each in (latents, rotary_keys)]
-        call = ops.Call(ops.partial_latent_attention, (*queries, latents, rotary_keys, table, lengths, scale))
-        return route if isinstance(route := self._target.choose(call), str) else None
-
-    def _prepared_prolog(self, layer: AscendMlaLayer, x: Node, cos: Node, sin: Node) -> list[Node] | str:
-        """The two parts of the query, from the weights that vllm-ascend has prepared; or why those cannot serve."""
-        impl, prepared = layer.module.impl, layer.prepared_prolog_weights()
-        if prepared is None:
-            return "vllm-ascend has prepared no weights for npu_mla_prolog_v3"
-        if "mla_prolog" in self._options.disable_passes:
-            return "mla_prolog is disabled"
-
-        def weight(name: str) -> Node | None:
-            return self.input(f"{layer.name}.{name}", partial(prepared.get, name)) if name in prepared else None
-
-        operands: dict[str, Any] = {operand: weight(name) for operand, name in _PREPARED_WEIGHTS.items()}
+    def _prepared_prolog(self, layer: AscendMlaLayer, x: Node, cos: Node, sin: Node) -> list[Node]:
+        """The two parts of the query, from the weights that vllm-ascend has prepared."""
+        operands = layer.prolog_constants(lambda name, getter: self.input(f"{layer.name}.{name}", getter))
         operands |= {"x": x, "x_scales": None, "cos": cos, "sin": sin, "slot_mapping": self._slots(layer, x)}
-        for part, norm in (("query", impl.q_a_layernorm), ("kv", impl.kv_a_layernorm)):
-            if read(norm, "bias_loaded"):
-                return "npu_mla_prolog_v3 takes no bias of a norm"
-            operands[f"{part}_norm"] = self.input(f"{layer.name}.{part}_norm", partial(getattr, norm, "weight"))
-            operands[f"{part}_eps"] = norm.variance_epsilon
         operands["latent_cache"], operands["rotary_cache"] = caches = self._caches(layer)
         if layer.has_quantised_projections():
             operands["x"], operands["x_scales"] = self._results(self.call(ops.quantize.functional, x, *ops.PER_TOKEN))
         arguments = ops.prepared_mla_prolog.bind(**operands)
-        if isinstance(route := self._target.choose(ops.Call(ops.prepared_mla_prolog, example(arguments))), str):
-            return route
         *queries, latents, rotary_keys = self._results(self.call(ops.prepared_mla_prolog.functional, *arguments))
         self._write_back(caches[0], latents)
         self._write_back(caches[1], rotary_keys)
-        self._report.fused["mla_prolog"] += 1
         return queries
 
     def _written_out_prolog(self, layer: AscendMlaLayer, x: Node, cos: Node, sin: Node) -> list[Node]:

@@ -8,6 +8,8 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 from ascend_compile.foreign import read
+from ascend_compile.integrations.vllm.engine import Engine
+from ascend_compile.integrations.vllm.hooks import Original
 
 ATTRIBUTE = "ascend_compile_step"
 """Of vllm-ascend's metadata, whose own fields are the host's lengths or padded copies."""
@@ -50,3 +52,12 @@ def of_this_step() -> DeviceMetadata | None:
     by_layer = get_forward_context().attn_metadata if is_forward_context_available() else None
     layers = (by_layer[0] if isinstance(by_layer, list) else by_layer) or {}
     return next((vars(each)[ATTRIBUTE] for each in layers.values() if hasattr(each, ATTRIBUTE)), None)
+
+
+def build_and_keep(
+    build: Original, builder: Any, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any
+) -> Any:
+    built = build(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
+    setattr(built, ATTRIBUTE, step := DeviceMetadata.of(common_attn_metadata))
+    Engine.of(read(builder, "vllm_config")).schedules.real_requests = step.real_requests
+    return built

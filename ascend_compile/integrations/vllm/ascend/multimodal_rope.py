@@ -4,11 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_rope
+from vllm_ascend.ops.rotary_embedding import AscendMRotaryEmbedding
+
+from ascend_compile.integrations.vllm.config import chooses_our_compiler
+from ascend_compile.integrations.vllm.hooks import Original
 
 
-def keep_axes(layer: Any) -> None:
+def keep_axes(initialise: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
     """For each column of the layer's table, which of a token's positions chooses its row."""
+    initialise(layer, *args, **kwargs)
+    if not isinstance(layer, AscendMRotaryEmbedding) or not chooses_our_compiler(get_current_vllm_config_or_none()):
+        return
     sections = layer.mrope_section or [layer.rotary_dim // 2]
     if layer.mrope_interleaved:
         axes = apply_interleaved_rope(torch.arange(3)[:, None].expand(3, sum(sections)), sections)
@@ -17,7 +25,9 @@ def keep_axes(layer: Any) -> None:
     layer.register_buffer("ascend_compile_axes", axes.repeat(2), persistent=False)
 
 
-def rotate(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> Any:
+def rotate(with_its_kernels: Original, layer: Any, positions: Tensor, query: Tensor, key: Any = None) -> Any:
+    if key is None or not torch.compiler.is_compiling() or not hasattr(layer, "ascend_compile_axes"):
+        return with_its_kernels(layer, positions, query, key)
     table = layer.cos_sin_cache.to(query.dtype)
     if positions.dim() == 2:
         table = table.gather(0, positions.t().index_select(1, layer.ascend_compile_axes))

@@ -5,10 +5,11 @@ the compile cache's folder. A route that one rank drops is dropped by all.
 """
 
 import hashlib
+import itertools
 import json
 import tempfile
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,24 +19,50 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
+from ascend_compile import ops
 from ascend_compile.compiler.cache import own_sources
-from ascend_compile.integrations.vllm.ascend import kernel_trials, route_trials
+from ascend_compile.diagnostics.verify_ops import wrong_numbers
+from ascend_compile.foreign import read
+from ascend_compile.integrations.vllm.ascend import race
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
-from ascend_compile.integrations.vllm.ascend.state import AscendState
-from ascend_compile.integrations.vllm.config import BATCH_INVARIANCE, uses_our_compiler, why_uncompiled
-from ascend_compile.integrations.vllm.engine_state import fall_back, report_of
+from ascend_compile.integrations.vllm.config import (
+    BATCH_INVARIANCE,
+    options_of,
+    uses_our_compiler,
+    wants_ascend,
+    why_uncompiled,
+)
+from ascend_compile.integrations.vllm.engine import Engine, fall_back
+from ascend_compile.integrations.vllm.hooks import Original
 from ascend_compile.integrations.vllm.layers import wrong_results
+from ascend_compile.integrations.vllm.plan import plan_of
 from ascend_compile.registration import extensions_key
 from ascend_compile.targets import packages
-from ascend_compile.targets.lowering import Lowering
+from ascend_compile.targets.lowering import LOWERINGS, Lowering
 from ascend_compile.targets.npu.lowerings import flash
 from ascend_compile.targets.npu.runtime.device import card_name, is_emulated
+from ascend_compile.targets.served import PAGED_ATTENTIONS, ServedModel
 
 logger = init_logger(f"vllm.{__name__}")
 
 
-def check_uncompiled_model(config: VllmConfig) -> None:
+def check_and_measure(measure: Original, worker: Any) -> Any:
+    if wants_ascend(config := read(worker, "vllm_config")):
+        _check_uncompiled_model(config)
+        drop_bad_kernels(config)
+    return measure(worker)
+
+
+def check_and_warm_up(warm_up: Original, worker: Any) -> Any:
+    if wants_ascend(config := read(worker, "vllm_config")):
+        drop_bad_routes(config)
+    times, engine = warm_up(worker), Engine.of(config)
+    engine.report.host_updates = engine.most_host_updates
+    return times
+
+
+def _check_uncompiled_model(config: VllmConfig) -> None:
     """It runs as in stock vllm-ascend, which must then compute it rightly."""
     if not (reason := why_uncompiled(config)):
         return
@@ -48,63 +75,72 @@ def check_uncompiled_model(config: VllmConfig) -> None:
 
 def drop_bad_kernels(config: VllmConfig) -> None:
     """Those that are not attention. They need no KV cache, and graphs without attention are compiled first."""
-    adapter = AscendAdapter(config)
     if not uses_our_compiler(config) or packages.TRITON.why_unusable():
         return
-    sizes = config.model_config.dtype, kernel_trials.head_shapes(config)
-    verdicts = {
-        forms[0].name: _cached_verdict(adapter, forms[0], sizes, partial(kernel_trials.wrong_numbers, forms, config))
-        for forms in kernel_trials.kernels_for(config)
-    }
+    model, kernels = _served(config, ()), defaultdict(list)
+    for each in (each for each in LOWERINGS if each.package == packages.TRITON and each.op not in PAGED_ATTENTIONS):
+        kernels[each.name].append(each)
+    verdicts = {name: _verdict(config, name, model, partial(wrong_numbers, kernels[name], model)) for name in kernels}
     for name, reason in _of_all_ranks(verdicts).items():
         _drop(config, name, reason, f"The kernel {name} is not used: it {reason}.")
 
 
 def drop_bad_routes(config: VllmConfig) -> None:
-    adapter = AscendAdapter(config)
-    if not uses_our_compiler(config) or adapter.options.attention_route != "auto":
+    """Plan every layer, and plan again without each route that fails, until all that the plan names have passed."""
+    if not uses_our_compiler(config) or options_of(config).attention_route != "auto":
         return
-    layers = [each for each in attention_layers(config) if each.cache_owner and not each.lasting_refusal()]
-    verdicts: dict[str, str | None] = {}
-    dropped = AscendState.of(config).dropped_routes
+    engine, verdicts = Engine.of(config), dict[str, str | None]()
     while True:
-        for route, served in _chosen_routes(config, layers).values():
-            if route.name not in verdicts:
-                sizes = sorted(Counter(map(route_trials.describe, served)).items()), route_trials.timed_sizes(config)
-                verdicts[route.name] = _cached_verdict(
-                    adapter, route, sizes, partial(route_trials.judge, route, served, config)
-                )
-        newly_dropped = {name: why for name, why in _of_all_ranks(verdicts).items() if name not in dropped}
-        if not newly_dropped:
+        engine.plans.clear()
+        for name, (route, layers) in _planned_routes(config).items():
+            if name not in verdicts:
+                sizes = _served(config, layers.values()), len(layers), race.timed_sizes(config)
+                verdicts[name] = _verdict(config, name, sizes, partial(_judge, route, [*layers.values()], config))
+        failed = {name: why for name, why in _of_all_ranks(verdicts).items() if name not in engine.dropped_routes}
+        if not failed:
             return
-        for name, reason in newly_dropped.items():
+        for name, reason in failed.items():
             message = f"The attention route {name} is not used: it {reason}. The option attention_route can force it."
             _drop(config, name, reason, message)
 
 
+def _served(config: VllmConfig, layers: Iterable[AscendLayer]) -> ServedModel:
+    modules = [each.module for each in attention_layers(config) if each.op is ops.paged_attention]
+    heads = tuple(sorted({(each.num_heads, each.num_kv_heads, each.head_size) for each in modules}))
+    kinds, device = tuple(dict.fromkeys(each.kind() for each in layers)), str(config.device_config.device)
+    settings = bool(config.quant_config), config.uniform_decode_query_len
+    return ServedModel(config.model_config.dtype, device, heads, kinds, *settings)
+
+
+def _judge(route: Lowering, layers: list[AscendLayer], config: VllmConfig) -> str | None:
+    reason = wrong_numbers([route], _served(config, layers))
+    # A wrong result is no rival, and the race has none for a part of the context.
+    has_rival = not any(each.platform_fault() or each.op is ops.partial_latent_attention for each in layers)
+    return reason or (race.lost_race(route, layers, config) if has_rival and not is_emulated() else None)
+
+
 def _drop(config: VllmConfig, name: str, reason: str, message: str) -> None:
-    AscendState.of(config).dropped_routes[name] = f"was dropped at start-up: it {reason}"
+    Engine.of(config).dropped_routes[name] = f"was dropped at start-up: it {reason}"
     fall_back(config, name, f"{name} was dropped at start-up: it {reason}")
     logger.warning("ascend_compile: %s", message)
-    report_of(config).note(message)
+    Engine.of(config).report.note(message)
 
 
-def _chosen_routes(config: VllmConfig, layers: list[AscendLayer]) -> dict[str, tuple[Lowering, list[AscendLayer]]]:
-    """Each route that some variant would take, given those that are dropped so far, with the layers that take it."""
-    chosen: dict[str, tuple[Lowering, list[AscendLayer]]] = {}
+def _planned_routes(config: VllmConfig) -> dict[str, tuple[Lowering, dict[str, AscendLayer]]]:
+    """Each with the layers that take it in some kind of step."""
+    routes: dict[str, tuple[Lowering, dict[str, AscendLayer]]] = {}
     # A draft model's routes may differ from the main model's, and nothing here tells their layers apart.
     for is_main_model in (False, True) if config.speculative_config else (True,):
         adapter = AscendAdapter(config, is_main_model=is_main_model)
-        for variant in (each for each in adapter.variants() if each.options.graph_mode != "ge"):
-            target = adapter.target(variant)
-            for layer in layers:
-                if variant.keeps_platform_attention and not layer.platform_fault():
-                    continue
-                route = target.choose(route_trials.largest_call(layer, variant.most_tokens))
-                if not isinstance(route, str) and not layer.reason_against(route):
-                    served = chosen.setdefault(route.name, (route, []))[1]
-                    served += [layer] * all(layer is not each for each in served)
-    return chosen
+        for variant, layer in itertools.product(adapter.variants(), attention_layers(config)):
+            if (
+                layer.cache_owner
+                and variant.options.graph_mode != "ge"
+                and (plan := plan_of(adapter, variant, layer)).is_ours
+            ):
+                named = (each for each in adapter.target(variant).lowerings(layer.op) if each.name == plan.route)
+                routes.setdefault(plan.route, (next(named), {}))[1][layer.name] = layer
+    return routes
 
 
 def _of_all_ranks(verdicts: dict[str, str | None]) -> dict[str, str]:
@@ -115,18 +151,18 @@ def _of_all_ranks(verdicts: dict[str, str | None]) -> dict[str, str]:
     return {name: reason for rank in reversed(gathered) for name, reason in rank.items() if reason}
 
 
-def _cached_verdict(adapter: AscendAdapter, route: Lowering, sizes: Any, trial: Callable[[], str | None]) -> str | None:
+def _verdict(config: VllmConfig, name: str, sizes: Any, trial: Callable[[], str | None]) -> str | None:
     """Why the route must be dropped, if it must. `sizes` is all of the model that the trial depends on."""
     versions = [each.installed_version() for each in (packages.TORCH_NPU, packages.TRITON, flash.PACKAGE)]
-    key = repr((own_sources(), extensions_key(), card_name(), is_emulated(), versions, route.name, sizes))
-    folder = None if extensions_key() is None else adapter.options.cache_dir
+    key = repr((own_sources(), extensions_key(), card_name(), is_emulated(), versions, name, sizes))
+    folder = None if extensions_key() is None else options_of(config).cache_dir
     path = folder and folder / "attention_routes" / hashlib.sha256(key.encode()).hexdigest()
     try:
         if path and path.exists():
             verdict: str | None = json.loads(path.read_bytes())
             return verdict
     except (OSError, ValueError) as error:
-        logger.warning("ascend_compile checks %s again, since its verdict cannot be read: %s", route.name, error)
+        logger.warning("ascend_compile checks %s again, since its verdict cannot be read: %s", name, error)
     try:
         with torch.inference_mode():
             verdict = trial()

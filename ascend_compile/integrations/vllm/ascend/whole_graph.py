@@ -9,22 +9,32 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.ascend import metadata
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.layers import attention_layers
+from ascend_compile.integrations.vllm.ascend.lift import note_attention_operands
 from ascend_compile.integrations.vllm.compiler import Compiler, DeferredGraph
-from ascend_compile.integrations.vllm.engine_state import report_of
+from ascend_compile.integrations.vllm.hooks import Original
 from ascend_compile.integrations.vllm.lift import has_attention
 
 
-def with_whole_graph(run_pieces: Callable[..., Any], graph: GraphModule, compiler: Compiler) -> Callable[..., Any]:
+def compile_both(compile_pieces: Original, backend: Any, graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    note_attention_operands(graph)
+    compiled = compile_pieces(backend, graph, *args, **kwargs)
+    if isinstance(compiler := read(read(backend, "compiler_manager"), "compiler"), Compiler):
+        compiled.optimized_call = _with_whole_graph(read(compiled, "optimized_call"), graph, compiler)
+    return compiled
+
+
+def _with_whole_graph(run_pieces: Callable[..., Any], graph: GraphModule, compiler: Compiler) -> Callable[..., Any]:
     adapter = compiler.adapter
     assert isinstance(adapter, AscendAdapter)
     if not has_attention(graph) or any(map(has_attention, compiler.graphs)):
         return run_pieces
     fault = next(filter(None, (layer.platform_fault() for layer in attention_layers(adapter.config))), None)
     if fault:
-        report_of(adapter.config).note(f"No step is replayed piecewise, because {fault}.")
+        adapter.engine.report.note(f"No step is replayed piecewise, because {fault}.")
     elif not adapter.replayed.most_tokens:
         return run_pieces
     whole = DeferredGraph(graph, compiler, adapter.variants() if fault else [adapter.replayed])

@@ -1,5 +1,6 @@
 """Our CPU platform as the pipeline sees it: one graph serves every step, but for MLA's prefills."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -45,8 +46,8 @@ class CpuLayer(AttentionLayer):
     def query_starts(self) -> Tensor:
         return self.metadata.query_start_loc
 
-    def scalars(self) -> tuple[float, bool, int, float]:
-        given = self.module.impl.scalars(self.metadata)
+    def scalars(self, *, causal: bool) -> tuple[float, bool, int, float]:
+        given = self.module.impl.scalars(causal)
         return given["scale"], given["causal"], given["window"], given.get("softcap", 0.0)
 
 
@@ -73,22 +74,24 @@ class CpuAdapter(PlatformAdapter):
 
     def __init__(self, config: VllmConfig, *, is_main_model: bool = True) -> None:
         super().__init__(config, is_main_model=is_main_model)
+        self._absorbing = dataclasses.replace(self.every_step, label="decode steps")
         self._expanding = Variant("prefills", self.options, self.every_step.most_tokens, keeps_platform_mla=True)
 
     def variants(self) -> Sequence[Variant]:
         may_expand = self.config.model_config.use_mla and not has_sparse_attention(self.config)
-        return [self.every_step, self._expanding] if may_expand else [self.every_step]
+        return [self._absorbing, self._expanding] if may_expand else [self.every_step]
 
     def variant_of_this_step(self) -> Variant:
         expands = any(getattr(each, "num_prefills", 0) for each in get_forward_context().attn_metadata.values())
-        return self._expanding if expands else self.every_step
+        return self._expanding if expands else self._absorbing
 
     def target(self, variant: Variant) -> Target:
-        return select_target(variant.options, (), guarded=False)
+        withheld = {"moe": "is disabled"} if "moe" in self.options.disable_passes else {}
+        return dataclasses.replace(select_target(variant.options, (), guarded=False), withheld=withheld)
 
     def layer(self, name: str) -> AttentionLayer:
-        layer = CpuLayer(name)
-        return CpuMlaLayer(name) if isinstance(layer.module.impl, MlaImpl) else layer
+        layer = CpuLayer(name, self.config)
+        return CpuMlaLayer(name, self.config) if isinstance(layer.module.impl, MlaImpl) else layer
 
 
 class CpuCompiler(Compiler):

@@ -106,8 +106,8 @@ class Impl(AttentionImpl):
         is_quantized = self.cached and kv_cache_dtype in quantized_cache.DTYPES
         self.quantized = quantized_cache.QuantizedCache(kv_cache_dtype, head_size) if is_quantized else None
 
-    def scalars(self, metadata: Metadata) -> dict[str, Any]:
-        causal = self.attn_type == AttentionType.DECODER and metadata.causal
+    def scalars(self, causal: bool) -> dict[str, Any]:
+        causal = self.attn_type == AttentionType.DECODER and causal
         return {"scale": self.scale, "causal": causal, "window": self.window, "softcap": self.softcap}
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor) -> None:
@@ -143,7 +143,7 @@ class Impl(AttentionImpl):
             "alibi_slopes": self.alibi_slopes,
             "chunk": chunk_size(layer),
         }
-        attend: Callable[..., Tensor] = partial(paged.paged_attention, **settings, **self.scalars(step))
+        attend: Callable[..., Tensor] = partial(paged.paged_attention, **settings, **self.scalars(step.causal))
         if self.dcp_world_size == 1:
             table = step.block_table if self.cached else None
             return output.copy_(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ascend_compile.integrations.vllm.cpu_platform.launcher import Array, replaces
+from ascend_compile.integrations.vllm.cpu_platform.launcher import Array
 
 
 def earlier_copies(text: Array, longest: int) -> Iterator[tuple[int, Array]]:
@@ -20,139 +20,124 @@ def earlier_copies(text: Array, longest: int) -> Iterator[tuple[int, Array]]:
         yield length, ends
 
 
-@replaces("spec_decode.ngram.speculator._ngram_scan_kernel")
 def find_ngrams(
     grid: Any,
-    tokens: Array,
-    _stride: int,
-    states: Array,
-    totals: Array,
-    sampled_counts: Array,
-    scores: Array,
-    _scores_stride: int,
-    longest_text: int,
-    shortest: int,
-    longest: int,
-    _padded: int,
-    block: int,
-    **_: Any,
+    token_ids: Array,
+    idx_mapping: Array,
+    total_len: Array,
+    num_sampled: Array,
+    scratch: Array,
+    l: int,  # noqa: E741 - upstream's name for the longest text
+    min_n: int,
+    max_n: int,
+    block_l: int,
 ) -> None:
     """For each block of starts, the longest and then the latest earlier copy of the text's end."""
-    scores[: grid[0]] = 0
-    for request, state in enumerate(states[: grid[0]]):
-        text = tokens[state, : totals[state] if sampled_counts[request] > 0 else 0]
-        for length, ends in earlier_copies(text, longest):
-            if length >= shortest:
+    scratch[: grid[0]] = 0
+    for request, state in enumerate(idx_mapping[: grid[0]]):
+        text = token_ids[state, : total_len[state] if num_sampled[request] > 0 else 0]
+        for length, ends in earlier_copies(text, max_n):
+            if length >= min_n:
                 starts = ends - length
-                np.maximum.at(scores[request], starts // block, length * (longest_text + 1) + starts + 1)
+                np.maximum.at(scratch[request], starts // block_l, length * (l + 1) + starts + 1)
 
 
-@replaces("spec_decode.ngram.speculator._ngram_finalize_kernel")
 def copy_what_followed(
     grid: Any,
-    tokens: Array,
-    _stride: int,
-    states: Array,
-    totals: Array,
-    sampled_counts: Array,
+    token_ids: Array,
+    idx_mapping: Array,
+    total_len: Array,
+    num_sampled: Array,
     last_sampled: Array,
-    scores: Array,
-    _scores_stride: int,
+    scratch: Array,
     drafts: Array,
-    longest_text: int,
-    *_: Any,
-    **__: Any,
+    l: int,  # noqa: E741 - upstream's name for the longest text
 ) -> None:
-    for request, state in enumerate(states[: grid[0]]):
+    for request, state in enumerate(idx_mapping[: grid[0]]):
         drafts[request] = last_sampled[state]
-        if (score := scores[request].max()) and sampled_counts[request] > 0:
-            followed = tokens[state, sum(divmod(score - 1, longest_text + 1)) : totals[state]][: drafts.shape[1]]
+        if (score := scratch[request].max()) and num_sampled[request] > 0:
+            followed = token_ids[state, sum(divmod(score - 1, l + 1)) : total_len[state]][: drafts.shape[1]]
             drafts[request, : len(followed)] = followed
 
 
-@replaces("spec_decode.rejection_sampler._gather_draft_sampled_kernel")
 def gather_drafts(
     grid: Any,
-    drafts: Array,
-    draft_positions: Array,
-    inputs: Array,
+    draft_sampled: Array,
+    pos: Array,
+    input_ids: Array,
     positions: Array,
-    rows: Array,
-    states: Array,
-    drafted: Array,
-    prefill_lengths: Array,
-    count: int,
-    **_: Any,
+    logits_indices: Array,
+    expanded_idx_mapping: Array,
+    expanded_local_pos: Array,
+    prefill_len: Array,
+    num_logits: int,
 ) -> None:
-    draft_positions[:] = positions[rows]
-    is_placeholder = (drafted[:count] > 0) & (draft_positions - drafted[:count] < prefill_lengths[states[:count]])
-    drafts[:] = np.where(is_placeholder, -1, inputs[rows])
+    pos[:] = positions[logits_indices]
+    is_placeholder = (expanded_local_pos[:num_logits] > 0) & (
+        pos - expanded_local_pos[:num_logits] < prefill_len[expanded_idx_mapping[:num_logits]]
+    )
+    draft_sampled[:] = np.where(is_placeholder, -1, input_ids[logits_indices])
 
 
-@replaces("spec_decode.rejection_sampler._flatten_sampled_kernel")
-def flatten_sampled(
-    grid: Any, flat: Array, sampled: Array, _stride: int, counts: Array, starts: Array, **_: Any
-) -> None:
-    for tokens, count, start in zip(sampled, counts, starts[: grid[0]], strict=False):
-        flat[start : start + count] = tokens[:count]
+def flatten_sampled(grid: Any, flat_sampled: Array, sampled: Array, num_sampled: Array, cu_num_logits: Array) -> None:
+    for tokens, count, start in zip(sampled, num_sampled, cu_num_logits[: grid[0]], strict=False):
+        flat_sampled[start : start + count] = tokens[:count]
 
 
-@replaces("spec_decode.target_dependent_ar.speculator._prepare_prefill_inputs_kernel")
 def shift_the_targets_inputs(
     grid: Any,
-    last_rows: Array,
-    step: Array,
-    draft_inputs: Array,
+    last_token_indices: Array,
+    draft_current_step: Array,
+    draft_input_ids: Array,
     draft_positions: Array,
-    draft_starts: Array,
-    draft_lengths: Array,
-    inputs: Array,
-    positions: Array,
-    states: Array,
+    draft_query_start_loc: Array,
+    draft_seq_lens: Array,
+    target_input_ids: Array,
+    target_positions: Array,
+    idx_mapping: Array,
     last_sampled: Array,
     next_prefill_tokens: Array,
-    sampled_counts: Array,
-    rejected_counts: Array,
-    starts: Array,
-    lengths: Array,
-    most_requests: int,
-    **_: Any,
+    num_sampled: Array,
+    num_rejected: Array,
+    query_start_loc: Array,
+    seq_lens: Array,
+    max_num_reqs: int,
 ) -> None:
     (count,) = grid
-    for request, state in enumerate(states[:count]):
-        begin, end = starts[request], starts[request + 1] - rejected_counts[request]
-        draft_inputs[begin : end - 1] = inputs[begin + 1 : end]
-        draft_inputs[end - 1] = (last_sampled if sampled_counts[request] > 0 else next_prefill_tokens).flat[state]
-        draft_positions[begin:end], last_rows[request] = positions[begin:end], end - 1
-    draft_starts[:count], draft_starts[count : most_requests + 1] = starts[:count], starts[count]
-    draft_lengths[:count] = lengths[:count]
-    step[...] = draft_lengths[count:most_requests] = last_rows[count:most_requests] = 0
+    for request, state in enumerate(idx_mapping[:count]):
+        begin, end = query_start_loc[request], query_start_loc[request + 1] - num_rejected[request]
+        draft_input_ids[begin : end - 1] = target_input_ids[begin + 1 : end]
+        draft_input_ids[end - 1] = (last_sampled if num_sampled[request] > 0 else next_prefill_tokens).flat[state]
+        draft_positions[begin:end], last_token_indices[request] = target_positions[begin:end], end - 1
+    draft_query_start_loc[:count], draft_query_start_loc[count : max_num_reqs + 1] = (
+        query_start_loc[:count],
+        query_start_loc[count],
+    )
+    draft_seq_lens[:count] = seq_lens[:count]
+    draft_current_step[...] = draft_seq_lens[count:max_num_reqs] = last_token_indices[count:max_num_reqs] = 0
 
 
-@replaces("spec_decode.target_dependent_ar.speculator._prepare_decode_inputs_kernel")
 def start_drafting(
     grid: Any,
-    drafts: Array,
-    _stride: int,
-    target_lengths: Array,
-    rejected_counts: Array,
-    inputs: Array,
+    draft_tokens: Array,
+    target_seq_lens: Array,
+    num_rejected: Array,
+    input_ids: Array,
     positions: Array,
-    noise_positions: Array,
-    starts: Array,
-    lengths: Array,
-    longest_text: int,
-    most_requests: int,
+    sample_src_positions: Array,
+    query_start_loc: Array,
+    seq_lens: Array,
+    max_model_len: int,
+    max_num_reqs: int,
     advance_draft_positions: bool,
-    **_: Any,
 ) -> None:
     count = grid[0] - 1
-    starts[: most_requests + 1] = np.arange(most_requests + 1).clip(max=count)
-    inputs[:count] = drafts[:count]
-    noise_positions[:count] += 1
-    lengths[:count], lengths[count:most_requests] = target_lengths[:count] - rejected_counts[:count], 0
+    query_start_loc[: max_num_reqs + 1] = np.arange(max_num_reqs + 1).clip(max=count)
+    input_ids[:count] = draft_tokens[:count]
+    sample_src_positions[:count] += 1
+    seq_lens[:count], seq_lens[count:max_num_reqs] = target_seq_lens[:count] - num_rejected[:count], 0
     if advance_draft_positions:
-        _advance(positions[:count], lengths[:count], longest_text)
+        _advance(positions[:count], seq_lens[:count], max_model_len)
 
 
 def _advance(positions: Array, lengths: Array, longest_text: int) -> None:
@@ -160,74 +145,74 @@ def _advance(positions: Array, lengths: Array, longest_text: int) -> None:
     np.minimum(lengths + 1, longest_text, out=lengths)
 
 
-@replaces("spec_decode.target_dependent_ar.speculator._update_draft_inputs_kernel")
 def feed_a_draft_back(
     grid: Any,
-    all_drafts: Array,
-    _stride: int,
-    next_hidden: Tensor,
-    _next_stride: int,
-    inputs: Array,
+    output_draft_tokens: Array,
+    next_input_hidden_states: Tensor,
+    input_ids: Array,
     positions: Array,
-    noise_positions: Array,
-    lengths: Array,
-    drafts: Array,
-    step: Array,
-    hidden: Tensor,
-    _hidden_stride: int,
-    width: int,
-    longest_text: Array,
-    steps: int,
+    sample_src_positions: Array,
+    seq_lens: Array,
+    draft_tokens: Array,
+    current_draft_step: Array,
+    hidden_states: Tensor,
+    hidden_size: int,
+    max_model_len: Array,
+    num_speculative_steps: int,
     advance_draft_positions: bool,
-    **_: Any,
 ) -> None:
     (count,) = grid
-    all_drafts[:count, step.item()] = drafts[:count]
-    if step.item() < steps - 1:
-        noise_positions[:count] += 1
-        inputs[:count], next_hidden[:count, :width] = drafts[:count], hidden[:count, :width]
+    output_draft_tokens[:count, current_draft_step.item()] = draft_tokens[:count]
+    if current_draft_step.item() < num_speculative_steps - 1:
+        sample_src_positions[:count] += 1
+        input_ids[:count], next_input_hidden_states[:count, :hidden_size] = (
+            draft_tokens[:count],
+            hidden_states[:count, :hidden_size],
+        )
         if advance_draft_positions:
-            _advance(positions[:count], lengths[:count], longest_text.item())
+            _advance(positions[:count], seq_lens[:count], max_model_len.item())
 
 
-@replaces("spec_decode.standalone_ar.speculator._prepare_prefill_inputs_kernel")
 def append_the_sampled_token(
     grid: Any,
-    inputs: Array,
-    positions: Array,
+    target_input_ids: Array,
+    target_positions: Array,
     last_sampled: Array,
-    states: Array,
-    draft_inputs: Array,
-    draft_positions: Array,
-    last_rows: Array,
-    draft_starts: Array,
-    draft_lengths: Array,
-    starts: Array,
-    lengths: Array,
-    rejected_counts: Array,
-    most_requests: int,
-    longest_text: int,
-    **_: Any,
+    idx_mapping: Array,
+    out_input_ids: Array,
+    out_positions: Array,
+    last_token_indices: Array,
+    out_query_start_loc: Array,
+    out_seq_lens: Array,
+    query_start_loc: Array,
+    seq_lens: Array,
+    num_rejected: Array,
+    max_num_reqs: int,
+    max_model_len: int,
 ) -> None:
     (count,) = grid
-    draft_starts[: count + 1] = starts[: count + 1] + np.arange(count + 1)
-    draft_starts[count : most_requests + 1] = draft_starts[count]
-    for request, state in enumerate(states[:count]):
-        kept = inputs[starts[request] : starts[request + 1] - rejected_counts[request]]
-        begin, end = draft_starts[request : request + 2]
-        last_rows[request] = last = begin + len(kept)
-        draft_inputs[begin:last], draft_inputs[last], draft_inputs[last + 1 : end] = kept, last_sampled.flat[state], 0
-        draft_positions[begin:end] = np.minimum(positions[starts[request]] + np.arange(end - begin), longest_text - 1)
-    draft_lengths[:count] = np.minimum(lengths[:count] + 1, longest_text)
-    draft_lengths[count:most_requests] = last_rows[count:most_requests] = 0
+    out_query_start_loc[: count + 1] = query_start_loc[: count + 1] + np.arange(count + 1)
+    out_query_start_loc[count : max_num_reqs + 1] = out_query_start_loc[count]
+    for request, state in enumerate(idx_mapping[:count]):
+        kept = target_input_ids[query_start_loc[request] : query_start_loc[request + 1] - num_rejected[request]]
+        begin, end = out_query_start_loc[request : request + 2]
+        last_token_indices[request] = last = begin + len(kept)
+        out_input_ids[begin:last], out_input_ids[last], out_input_ids[last + 1 : end] = (
+            kept,
+            last_sampled.flat[state],
+            0,
+        )
+        out_positions[begin:end] = np.minimum(
+            target_positions[query_start_loc[request]] + np.arange(end - begin), max_model_len - 1
+        )
+    out_seq_lens[:count] = np.minimum(seq_lens[:count] + 1, max_model_len)
+    out_seq_lens[count:max_num_reqs] = last_token_indices[count:max_num_reqs] = 0
 
 
-@replaces("model_states.mamba_hybrid._scatter_num_accepted_kernel")
-def note_accepted_counts(grid: Any, states: Array, counts: Array, accepted: Array) -> None:
-    rows = np.flatnonzero(states[: grid[0]] >= 0)
-    accepted[states[rows]] = counts[rows].clip(min=1)
+def note_accepted_counts(grid: Any, idx_mapping: Array, num_sampled: Array, num_accepted: Array) -> None:
+    rows = np.flatnonzero(idx_mapping[: grid[0]] >= 0)
+    num_accepted[idx_mapping[rows]] = num_sampled[rows].clip(min=1)
 
 
-@replaces("model_states.mamba_hybrid._fill_num_accepted_kernel")
-def note_accepted_count(grid: Any, states: Array, accepted: Array, count: int) -> None:
-    accepted[states[np.flatnonzero(states[: grid[0]] >= 0)]] = count
+def note_accepted_count(grid: Any, idx_mapping: Array, num_accepted: Array, num_sampled: int) -> None:
+    num_accepted[idx_mapping[np.flatnonzero(idx_mapping[: grid[0]] >= 0)]] = num_sampled

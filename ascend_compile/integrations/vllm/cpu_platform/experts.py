@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w8a8_int8 as int8_moe,
@@ -13,7 +15,9 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 
 from ascend_compile import ops
 from ascend_compile.errors import AscendCompileError
+from ascend_compile.integrations.vllm.config import options_of, wants_ascend
 from ascend_compile.integrations.vllm.cpu_platform.layer_kernels import call
+from ascend_compile.integrations.vllm.hooks import Original
 
 
 class _Experts:
@@ -65,6 +69,15 @@ class Int8Experts(_Experts, int8_moe.CompressedTensorsW8A8Int8MoEMethod):
                 "int8 experts need a scale for each weight channel, and dynamic ones for each token"
             )
         self.weight_quant, self.input_quant, self.static_input_scales = weight_quant, input_quant, False
+
+
+def select_forward(opaque_forward: Original, runner: Any) -> Any:
+    config = get_current_vllm_config()
+    # Tokens that cross ranks are counted in the forward context, which a compiled graph does not read again.
+    crosses_ranks = runner.moe_config.dp_size > 1 or runner.moe_config.is_sequence_parallel
+    if not wants_ascend(config) or crosses_ranks or "moe" in options_of(config).disable_passes:
+        return opaque_forward(runner)
+    return moe_runner._moe_forward if runner._shared_experts is None else moe_runner._moe_forward_shared
 
 
 def _route(weights: Tensor, ids: Tensor, scores: Tensor, renormalize: bool, bias: Tensor | None, scale: float) -> None:

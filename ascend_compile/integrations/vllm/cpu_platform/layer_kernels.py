@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.custom_op import CustomOp
-from vllm.model_executor.kernels.linear import register_linear_kernel
-from vllm.model_executor.kernels.linear.scaled_mm.ScaledMMLinearKernel import Int8ScaledMMLinearKernel
+from vllm.model_executor.kernels.linear import Int8LinearKernel, register_linear_kernel
 from vllm.model_executor.layers import activation
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms.interface import PlatformEnum
@@ -26,7 +25,7 @@ class QuickGelu(activation.QuickGELU):
         return self.forward_native(x) if torch.compiler.is_compiling() else call(ops.quick_gelu, x)
 
 
-class Int8Linear(Int8ScaledMMLinearKernel):
+class Int8Linear(Int8LinearKernel):
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
         return True, None

@@ -29,8 +29,8 @@ class Adapters(PunicaWrapperBase):
         # Padding tokens read entries that no step has written.
         self._token_lora_indices.fill_(-1), self._sampler_indices.fill_(-1), self._embeddings_indices.zero_()
 
-    def update_metadata(self, mapping: Any, *args: Any, **_: Any) -> None:
-        self._update_base_metadata(mapping, *args)
+    def _update_prefill_metadata(self, token_lora_tensor: Tensor) -> None:
+        """Our kernel needs no runs of tokens with one adapter."""
 
     def add_shrink(self, y: Tensor, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **_: Any) -> None:
         y.copy_(scale * torch.stack([_through(x, each, self._token_lora_indices) for each in lora_a_stacked]))

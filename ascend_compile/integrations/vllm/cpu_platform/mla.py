@@ -75,8 +75,8 @@ class MlaImpl(MLAAttentionImpl):
         num_heads: int,
         head_size: int,
         scale: float,
-        kv_lora_rank: int,
         sliding_window: int | None,
+        kv_lora_rank: int,
         kv_b_proj: Any,
         topk_indices_buffer: Tensor | None = None,
         **_: Any,
@@ -89,25 +89,28 @@ class MlaImpl(MLAAttentionImpl):
     def record_logical_topk_ready(self) -> None:
         """There is one stream, so nothing has to wait for the indexer."""
 
-    def scalars(self, metadata: Metadata) -> dict[str, Any]:
-        return {"scale": self.scale, "causal": metadata.causal, "window": self.window}
+    def scalars(self, causal: bool) -> dict[str, Any]:
+        return {"scale": self.scale, "causal": causal, "window": self.window}
 
     def split_cache(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
         """The latents and the rotary keys."""
         return kv_cache[:, :, None].tensor_split([self.kv_lora_rank], dim=-1)
 
-    def do_kv_cache_update(self, latent: Tensor, rotary_key: Tensor, kv_cache: Tensor, slots: Tensor, *_: Any) -> None:
+    def do_kv_cache_update(
+        self, kv_c_normed: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *_: Any
+    ) -> None:
         if kv_cache.numel():
-            tokens = min(len(slots), len(latent))
+            tokens = min(len(slot_mapping), len(kv_c_normed))
             latents, rotary_keys = self.split_cache(kv_cache)
-            paged.kv_write(latent[:tokens, None], rotary_key[:tokens], latents, rotary_keys, slots[:tokens])
+            paged.kv_write(kv_c_normed[:tokens, None], k_pe[:tokens], latents, rotary_keys, slot_mapping[:tokens])
 
-    def forward_mqa(self, query: Any, kv_cache: Tensor, step: MlaMetadata, layer: Any) -> tuple[Tensor, Any]:
+    def forward_mqa(
+        self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: MlaMetadata, layer: Any
+    ) -> tuple[Tensor, Any]:
         """The layer itself applies the up-projections."""
-        queries = query if isinstance(query, tuple) else query.tensor_split([self.kv_lora_rank], dim=-1)
-
-        (absorbed, rotary_query), caches = queries, self.split_cache(kv_cache)
-        settings = {"query": absorbed, "topk_indices": self.topk_indices, **self.scalars(step)}
+        absorbed, rotary_query = q if isinstance(q, tuple) else q.tensor_split([self.kv_lora_rank], dim=-1)
+        caches, step = self.split_cache(kv_c_and_k_pe_cache), attn_metadata
+        settings = {"query": absorbed, "topk_indices": self.topk_indices, **self.scalars(step.causal)}
         attend = partial(paged.paged_latent_attention, rotary_query, *caches, **settings)
         if self.dcp_world_size > 1:
             return attend_to_own_keys(attend, absorbed, step, self.run_length)
@@ -117,17 +120,18 @@ class MlaImpl(MLAAttentionImpl):
 
     def forward_mha(
         self,
-        query: Tensor,
-        latent: Tensor,
-        rotary_key: Tensor,
-        kv_cache: Tensor,
-        step: MlaMetadata,
-        *_: Any,
+        q: Tensor,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: MlaMetadata,
+        k_scale: Any,
         output: Tensor,
-        **__: Any,
+        **_: Any,
     ) -> None:
+        query, kv_cache, step = q, kv_c_and_k_pe_cache, attn_metadata
         starts = (step.query_start_loc - step.num_decode_tokens).tolist()
-        nope_dim = query.shape[-1] - rotary_key.shape[-1]
+        nope_dim = query.shape[-1] - k_pe.shape[-1]
         output.zero_()
         for request, length in list(enumerate(step.seq_lens.tolist()))[step.num_decodes :]:
             rows = slice(starts[request], starts[request + 1])
@@ -145,7 +149,7 @@ class MlaImpl(MLAAttentionImpl):
                 *pages,
                 sinks=None,
                 softcap=0.0,
-                **self.scalars(step),
+                **self.scalars(step.causal),
                 rotary_query=query[None, rows, :, nope_dim:],
                 rotary_keys=rotary_keys[None].expand(-1, -1, self.num_heads, -1),
             )

@@ -8,7 +8,7 @@ import psutil
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from ascend_compile.integrations.vllm import PASS_MANAGER
+from ascend_compile.integrations.vllm import PASS_MANAGER, fit, patches
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -111,9 +111,7 @@ class CpuPlatform(Platform):
         if splitting_ops := vllm_config.compilation_config.splitting_ops:
             splitting_ops += [INDEXER_OP] * (INDEXER_OP not in splitting_ops)
         if parallel.distributed_executor_backend == "ray":
-            from ascend_compile.integrations.vllm.cpu_platform.patches import place_ray_workers_on_cpus
-
-            place_ray_workers_on_cpus()
+            fit.install(patches.RAY)
         if parallel.worker_cls == "auto":
             parallel.worker_cls = f"{_PACKAGE}.worker.CpuWorker"
         parallel.disable_custom_all_reduce = True
@@ -143,7 +141,7 @@ class CpuPlatform(Platform):
         return f"{backend.__module__}.{backend.__name__}"
 
     @classmethod
-    def get_mla_prefill_backend_cls(cls, vllm_config: "VllmConfig") -> Any:
+    def get_mla_prefill_backend_cls(cls, *_: Any) -> Any:
         # vLLM insists on one, though no token reaches it.
         from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
 
@@ -168,7 +166,7 @@ class CpuPlatform(Platform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from ascend_compile.integrations.vllm.cpu_platform.patches import replace_triton_kernels
+        from ascend_compile.integrations.vllm.cpu_platform.launcher import replace_triton_kernels
 
         replace_triton_kernels()
 

@@ -1,6 +1,6 @@
 """The kernels with which vLLM's sampler shapes logits, draws tokens and reports log-probabilities.
 
-`states` gives, for each row of logits, its request's row in the sampler's tables.
+Parameters have upstream's names. `expanded_idx_mapping` gives each row's request, as a row of the sampler's tables.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_compile.integrations.vllm.cpu_platform.launcher import REPLACEMENTS, Array, launch_native, replaces
+from ascend_compile.integrations.vllm.cpu_platform.launcher import Array, launch_native
 from ascend_compile.targets.cpu.graph import launch, launch_python
 from ascend_compile.targets.cpu.operands import dense_rows
 
@@ -17,13 +17,10 @@ _DRAFT_SALT = 1 << 30
 """Added to a draft's position, as vLLM does, so that its noise is not the target's."""
 
 
-@replaces("sample.gumbel._temperature_kernel")
-def apply_temperature(
-    grid: Any, logits: Tensor, _stride: int, states: Array, temperatures: Tensor, *_: Any, **__: Any
-) -> None:
-    for row, temperature in zip(logits, temperatures[states].tolist(), strict=False):
-        if temperature not in (0, 1):
-            row /= temperature
+def apply_temperature(grid: Any, logits: Tensor, expanded_idx_mapping: Array, temperature: Tensor) -> None:
+    for row, each in zip(logits, temperature[expanded_idx_mapping].tolist(), strict=False):
+        if each not in (0, 1):
+            row /= each
 
 
 def _keep_logits(logits: Tensor, cache: Tensor, states: Tensor, steps: Tensor, cache_rows: Tensor | None) -> None:
@@ -70,213 +67,114 @@ def gumbel_sample(
     return drawn
 
 
-def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True) -> Tensor:
+def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> Tensor:
     if k is not None or p is not None:
         launch("keep_likeliest", logits=(logits := dense_rows(logits)), top_k=k, top_p=p)
     return logits
 
 
-REPLACEMENTS["vllm.v1.worker.gpu.sample.gumbel.gumbel_sample"] = gumbel_sample
-REPLACEMENTS["vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p"] = apply_top_k_top_p
+def apply_min_p(grid: Any, logits: Tensor, expanded_idx_mapping: Array, min_p: Tensor) -> None:
+    logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + min_p[expanded_idx_mapping, None].log(), -torch.inf)
 
 
-@replaces("sample.min_p._min_p_kernel")
-def apply_min_p(grid: Any, logits: Tensor, _stride: int, states: Array, min_p: Tensor, *_: Any, **__: Any) -> None:
-    logits.masked_fill_(logits < logits.amax(-1, keepdim=True) + min_p[states, None].log(), -torch.inf)
-
-
-@replaces("sample.logit_bias._bias_kernel")
 def apply_bias(
     grid: Any,
     logits: Tensor,
-    _stride: int,
-    _vocabulary: int,
-    states: Array,
-    allowed_counts: Array,
-    allowed: Array,
-    _allowed_stride: int,
-    bias_counts: Array,
-    biased: Array,
-    _biased_stride: int,
-    biases: Tensor,
-    _biases_stride: int,
-    positions: Array,
-    least_lengths: Array,
-    stop_counts: Array,
-    may_restore: Array,
-    stops: Array,
-    _stops_stride: int,
+    expanded_idx_mapping: Array,
+    num_allowed_token_ids: Array,
+    allowed_token_ids: Array,
+    num_logit_bias: Array,
+    bias_token_ids: Array,
+    bias: Tensor,
+    pos: Array,
+    min_lens: Array,
+    num_stop_token_ids: Array,
+    restore_when_all_masked: Array,
+    stop_token_ids: Array,
     check_all_masked_rows: bool,
-    **_: Any,
 ) -> None:
-    for row, state, position in zip(logits, states, positions, strict=False):
-        if count := allowed_counts[state]:
-            kept = row[allowed[state, :count]]
-            row.fill_(-torch.inf)[allowed[state, :count]] = kept
-        if count := bias_counts[state]:
-            row[biased[state, :count]] += biases[state, :count]
-        if (count := stop_counts[state]) and position + 1 < least_lengths[state]:
-            before = row[stops[state, :count]]
-            row[stops[state, :count]] = -torch.inf
-            if check_all_masked_rows and may_restore[state] and row.max() == -torch.inf:
-                row[stops[state, :count]] = before.where(before.isfinite(), -torch.inf)
+    for row, state, position in zip(logits, expanded_idx_mapping, pos, strict=False):
+        if count := num_allowed_token_ids[state]:
+            kept = row[allowed_token_ids[state, :count]]
+            row.fill_(-torch.inf)[allowed_token_ids[state, :count]] = kept
+        if count := num_logit_bias[state]:
+            row[bias_token_ids[state, :count]] += bias[state, :count]
+        if (count := num_stop_token_ids[state]) and position + 1 < min_lens[state]:
+            before = row[stop_token_ids[state, :count]]
+            row[stop_token_ids[state, :count]] = -torch.inf
+            if check_all_masked_rows and restore_when_all_masked[state] and row.max() == -torch.inf:
+                row[stop_token_ids[state, :count]] = before.where(before.isfinite(), -torch.inf)
 
 
-@replaces("sample.penalties._bincount_kernel")
 def count_tokens(
     grid: Any,
-    states: Array,
-    tokens: Array,
-    _stride: int,
-    prompt_lengths: Array,
-    prefill_lengths: Array,
-    prompt_bits: Array,
-    _bits_stride: int,
-    output_counts: Array,
-    *_: Any,
-    **__: Any,
+    expanded_idx_mapping: Array,
+    all_token_ids: Array,
+    prompt_len: Array,
+    prefill_len: Array,
+    prompt_bin_mask: Array,
+    output_bin_counts: Array,
 ) -> None:
-    for state in states:
-        prompt = tokens[state, : prompt_lengths[state]]
-        np.bitwise_or.at(prompt_bits[state], prompt // 32, np.int32(1) << prompt % 32)
-        np.add.at(output_counts[state], tokens[state, prompt_lengths[state] : prefill_lengths[state]], 1)
+    for state in expanded_idx_mapping:
+        prompt = all_token_ids[state, : prompt_len[state]]
+        np.bitwise_or.at(prompt_bin_mask[state], prompt // 32, np.int32(1) << prompt % 32)
+        np.add.at(output_bin_counts[state], all_token_ids[state, prompt_len[state] : prefill_len[state]], 1)
 
 
-@replaces("sample.penalties._penalties_kernel")
 def apply_penalties(
     grid: Any,
     logits: Tensor,
-    _stride: int,
-    states: Array,
-    inputs: Array,
-    drafted: Array,
-    repetition: Tensor,
-    frequency: Tensor,
-    presence: Tensor,
-    prompt_bits: Array,
-    _bits_stride: int,
-    output_counts: Array,
-    *_: Any,
-    **__: Any,
+    expanded_idx_mapping: Array,
+    token_ids: Array,
+    expanded_local_pos: Array,
+    repetition_penalty: Tensor,
+    frequency_penalty: Tensor,
+    presence_penalty: Tensor,
+    prompt_bin_mask: Array,
+    output_bin_counts: Array,
 ) -> None:
-    penalties = {"repetition": repetition, "frequency": frequency, "presence": presence}
-    history = {"inputs": inputs, "drafted": drafted, "in_prompt": prompt_bits, "output_counts": output_counts}
-    launch_native("apply_penalties", logits=logits, states=states, **penalties, **history)
+    penalties = {"repetition": repetition_penalty, "frequency": frequency_penalty, "presence": presence_penalty}
+    history = {
+        "inputs": token_ids,
+        "drafted": expanded_local_pos,
+        "in_prompt": prompt_bin_mask,
+        "output_counts": output_bin_counts,
+    }
+    launch_native("apply_penalties", logits=logits, states=expanded_idx_mapping, **penalties, **history)
 
 
-@replaces("sample.bad_words._bad_words_kernel")
-def forbid_bad_words(
-    grid: Any,
-    logits: Tensor,
-    _stride: int,
-    states: Array,
-    words: Array,
-    _words_stride: int,
-    offsets: Array,
-    _offsets_stride: int,
-    word_counts: Array,
-    tokens: Array,
-    _tokens_stride: int,
-    prompt_lengths: Array,
-    totals: Array,
-    inputs: Array,
-    drafted: Array,
-) -> None:
-    for index, state in enumerate(states):
-        output = [
-            *tokens[state, prompt_lengths[state] : totals[state]],
-            *inputs[index - drafted[index] + 1 : index + 1],
-        ]
-        for word in range(word_counts[state]):
-            *prefix, last = words[state, offsets[state, word] : offsets[state, word + 1]]
-            if len(prefix) <= len(output) and output[len(output) - len(prefix) :] == prefix:
-                logits[index, last] = -torch.inf
-
-
-@replaces("structured_outputs._apply_grammar_bitmask_kernel")
 def apply_grammar(
-    grid: Any, logits: Tensor, _stride: int, owners: Array, logit_starts: Array, masks: Array, *_: Any, mask_stride: int
+    grid: Any, logits: Tensor, logits_indices: Array, cu_num_logits: Array, bitmask: Array, mask_stride: int
 ) -> None:
-    requests, positions = np.divmod(owners, mask_stride)
-    rows = logit_starts[requests] + positions
+    requests, positions = np.divmod(logits_indices, mask_stride)
+    rows = cu_num_logits[requests] + positions
     launch_native(
-        "keep_allowed", logits=logits, masks=masks, rows=np.where(rows < logit_starts[requests + 1], rows, -1)
+        "keep_allowed", logits=logits, masks=bitmask, rows=np.where(rows < cu_num_logits[requests + 1], rows, -1)
     )
 
 
-@replaces("sample.logprob._topk_log_softmax_kernel")
-def gather_logprobs(grid: Any, out: Tensor, logits: Tensor, _stride: int, tokens: Array, *_: Any, **__: Any) -> None:
-    launch_native("gather_logprobs", out=out, logits=logits, tokens=tokens)
+def gather_logprobs(grid: Any, output: Tensor, logits: Tensor, topk_ids: Array) -> None:
+    launch_native("gather_logprobs", out=output, logits=logits, tokens=topk_ids)
 
 
-@replaces("sample.logprob._ranks_kernel")
-def rank_tokens(grid: Any, ranks: Array, logits: Tensor, _stride: int, tokens: Array, *_: Any, **__: Any) -> None:
-    launch_native("rank_tokens", out=ranks, logits=logits, tokens=tokens.reshape(-1))
+def rank_tokens(grid: Any, output: Array, logits: Tensor, token_ids: Array) -> None:
+    launch_native("rank_tokens", out=output, logits=logits, tokens=token_ids.reshape(-1))
 
 
-@replaces("sample.logprob._fill_logprob_token_ids_kernel")
-def choose_reported_tokens(
-    grid: Any,
-    reported: Array,
-    _stride: int,
-    valid: Array,
-    _valid_stride: int,
-    sampled: Array,
-    likeliest: Array,
-    _likeliest_stride: int,
-    states: Array,
-    asked_counts: Array,
-    asked: Array,
-    _asked_stride: int,
-    num_topk: int,
-    **_: Any,
-) -> None:
-    for row, state in enumerate(states[: grid[0]]):
-        others = (
-            asked[state, : asked_counts[state]] if asked_counts[state] else likeliest[row : row + 1, :num_topk].ravel()
-        )
-        reported[row, : 1 + len(others)] = [sampled[row], *others]
-        valid[row, : 1 + len(others)] = True
-
-
-@replaces("sample.prompt_logprob._prompt_logprobs_token_ids_kernel")
 def gather_next_prompt_tokens(
-    grid: Any, targets: Array, query_starts: Array, states: Array, computed: Array, tokens: Array, *_: Any, **__: Any
-) -> None:
-    for request, state in enumerate(states):
-        begin, end = query_starts[request : request + 2]
-        # The row after the model's last position has no next token, and is never reported.
-        targets[begin:end] = tokens[state].take(computed[state] + 1 + np.arange(end - begin), mode="clip")
-
-
-@replaces("metrics.logits._num_nans_kernel")
-def count_nans(grid: Any, logits: Tensor, _stride: int, counts: Array, *_: Any, **__: Any) -> None:
-    counts[:] = logits.isnan().sum(-1).numpy()
-
-
-@replaces("sample.output._compact_sampling_mask_kernel")
-def list_kept_tokens(
     grid: Any,
-    logits: Tensor,
-    _row_stride: int,
-    _column_stride: int,
-    logit_starts: Array,
-    sampled_counts: Array,
-    tokens: Array,
-    _tokens_stride: int,
-    masks: Array,
-    _masks_stride: int,
-    counts: Array,
-    _vocabulary: int,
-    most: int,
-    rows_per_request: int,
-    **_: Any,
+    prompt_logprobs_token_ids: Array,
+    query_start_loc: Array,
+    idx_mapping: Array,
+    num_computed_tokens: Array,
+    all_token_ids: Array,
 ) -> None:
-    for row in range(grid[0]):
-        request, step = divmod(row, rows_per_request)
-        counts[row] = 0
-        if step < sampled_counts[request]:
-            is_kept = logits[logit_starts[request] + step].isfinite().numpy()
-            kept = np.flatnonzero(is_kept)
-            counts[row], masks[row] = len(kept), np.packbits(is_kept, bitorder="little")
-            tokens[row, : min(len(kept), most)] = kept[:most]
+    for request, state in enumerate(idx_mapping):
+        begin, end = query_start_loc[request : request + 2]
+        # The row after the model's last position has no next token, and is never reported.
+        following = num_computed_tokens[state] + 1 + np.arange(end - begin)
+        prompt_logprobs_token_ids[begin:end] = all_token_ids[state].take(following, mode="clip")
+
+
+def count_nans(grid: Any, logits: Tensor, num_nans: Array) -> None:
+    num_nans[:] = logits.isnan().sum(-1).numpy()

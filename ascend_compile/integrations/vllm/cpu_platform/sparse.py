@@ -1,6 +1,5 @@
 """The indexer of DeepSeek's sparse attention. vLLM's own works in float8, and needs GPU kernels."""
 
-import functools
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from vllm.model_executor.models import deepseek_v2
 from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.ops.pcp import maybe_gather_indexer_k
 
-from ascend_compile import foreign
 from ascend_compile.integrations.vllm.context_parallel import own_keys_by_token
 from ascend_compile.integrations.vllm.cpu_platform.mla import MlaBackend
 from ascend_compile.targets.cpu.lowerings import paged
@@ -37,8 +35,8 @@ class Indexer(deepseek_v2.Indexer):
         super().__init__(*args, **kwargs)
         self.k_cache.topk_indices = self.topk_indices_buffer
 
-    def forward(self, hidden_states: Tensor, low_rank_query: Tensor, positions: Tensor, rotary_emb: Any) -> None:
-        query = self.wq_b(low_rank_query)[0].view(-1, self.n_head, self.head_dim)
+    def forward(self, hidden_states: Tensor, qr: Tensor, positions: Tensor, rotary_emb: Any) -> None:
+        query = self.wq_b(qr)[0].view(-1, self.n_head, self.head_dim)
         key, weights = self.wk_weights_proj(hidden_states)[0].split([self.head_dim, self.n_head], dim=-1)
         parts = query, self.k_norm(key)[:, None]
         rotated = rotary_emb(positions, *(each[..., : self.rope_dim] for each in parts))
@@ -76,10 +74,6 @@ def _write_and_choose(query: Tensor, key: Tensor, weights: Tensor, layer_name: s
         indices.copy_(own.sort(dim=1, descending=True).values)
 
 
-@functools.cache
-def register() -> None:
-    direct_register_custom_op("ascend_compile_indexer", _write_and_choose, fake_impl=lambda *_: None)
-    # Attention finds its results through the layer, so no graph shows that they are used.
-    torch.fx.node.has_side_effect(torch.ops.vllm.ascend_compile_indexer.default)
-    foreign.replace(deepseek_v2, "DeepseekV32IndexerCache", IndexerCache)
-    foreign.replace(deepseek_v2, "Indexer", Indexer)
+direct_register_custom_op("ascend_compile_indexer", _write_and_choose, fake_impl=lambda *_: None)
+# Attention finds its results through the layer, so no graph shows that they are used.
+torch.fx.node.has_side_effect(torch.ops.vllm.ascend_compile_indexer.default)

@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.fly import compute_fly_entropy
-from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample as interpreted_rejection_sample
 
-from ascend_compile.integrations.vllm.cpu_platform.launcher import REPLACEMENTS
 from ascend_compile.integrations.vllm.cpu_platform.sampling_kernels import gumbel_sample
 
 
@@ -69,24 +67,19 @@ def rejection_sample(
     pos: Tensor,
     idx_mapping: Tensor,
     expanded_idx_mapping: Tensor,
-    expanded_local_pos: Tensor,
     temperature: Tensor,
     seed: Tensor,
     num_speculative_steps: int,
-    synthetic_conditional_rates: Tensor | None = None,
-    use_fp64: bool = False,
-    use_block_verification: bool = False,
-    fly_window_size: int = 0,
-    fly_entropy_threshold: float = 0.3,
-    fly_entropy_top_k: int = 3,
-    skip_masked_vocab_blocks: bool = False,
-    **watermark: Any,
+    synthetic_conditional_rates: Tensor | None,
+    use_fp64: bool,
+    use_block_verification: bool,
+    fly_window_size: int,
+    fly_entropy_threshold: float,
+    fly_entropy_top_k: int,
+    draft_temperature: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    if watermark:
-        given = dict(locals())
-        return interpreted_rejection_sample(**given.pop("watermark"), **given)
-    cache, rates = draft_logits_cache, synthetic_conditional_rates
-    logits = target_logits if cache is None else target_logits[:, : cache.values.shape[-1]]
+    logits, cache, rates = target_logits, draft_logits_cache, synthetic_conditional_rates
+    draft_temperature = temperature if draft_temperature is None else draft_temperature
 
     def draw(scores: Tensor, rows: slice) -> list[int]:
         request = expanded_idx_mapping[rows], temperature, seed, pos[rows]
@@ -94,11 +87,13 @@ def rejection_sample(
 
     def weigh(state: int, start: int, tokens: list[int]) -> _Drafts:
         target = logits[start : start + len(tokens) + 1].float().softmax(-1)
-        if cache is None or not temperature[state]:
+        if cache is None or not draft_temperature[state]:
             draft = torch.zeros_like(target).scatter_(1, torch.tensor(tokens, dtype=torch.int64)[:, None], 1.0)
         else:
             row = state if cache.row_mapping is None else max(int(cache.row_mapping[state]), 0)
-            draft = (cache.values[row, : len(tokens), : target.shape[1]].float() / temperature[state]).softmax(-1)
+            draft = (cache.values[row, : len(tokens), : target.shape[1]].float() / draft_temperature[state]).softmax(-1)
+            # A draft's vocabulary may be the smaller.
+            draft = torch.nn.functional.pad(draft, (0, target.shape[1] - draft.shape[1]))
         generator = np.random.default_rng([int(seed[state]) % 2**64, int(pos[start])])
         return _Drafts(tokens, target, draft, generator.random(len(tokens)).tolist())
 
@@ -141,6 +136,3 @@ def rejection_sample(
         sampled[request, : len(tokens)] = tokens
         counts.append(len(tokens))
     return torch.from_numpy(sampled), torch.tensor(counts, dtype=torch.int32)
-
-
-REPLACEMENTS["vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils.rejection_sample"] = rejection_sample

@@ -1,15 +1,13 @@
 """vLLM's worker, less what only a GPU has."""
 
-# ruff: noqa: E402
-from ascend_compile.integrations.vllm.cpu_platform.patches import prepare_cpu_worker
-
-prepare_cpu_worker()
-
 import contextlib
 from typing import Any
 
 import psutil
 import torch
+
+# vLLM's own stand-ins for streams, events and pinned memory. They must precede its GPU modules.
+import vllm.v1.worker.cpu.shm  # noqa: F401
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
@@ -19,9 +17,10 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from ascend_compile._torch.tensors import tree_leaves
+from ascend_compile.integrations.vllm import fit, patches
 from ascend_compile.integrations.vllm.config import has_sparse_attention, wants_ascend
 from ascend_compile.integrations.vllm.cpu_platform import sleep
-from ascend_compile.integrations.vllm.engine_state import ascend_report
+from ascend_compile.integrations.vllm.engine import ascend_report
 from ascend_compile.targets.cpu.build import native
 from ascend_compile.targets.cpu.lowerings.matmul import linear
 
@@ -39,15 +38,20 @@ class _NativeLogits(UnquantizedEmbeddingMethod):
         return linear(x, layer.weight, bias)
 
 
+def prepare_process() -> None:
+    for group in (patches.CPU, patches.RENAMED, {**patches.LOADING, **patches.CPU_WORKER}):
+        fit.install(group)
+
+
 class CpuWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        prepare_process()
+        super().__init__(*args, **kwargs)
+
     def init_device(self) -> None:
         native()
-        if self.model_config.is_hybrid:
-            from ascend_compile.integrations.vllm.cpu_platform import recurrent  # noqa: F401 - it registers its layer
-        if has_sparse_attention(self.vllm_config):
-            from ascend_compile.integrations.vllm.cpu_platform import sparse
-
-            sparse.register()
+        fit.install(patches.RECURRENT if self.model_config.is_hybrid else {})
+        fit.install(patches.SPARSE if has_sparse_attention(self.vllm_config) else {})
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -105,5 +109,4 @@ class CpuWorker(Worker):
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def ascend_report(self) -> dict[str, Any]:
-        return ascend_report(self)
+    ascend_report = ascend_report

@@ -1,15 +1,19 @@
 """Lowerings of what precedes attention, by our Triton kernel."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile._torch.symbolic import is_contiguous_or_false
+from ascend_compile.ops.attention_prolog import sample_prolog
 from ascend_compile.targets.limits import need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu.limits import DENSE_PAGES
 from ascend_compile.targets.npu.lowerings import triton_ops
+from ascend_compile.targets.served import ServedModel
 
 D, Dv, R, blocks, block = size_symbols("D Dv R blocks block")
 
@@ -25,6 +29,16 @@ _ROTATION = [
 ]
 
 
+def _with_the_model_s_heads(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
+    yield from op.samples(model.dtype)
+    for (heads, kv_heads, size), normed, looked_up in itertools.product(model.heads, (False, True), (False, True)):
+        form = {"normed": normed, "looked_up": looked_up, "cached": op is ops.rope_kv_write}
+        yield sample_prolog(model.dtype, (heads, kv_heads), size, size // 2 * 2, **form)
+
+
+_ROTATING: dict[str, Any] = triton_ops.DECLARATION | {"trial": _with_the_model_s_heads}
+
+
 @lowering(
     ops.qkv_rope,
     needs=[
@@ -32,16 +46,14 @@ _ROTATION = [
         *_ROTATION,
     ],
     limits=[*_HEAD_LIMITS, R > 0],
-    **triton_ops.DECLARATION,
+    **_ROTATING,
 )
 def triton_qkv_rope(**operands: Any) -> tuple[Tensor, Tensor, Tensor]:
     heads: tuple[Tensor, Tensor, Tensor] = triton_ops.qkv_rope(**triton_ops.with_dense_rows(operands))
     return heads
 
 
-@lowering(
-    ops.rope_kv_write, needs=[DENSE_PAGES, _ONE_DTYPE, *_ROTATION], limits=[*_LIMITS, R > 0], **triton_ops.DECLARATION
-)
+@lowering(ops.rope_kv_write, needs=[DENSE_PAGES, _ONE_DTYPE, *_ROTATION], limits=[*_LIMITS, R > 0], **_ROTATING)
 def triton_rope_kv_write(**operands: Any) -> Tensor:
     query: Tensor = triton_ops.rope_kv_write(**triton_ops.with_dense_rows(operands))
     return query

@@ -12,6 +12,7 @@ from ascend_compile import ops
 from ascend_compile._torch.symbolic import statically_known_true
 from ascend_compile.ops.chain import elementwise_results
 from ascend_compile.ops.dense_attention import ABSORBING_BIAS
+from ascend_compile.ops.row_builder import Builder, Expression, rounded
 from ascend_compile.ops.row_program import parse
 from ascend_compile.rewrite.sizes import is_one
 from ascend_compile.runtime.fallbacks import listener_of_running_graph
@@ -80,11 +81,8 @@ def triton_elementwise(inputs: list[Tensor], program: str, leading: list[int], w
     return results
 
 
-def _one_result(inputs: list[Tensor], steps: list[str], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """The last of `steps`, which follow the loads of the inputs."""
-    store = ["store", len(inputs) + len(steps) - 1, str(dtype).removeprefix("torch."), *range(len(shape))]
-    program = "; ".join([*(f"load {index}" for index in range(len(inputs))), *steps, " ".join(map(str, store))])
-    return triton_elementwise(inputs, program, list(shape[:-1]), [shape[-1]])[0]
+def _computed(value: Expression, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return triton_elementwise(*value.builder.operands([(value, dtype, range(len(shape)))], shape[:-1]))[0]
 
 
 def _needs_two_operators(call: ops.Call) -> bool:
@@ -102,12 +100,11 @@ def _needs_two_operators(call: ops.Call) -> bool:
 def triton_gate(x: Tensor, up: Tensor | None, activation: str) -> Tensor:
     half, slope = x.shape[-1] // 2, 1.0 if activation == "silu" else ops.QUICK_GELU_SLOPE
     gate, up = (x[..., :half], x[..., half:]) if up is None else (x, up)
-    steps = (
-        [f"{activation} 0"]
-        if activation in ("gelu", "gelu_tanh")
-        else [f"constant {slope}", "mul 0 2", "sigmoid 3", "mul 0 4"]
-    )
-    return _one_result([gate, up], [*steps, f"mul {1 + len(steps)} 1"], gate.shape, x.dtype)
+    rows = Builder()
+    opening, passed = rows.load(gate), rows.load(up)
+    is_gelu = activation in ("gelu", "gelu_tanh")
+    activated = opening.apply(activation) if is_gelu else opening * (opening * slope).apply("sigmoid")
+    return _computed(activated * passed, gate.shape, x.dtype)
 
 
 def _has_a_bias_or_variant(call: ops.Call) -> bool:
@@ -140,51 +137,29 @@ def matmuls_and_softmax(
     by_kv_head = batch * kv_heads, heads // kv_heads * tokens
     queries, keys = query.reshape(*by_kv_head, -1), key.reshape(batch * kv_heads, length, -1).mT
     scores = torch.bmm(queries, keys) if query.dtype == torch.float32 else torch.bmm(queries, keys, torch.float32)
-    given = {
-        "scores": scores.view(batch, heads, tokens, length),
-        "mask": mask,
-        "sinks": None if sinks is None else sinks[:, None, None],
-    }
-    inputs = {name: each for name, each in given.items() if each is not None}
-    steps = _softmax_steps(list(inputs), None if mask is None else mask.dtype, scale, softcap, plain_softmax)
-    weights = _one_result(list(inputs.values()), steps, (batch, heads, tokens, length), value.dtype)
+    scores = scores.view(batch, heads, tokens, length)
+    weights = _computed(_softmax(scores, mask, sinks, scale, softcap, plain_softmax), scores.shape, value.dtype)
     attended = torch.bmm(weights.view(*by_kv_head, length), value.reshape(batch * kv_heads, length, -1))
     return attended.view(batch, heads, tokens, -1).transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def _softmax_steps(
-    inputs: list[str], mask: torch.dtype | None, scale: float, softcap: float, is_plain: bool
-) -> list[str]:
+def _softmax(
+    products: Tensor, mask: Tensor | None, sinks: Tensor | None, scale: float, softcap: float, is_plain: bool
+) -> Expression:
     """Attention's weights, as `ops.attention` defines them."""
-    steps: list[str] = []
-
-    def step(name: str, *operands: int | float) -> int:
-        """An operand is an earlier step's number, or a float."""
-        places = [
-            step("constant", each) if isinstance(each, float) and name != "constant" else each for each in operands
-        ]
-        steps.append(" ".join(map(str, (name, *places))))
-        return len(inputs) + len(steps) - 1
-
-    scores = step("mul", 0, scale / (softcap or 1))
+    rows = Builder()
+    scores = rows.load(products) * (scale / (softcap or 1))
     if softcap:
-        scores = step("mul", step("tanh", scores), float(softcap))
-    if mask == torch.bool:
-        scores = step("where", 1, scores, -math.inf)
-    elif mask:
-        scores = step("add", scores, 1)
-        if is_plain and mask != torch.float32:
-            is_absorbed = step("less", float(ABSORBING_BIAS), step("abs", 1))
-            scores = step("where", is_absorbed, step(str(mask).removeprefix("torch."), scores), scores)
-    sinks = inputs.index("sinks") if "sinks" in inputs else None
-    largest = step("max", scores) if sinks is None else step("maximum", step("max", scores), sinks)
-    weights = step("exp", step("sub", scores, largest))
-    total = (
-        step("sum", weights)
-        if sinks is None
-        else step("add", step("sum", weights), step("exp", step("sub", sinks, largest)))
-    )
-    weights = step("div", weights, total)
-    if not is_plain:
-        step("where", step("equal", largest, -math.inf), 0.0, weights)
-    return steps
+        scores = scores.apply("tanh") * softcap
+    if mask is not None and mask.dtype == torch.bool:
+        scores = rows.load(mask).apply("where", scores, -math.inf)
+    elif mask is not None:
+        scores += (bias := rows.load(mask))
+        if is_plain and mask.dtype != torch.float32:
+            is_absorbed = rows.apply("less", ABSORBING_BIAS, bias.apply("abs"))
+            scores = is_absorbed.apply("where", rounded(scores, mask.dtype), scores)
+    sink = None if sinks is None else rows.load(sinks[:, None, None])
+    largest = scores.apply("max") if sink is None else scores.apply("max").apply("maximum", sink)
+    weights = (scores - largest).apply("exp")
+    weights /= weights.apply("sum") if sink is None else weights.apply("sum") + (sink - largest).apply("exp")
+    return weights if is_plain else largest.apply("equal", -math.inf).apply("where", 0, weights)

@@ -83,6 +83,7 @@ def _version(weight: Tensor) -> Hashable:
 
 
 def _look_up(recipe: str, weights: Sequence[Tensor], numbers: Sequence[float], dtype: torch.dtype | None) -> Tensor:
+    refresh()
     # An address would not tell a weight from the one that had its memory before.
     places = ((storage_id(each), each.storage_offset(), each.shape, each.stride(), each.dtype) for each in weights)
     key, versions = (recipe, *places, *numbers, dtype), list(map(_version, weights))
@@ -104,13 +105,13 @@ def _look_up(recipe: str, weights: Sequence[Tensor], numbers: Sequence[float], d
     return found.result
 
 
-@torch.no_grad()
 def refresh() -> None:
     """If they are stale, make all derived weights again, where captured graphs read them."""
     if STALE.is_set():
         STALE.clear()
-        for each in list(_DERIVED.values()):
-            each.result.copy_(each.make())
+        with torch.no_grad():
+            for each in list(_DERIVED.values()):
+                each.result.copy_(each.make())
 
 
 def _result(recipe: str, weights: Sequence[Tensor], numbers: Sequence[float], dtype: torch.dtype | None) -> Tensor:

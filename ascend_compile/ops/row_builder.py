@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from ascend_compile._torch.operators import outside_dispatch_modes
@@ -39,7 +40,7 @@ class Expression:
     builder: "Builder"
     name: str
     operands: tuple["Expression", ...]
-    leaf: Node | float | None
+    leaf: Node | Tensor | float | None
     """The tensor that is loaded, or the constant."""
     width: Any
     exact_in: frozenset[torch.dtype]
@@ -72,14 +73,19 @@ class Expression:
     __radd__, __rmul__ = __add__, __mul__
 
 
+Result = tuple[Expression, torch.dtype, Sequence[int]]
+"""A value with its dtype, and its dimensions in memory from the outermost."""
+
+
 class Builder:
     def __init__(self) -> None:
         self._made: dict[Hashable, Expression] = {}
 
-    def load(self, node: Node) -> Expression:
-        dtype = tensor(node).dtype
-        exact_in = frozenset(each for each in _ROUNDINGS if each == dtype or dtype.itemsize == 1)
-        return self._made.setdefault(node, Expression(self, "load", (), node, tensor(node).shape[-1], exact_in))
+    def load(self, leaf: Node | Tensor) -> Expression:
+        """A pass loads a graph's nodes, and a lowering its tensors."""
+        loaded = tensor(leaf) if isinstance(leaf, Node) else leaf
+        exact_in = frozenset(each for each in _ROUNDINGS if each == loaded.dtype or loaded.dtype.itemsize == 1)
+        return self._made.setdefault(id(leaf), Expression(self, "load", (), leaf, loaded.shape[-1], exact_in))
 
     def value(self, operand: Expression | float) -> Expression:
         if isinstance(operand, Expression):
@@ -103,10 +109,13 @@ class Builder:
         )
         return self._made.setdefault((name, operands), Expression(self, name, operands, None, width, exact_in))
 
-    def program(
-        self, results: Sequence[tuple[Expression, torch.dtype, Sequence[int]]]
-    ) -> tuple[RowProgram, list[Node]]:
-        """What computes these values, each with its dtype and order of dimensions; and the tensors that it loads."""
+    def operands(self, results: Sequence[Result], leading: Sequence[Any]) -> tuple[Any, ...]:
+        """Those of `ops.elementwise`, for these results."""
+        program, inputs = self.program(results)
+        return inputs, str(program), list(leading), [value.width for value, _, _ in results]
+
+    def program(self, results: Sequence[Result]) -> tuple[RowProgram, list[Any]]:
+        """What computes these results, and the tensors that it loads."""
         # A store rounds by itself.
         results = [
             (value.operands[0] if value.name == _ROUNDINGS.get(dtype) else value, dtype, order)
@@ -116,11 +125,10 @@ class Builder:
         for value in reversed(self._made.values()):
             needed.update(value.operands if value in needed else ())
         places = {value: place for place, value in enumerate(filter(needed.__contains__, self._made.values()))}
-        inputs = [value.leaf for value in places if isinstance(value.leaf, Node)]
-        instructions = []
+        loads, instructions = [value for value in places if value.name == "load"], []
         for value in places:
-            literal = inputs.index(value.leaf) if isinstance(value.leaf, Node) else value.leaf
+            literal: Any = loads.index(value) if value.name == "load" else value.leaf
             operands = tuple(places[each] for each in value.operands)
             instructions.append(Instruction(value.name, operands, 0 if literal is None else literal))
         stores = [Store(places[value], dtype, tuple(order)) for value, dtype, order in results]
-        return RowProgram(tuple(instructions), tuple(stores)), inputs
+        return RowProgram(tuple(instructions), tuple(stores)), [value.leaf for value in loads]

@@ -1,0 +1,58 @@
+"""The calls with which a lowering is tried against its op's reference: at start-up, by `doctor` and in tests.
+
+A lowering may declare a `trial` of its own. One that declares none is still tried.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_compile import ops
+from ascend_compile._torch.tensors import tree_map_only
+from ascend_compile.targets.lowering import Lowering, Trial
+from ascend_compile.targets.served import PAGED_ATTENTIONS, PagedLayer, ServedModel
+
+
+def samples(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
+    yield from op.samples(model.dtype)
+
+
+def if_quantised(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
+    """A model with no quantised layer never takes the lowering, so its start-up need not build it."""
+    yield from samples(op, model) if model.is_quantised else ()
+
+
+def _decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
+    """A batch and a lone long request take different paths through a kernel that splits requests over cores."""
+    tokens = 1 if op is ops.partial_latent_attention else model.query_length
+    for layer in (each for each in model.layers if each.op is op):
+        block_size, caches = layer.block_size, layer.scratch_caches(6, model.device)
+        longest = max(tokens, min(4 * block_size + 3, layer.longest_context))
+        batch = [(tokens, max(tokens, min(length, longest))) for length in (1, 7, block_size, block_size + 2)] * 2
+        yield from (layer.step(caches, requests) for requests in ([(tokens, longest)], [*batch, (tokens, 0)]))
+
+
+def trial_of(lowering: Lowering) -> Trial:
+    return lowering.trial or (_decode_steps if lowering.op in PAGED_ATTENTIONS else samples)
+
+
+def calls_of(op: ops.Op, trials: Sequence[Trial], model: ServedModel) -> list[ops.Call]:
+    """On the model's device, and the same at every start."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        operands = [args for trial in dict.fromkeys(trials) for args in trial(op, model)]
+    return [ops.Call(op, args) for args in tree_map_only(Tensor, lambda each: each.to(model.device), operands)]
+
+
+def typical_calls(op: ops.Op, lowerings: Sequence[Lowering], dtype: torch.dtype, device: str) -> list[ops.Call]:
+    """With no model at hand: the op's samples, and the trials of these lowerings for small layers of each kind."""
+
+    def layer(op: ops.Op, heads: int, *widths: int) -> PagedLayer:
+        # As under vllm-ascend, a block's keys and values lie side by side.
+        caches = tuple(((128, heads, each), (128 * heads * sum(widths), heads * each, each, 1)) for each in widths)
+        return PagedLayer(op, dtype, 4, caches, (0.05, True, 0, 0.0), False, 256)
+
+    layers = layer(ops.paged_attention, 2, 128, 128), *(layer(each, 1, 512, 64) for each in PAGED_ATTENTIONS[1:])
+    return calls_of(op, [samples, *map(trial_of, lowerings)], ServedModel(dtype, device, ((4, 2, 128),), layers))
