@@ -136,7 +136,7 @@ def test_a_tensor_parallel_step_converts_with_its_collectives(to_ge, monkeypatch
         for name, layer in model.named_modules():
             if name.endswith(("o_proj", "down_proj")):
                 layer.register_forward_hook(lambda _, __, result: all_reduce(result, group))
-        graph = to_ge(Compiled(model.to("meta"), chip, "ge"), *inputs, chip=chip).graph
+        graph = to_ge(Compiled(model.to("meta"), chip, "ge", fused_all_reduce=True), *inputs, chip=chip).graph
     finally:
         torch.distributed.destroy_process_group()
     assert [op.type for op in graph.op if "AllReduce" in op.type] == [collective] * 2

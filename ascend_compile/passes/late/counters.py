@@ -59,8 +59,32 @@ def _batch_sums(context: Context, members: list[Node], batch: Node) -> None:
         emit = Emit(context, min(users.values()))
         ones = [1] * (tensor(emit.root).dim() - tensor(members[0]).dim())
         total = emit(aten.add.Tensor, emit.reshape(batch, (len(members), *ones, *tensor(members[0]).shape)), shared)
-        rows = [emit(aten.select.int, total, 0, index) for index in users]
-        for old, new in zip(users.values(), rows, strict=True):
-            old.replace_all_uses_with(new)
-            context.graph.erase_node(old)
-        _batch_sums(context, rows, total)
+        _replace_by_rows(emit, list(users.values()), total)
+    _batch_lookups(context, members, batch)
+
+
+def _batch_lookups(context: Context, members: list[Node], batch: Node) -> None:
+    """Where each member looks its values up in one vector, their batch does."""
+    lookups: dict[Any, dict[int, Node]] = defaultdict(dict)
+    for index, member in enumerate(members):
+        for user in member.users:
+            is_lookup = calls(user, aten.index_select.default) and user.args[0] is not member
+            if (
+                is_lookup
+                and tensor(user).dim() == tensor(member).dim() == 1
+                and not (escapes(user) or is_addressed(user))
+            ):
+                lookups[user.args[0]][index] = user
+    for table, users in lookups.items():
+        if len(users) == len(members) and base_of(table).op != "placeholder":
+            emit = Emit(context, min(users.values()))
+            found = emit(aten.index_select.default, table, 0, emit.reshape(batch, [tensor(batch).numel()]))
+            _replace_by_rows(emit, list(users.values()), emit.reshape(found, tensor(batch).shape))
+
+
+def _replace_by_rows(emit: Emit, members: list[Node], batch: Node) -> None:
+    rows = [emit(aten.select.int, batch, 0, index) for index in range(len(members))]
+    for old, new in zip(members, rows, strict=True):
+        old.replace_all_uses_with(new)
+        emit.context.graph.erase_node(old)
+    _batch_sums(emit.context, rows, batch)

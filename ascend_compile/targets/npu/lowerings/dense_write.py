@@ -15,22 +15,25 @@ B, H, D, Dv, W = size_symbols("B H D Dv W")
 
 
 @once_per_step
-def _all_slots(rows: int, length: int, device: torch.device) -> Tensor:
-    return torch.arange(rows * length, device=device).view(rows, length)
+def _multiples(count: int, step: int, device: torch.device) -> Tensor:
+    return torch.arange(0, count * step, step, device=device)
+
+
+@once_per_step
+def checked_positions(positions: Tensor, length: int) -> Tensor:
+    """As int64. The vendor's writes check no position. Looked up, one outside its row is an error, as in eager."""
+    return _multiples(length, 1, positions.device).index_select(0, positions)
+
+
+@once_per_step
+def _first_slots(rows: int, length: int, device: torch.device) -> Tensor:
+    return _multiples(rows, length, device)[:, None]
 
 
 @once_per_step
 def dense_slots(positions: Tensor, rows: int, length: int) -> Tensor:
-    """The slots of these positions in each row of a cache, as int64.
-
-    The vendor's writes check no position. Looked up and not computed, one outside its row is an error, as in eager,
-    where a sum would name a slot of the next row.
-    """
-    return _all_slots(rows, length, positions.device).index_select(1, positions).flatten()
-
-
-def checked_positions(positions: Tensor, length: int) -> Tensor:
-    return dense_slots(positions, 1, length)
+    """The slots of these positions in each row of a cache."""
+    return (_first_slots(rows, length, positions.device) + checked_positions(positions, length)).flatten()
 
 
 @once_per_step
