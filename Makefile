@@ -28,7 +28,7 @@ test:
 
 # Each engine there has a process of its own, so tests need not stay with their file.
 test-npu: emulator
-	$(EMULATE) -- $(PYTEST) --dist load tests/npu $(ARGS)
+	$(EMULATE) -- $(PYTEST) --dist worksteal tests/npu $(ARGS)
 
 test-quick: .venv/.installed
 	$(PYTEST) -m "not slow and not sweep"

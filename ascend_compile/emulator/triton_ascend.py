@@ -1,6 +1,5 @@
 """Stock Triton's interpreter in place of triton-ascend, so that vllm-ascend's Triton kernels and ours really run."""
 
-import dataclasses
 import functools
 import os
 import sys
@@ -15,7 +14,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 from ascend_compile import foreign
-from ascend_compile.emulator import triton_bfloat16
+from ascend_compile.emulator import triton_bfloat16, triton_speed
 from ascend_compile.emulator.activity import SHAPES_ONLY_VARIABLE
 from ascend_compile.emulator.errors import CardError
 
@@ -26,15 +25,7 @@ def attach(_triton: ModuleType) -> None:
     triton_bfloat16.mend_interpreter()
     _allow_any_block_size()
     _add_ascend_extension()
-    # The interpreter swaps the language's functions in and out at every call, which is most of its time.
-    interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-    foreign.replace(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
-    # It would copy every operand's whole storage, a KV cache too, to the host and back. Ours are there already.
-    foreign.replace(interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (list(args), kwargs))
-    foreign.replace(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
-    # Checks for integer overflow, which only a debug build acts on, are a third of its time.
-    builder = interpreter.interpreter_builder
-    foreign.replace(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    triton_speed.hasten_interpreter()
     utilities = SimpleNamespace(get_device_properties=_device_properties)
     triton.runtime.driver.set_active(SimpleNamespace(utils=utilities))
     foreign.replace(interpreter.InterpretedFunction, "run", _as_a_launch(interpreter.InterpretedFunction.run))
