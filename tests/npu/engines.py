@@ -18,7 +18,7 @@ from ascend_compile import emulator
 from tests.models import tiny
 from tests.npu.ties import RANKED_TOKENS, ranked_prompt, without_ties
 from tests.vllm.engines import errors
-from tests.vllm.model_inspection import inspecting_models_in_a_fork
+from tests.vllm.quick_start import collecting_quickly, starting_quickly
 
 FLASH_PACKAGE = str(Path(__file__).with_name("flash_package"))
 # Wrong attention moves a log-probability by several times this, as the controls show.
@@ -102,12 +102,13 @@ def engine(model, folder, *, options=None, compilation=None, **settings):
     if FLASH_PACKAGE in sys.path:
         # That package's offsets are 32-bit, and a model of two layers would get a larger cache for each.
         defaults["num_gpu_blocks_override"] = 2048
-    with inspecting_models_in_a_fork():
+    with starting_quickly():
         llm = LLM(str(folder / "model"), **defaults | settings)
     try:
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        with collecting_quickly():
+            llm.llm_engine.engine_core.shutdown()
 
 
 # (prompt, answer) lengths. The batch shrinks through padded sizes, prompts are cut in two, an answer crosses a page,

@@ -15,7 +15,7 @@ from benchmarks.configurations import write_configuration
 from tests.generated_docs import ROOT
 from tests.npu.engines import in_a_process
 from tests.npu.support import environment_without_a_card
-from tests.vllm.model_inspection import inspecting_models_in_a_fork
+from tests.vllm.quick_start import starting_quickly
 
 PLATFORM = json.dumps({"inductor_compile_config": {"ascend": {"attention_route": "platform"}}})
 ENGINES = {"best": ("baseline_with_qk_norm_pass",), "ours": ("ours",), "platform": ("ours", "-cc", PLATFORM)}
@@ -24,7 +24,7 @@ ENGINES = {"best": ("baseline_with_qk_norm_pass",), "ours": ("ours",), "platform
 @in_a_process
 def counted(folder, side, *flags):
     os.chdir(folder)
-    with inspecting_models_in_a_fork():
+    with starting_quickly():
         return count_a_step(Workload([folder, *flags], batch=64, context=None, prompt_tokens=608), side, Path(folder))
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from ascend_compile.errors import AscendCompileError
 from tests.npu.engines import TOLERANCE, engine, generate, in_a_process, model_of, worst_error
-from tests.vllm.model_inspection import inspecting_models_in_a_fork
+from tests.vllm.quick_start import starting_quickly
 
 DENSE_NAMES = ("alibi_slopes", "use_bnsd_kv_cache", "enable_c8_quant", "use_pcp", "scale", "sinks")
 MLA_NAMES = (
@@ -23,7 +23,7 @@ def configure(folder, backend="ascend", **options):
     from vllm.engine.arg_utils import EngineArgs
 
     compilation = {"backend": backend, "inductor_compile_config": {"ascend": options}}
-    with inspecting_models_in_a_fork():
+    with starting_quickly():
         return EngineArgs(str(folder), compilation_config=compilation, skip_tokenizer_init=True).create_engine_config()
 
 

@@ -10,7 +10,7 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 from tests.support import counting, poison
-from tests.vllm.model_inspection import inspecting_models_in_a_fork
+from tests.vllm.quick_start import collecting_quickly, starting_quickly
 
 ASCEND = {"backend": "ascend"}
 
@@ -28,13 +28,14 @@ def engine(model, **settings):
         "compilation_config": ASCEND,
         "disable_log_stats": False,
     }
-    with inspecting_models_in_a_fork():
+    with starting_quickly():
         llm = LLM(str(model), **{**defaults, **settings})
     try:
         poison_caches(llm)
         yield llm
     finally:
-        llm.llm_engine.engine_core.shutdown()
+        with collecting_quickly():
+            llm.llm_engine.engine_core.shutdown()
         del llm
         gc.collect()
 

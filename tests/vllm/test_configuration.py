@@ -8,12 +8,12 @@ from ascend_compile.errors import AscendCompileError
 from ascend_compile.integrations.vllm import plugins
 from tests.models import tiny
 from tests.vllm.engines import saved
-from tests.vllm.model_inspection import inspecting_models_in_a_fork
+from tests.vllm.quick_start import starting_quickly
 
 
 @pytest.fixture(autouse=True)
 def _quick_inspection():
-    with inspecting_models_in_a_fork():
+    with starting_quickly():
         yield
 
 

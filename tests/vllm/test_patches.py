@@ -70,12 +70,12 @@ from vllm import LLM
 import vllm.v1.worker.cpu.shm
 from vllm.v1.worker.gpu import input_batch
 from vllm.utils import torch_utils
-from tests.vllm.model_inspection import inspecting_models_in_a_fork
+from tests.vllm.quick_start import starting_quickly
 
 torch_utils.weak_ref_tensor = lambda tensor, strict: tensor
 kernel = input_batch._post_update_num_computed_tokens_kernel
 kernel.fn = lambda idx_mapping_ptr, num_computed_tokens_ptr, query_start_loc_ptr, SKIPS_PADDING: None
-with inspecting_models_in_a_fork():
+with starting_quickly():
     LLM(sys.argv[1], skip_tokenizer_init=True, compilation_config={"backend": "ascend"})
 """
 
