@@ -59,9 +59,11 @@ def test_a_route_can_be_forced(tmp_path):
 @pytest.mark.sweep
 @in_a_process
 def test_a_forced_route_that_does_not_fit_is_an_error_that_says_why(tmp_path):
+    # A cache that filled the card would pass the operator's limit on elements first.
+    settings = {"options": {"attention_route": "constant_length_attention"}, "num_gpu_blocks_override": 2048}
     with (
         pytest.raises(Exception, match=r"'constant_length_attention' cannot serve .* block\*pages <= 8192"),
-        engine(model_of("qwen3"), tmp_path, options={"attention_route": "constant_length_attention"}),
+        engine(model_of("qwen3"), tmp_path, **settings),
     ):
         pass
 
