@@ -64,3 +64,9 @@ def write_configuration(folder: Path, name: str, w8a8: str | None = None, **chan
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+def flags_that_help_stock(folder: str) -> list[str]:
+    """vLLM takes Llama from transformers, whose RoPE stock leaves unfused. Its own Mistral is the same model."""
+    is_llama = json.loads(Path(folder, "config.json").read_bytes())["model_type"] == "llama"
+    return ["--hf-overrides", json.dumps({"architectures": ["MistralForCausalLM"]})] * is_llama

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ascend_compile.emulator import installation
-from ascend_compile.tools.compare import Workload, compare
-from benchmarks.configurations import write_configuration
+from ascend_compile.tools.compare import Figures, Workload, compare
+from benchmarks.configurations import flags_that_help_stock, write_configuration
 
 CASES = [
     ("A2", "Qwen3-8B", None, []),
@@ -24,14 +24,15 @@ def measure() -> Iterator[dict[str, Any]]:
 
 
 def count(chip: str, model: str, w8a8: str | None, flags: Sequence[str]) -> dict[str, Any]:
+    def sides_with(*engine_flags: str) -> dict[str, Figures]:
+        return compare(Workload(engine_flags, batch=1, context=None, prompt_tokens=1024), chip, on_card=False)
+
     with tempfile.TemporaryDirectory() as folder:
-        workload = Workload(
-            [write_configuration(Path(folder), model, w8a8), *flags], batch=1, context=None, prompt_tokens=1024
-        )
-        sides = compare(workload, chip, on_card=False)
+        sides = sides_with(write_configuration(Path(folder), model, w8a8), *flags)
+        helped = sides_with(folder, *flags, *more) if (more := flags_that_help_stock(folder)) else sides
     engines = {
         "stock": sides["baseline"],
-        "stock at its best": sides["baseline"].get("with_qk_norm_pass", sides["baseline"]),
+        "stock at its best": helped["baseline"].get("with_qk_norm_pass", helped["baseline"]),
         "ours": sides["ours"],
     }
     row: dict[str, Any] = {"case": f"{model}{' W8A8' * bool(w8a8)} on {chip}"}

@@ -11,14 +11,13 @@ import pytest
 from ascend_compile.emulator.activity import SHAPES_ONLY_VARIABLE
 from ascend_compile.tools.compare import Workload
 from ascend_compile.tools.compare.counting import count_a_step
-from benchmarks.configurations import write_configuration
+from benchmarks.configurations import flags_that_help_stock, write_configuration
 from tests.generated_docs import ROOT
 from tests.npu.engines import in_a_process
 from tests.npu.support import environment_without_a_card
 from tests.vllm.quick_start import starting_quickly
 
 PLATFORM = json.dumps({"inductor_compile_config": {"ascend": {"attention_route": "platform"}}})
-ENGINES = {"best": ("baseline_with_qk_norm_pass",), "ours": ("ours",), "platform": ("ours", "-cc", PLATFORM)}
 
 
 @in_a_process
@@ -42,7 +41,11 @@ def figures_of(folder, chip, flags):
 
 
 def count_each_engine(folder, flags):
-    figures = {name: counted(folder, *engine, *flags) for name, engine in ENGINES.items()}
+    figures = {
+        "best": counted(folder, "baseline_with_qk_norm_pass", *flags_that_help_stock(folder), *flags),
+        "ours": counted(folder, "ours", *flags),
+        "platform": counted(folder, "ours", "-cc", PLATFORM, *flags),
+    }
     Path(folder, "figures.json").write_text(json.dumps(figures))
 
 
