@@ -18,7 +18,6 @@ from ascend_compile.passes.canonical import canonicalise
 from ascend_compile.passes.chains import fuse_chains
 from ascend_compile.passes.late import reinplace, scalars
 from ascend_compile.passes.late.counters import batch_counters
-from ascend_compile.passes.late.hoist import hoist
 from ascend_compile.passes.pre_aot.hyperparameters import specialise_hyperparameters
 from ascend_compile.passes.pre_aot.repeats import fold_repeats
 from ascend_compile.passes.pre_aot.retarget import retarget
@@ -26,6 +25,7 @@ from ascend_compile.registration import load_extensions
 from ascend_compile.rewrite.nodes import source_line
 from ascend_compile.rewrite.rule import RULES, Rule, Stage, apply_rule, rules_of
 from ascend_compile.rewrite.sizes import materialise
+from ascend_compile.runtime.hoist import hoist
 from ascend_compile.targets.cpu import CpuTarget
 from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.npu import NpuTarget, attention_routes

@@ -48,22 +48,23 @@ def test_the_platform_s_attention_can_be_kept_and_its_host_updates_are_counted(t
         assert fused["rope"] == fused["qkv_rope"] == 2
 
 
+# Two layers that filled the card would each have a cache of more elements than the operator takes.
+CONSTANT_LENGTH = {"options": {"attention_route": "constant_length_attention"}, "num_gpu_blocks_override": 2048}
+
+
 @pytest.mark.sweep
 @in_a_process
 def test_a_route_can_be_forced(tmp_path):
-    options = {"attention_route": "constant_length_attention"}
-    with engine(model := model_of("qwen3"), tmp_path, options=options, max_model_len=512) as llm:
+    with engine(model := model_of("qwen3"), tmp_path, max_model_len=512, **CONSTANT_LENGTH) as llm:
         assert_decodes_with_no_host_update(llm, model, "constant_length_attention")
 
 
 @pytest.mark.sweep
 @in_a_process
 def test_a_forced_route_that_does_not_fit_is_an_error_that_says_why(tmp_path):
-    # A cache that filled the card would pass the operator's limit on elements first.
-    settings = {"options": {"attention_route": "constant_length_attention"}, "num_gpu_blocks_override": 2048}
     with (
         pytest.raises(Exception, match=r"'constant_length_attention' cannot serve .* block\*pages <= 8192"),
-        engine(model_of("qwen3"), tmp_path, **settings),
+        engine(model_of("qwen3"), tmp_path, **CONSTANT_LENGTH),
     ):
         pass
 

@@ -232,3 +232,27 @@ def test_control_with_list_lengths_both_it_and_we_count_host_updates(host_update
     compiled = Compiled(attend, dynamic=True)
     compiled(*args)
     assert compiled.report["host_updates"] == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "kv_heads", "masking"),
+    [
+        (torch.float16, 1, 4, "bool"),
+        (torch.float16, 3, 2, "bias"),
+        (torch.float32, 3, 2, "bool"),
+        (torch.float32, 5, 2, "causal"),
+    ],
+)
+def test_ge_takes_attention_with_any_mask_and_a_query_that_sees_no_key(dtype, tokens, kv_heads, masking):
+    def attend(query, key, value, mask):
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, enable_gqa=True
+        )
+
+    seen = torch.rand(2, 1, tokens, 5) > 0.3
+    seen[0, 0, 0] = False
+    masks = {"bool": seen, "bias": torch.randn(seen.shape, dtype=dtype).masked_fill(~seen, -torch.inf), "causal": None}
+    args = torch.randn(2, 4, tokens, 16, dtype=dtype), *torch.randn(2, 2, kv_heads, 5, 16, dtype=dtype), masks[masking]
+    compiled = torch.compile(attend, backend="ascend", options={"graph_mode": "ge", "strict": True})
+    found = compiled(*(each if each is None else each.npu() for each in args))
+    torch.testing.assert_close(found.cpu(), attend(*args), atol=4 * torch.finfo(dtype).eps, rtol=1e-3)

@@ -21,6 +21,8 @@ from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.inline import Inliner
 from ascend_compile.rewrite.nodes import operands
 from ascend_compile.runtime.device import Device
+from ascend_compile.runtime.hoist import hoist
+from ascend_compile.runtime.prologue import call_now, with_prologue
 from ascend_compile.targets import packages
 from ascend_compile.targets.lowering import LOWERINGS, Lowering, lowerings_of
 from ascend_compile.targets.npu import extensions, vendor
@@ -174,12 +176,17 @@ class NpuTarget(Target):
         def through_ge(*args: Any) -> Any:
             def of_tensors(*tensors: torch.Tensor) -> Any:
                 given = iter(tensors)
-                return results_of(
-                    lowering.run(*(next(given) if isinstance(each, torch.Tensor) else each for each in args))
-                )
+                with derived.AllFrozen():
+                    return results_of(
+                        lowering.run(*(next(given) if isinstance(each, torch.Tensor) else each for each in args))
+                    )
 
             tensors = [each for each in args if isinstance(each, torch.Tensor)]
-            return self.executable(make_fx(of_tensors, tracing_mode="fake")(*tensors))(*tensors)
+            module = make_fx(of_tensors, tracing_mode="fake")(*tensors)
+            # As in a served graph, what is derived once enters as an input.
+            prologue = hoist(module.graph, self.derivations, (), ()).prologue
+            run = self.executable(module)
+            return (with_prologue(run, prologue, call_now) if prologue else run)(*tensors)
 
         return through_ge
 

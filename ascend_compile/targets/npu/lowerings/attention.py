@@ -151,6 +151,22 @@ def sdpa_body(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sc
     return attended.transpose(1, 2).contiguous().transpose(1, 2)
 
 
+def sdpa_as_matmuls(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool
+) -> Tensor:
+    """For GE, since torchair has no converter for the fused kernel that torch_npu's own would take."""
+    queries = query.float().unflatten(1, (key.shape[1], -1))
+    scores = (queries @ key.float().mT[:, :, None]).flatten(1, 2) * scale
+    if causal:
+        rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        mask = columns <= rows[:, None]
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+    weights = scores.softmax(-1) if mask is None else scores.softmax(-1).masked_fill(_sees_no_key(mask), 0)
+    attended = (weights.unflatten(1, queries.shape[1:3]) @ value.float()[:, :, None]).flatten(1, 2)
+    return attended.to(query.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+
+
 def _sdpa_launches(operands: Operands) -> int:
     """torch_npu has a fused kernel for a bool mask or none, and heads of up to 512. Else it runs ATen's math form."""
     query, mask, causal = operands["query"], operands["mask"], operands["causal"]

@@ -125,11 +125,23 @@ def weight_quant_batchmatmul(
     return projected.view(*x.shape[:-1], outputs)
 
 
-@lowering(
-    ops.weight_only_linear,
-    last_resort=True,
-    note="A quantised weight is expanded at each step, which is slow: npu_weight_quant_batchmatmul does not fit.",
-    source="ATen",
-)
+_EXPANDED: dict[str, Any] = {
+    "last_resort": True,
+    "note": "A quantised weight is expanded at each step, which is slow: npu_weight_quant_batchmatmul does not fit.",
+}
+
+
+@lowering(ops.weight_only_linear, **_EXPANDED, modes=("aclgraph", "eager"), source="ATen")
 def dequantize_and_matmul(x: Tensor, bias: Tensor | None, scales_last: bool = False, **weight: Any) -> Tensor:
     return matmul(x, dequantize(**weight).to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+@lowering(
+    ops.weight_only_linear,
+    **_EXPANDED,
+    modes=("ge",),
+    needs=[need("one code in each byte", lambda call: call["packing"] == UNPACKED)],
+    source="ATen. torchair has no converter for the shifts that unpack a word",
+)
+def dequantize_bytes_and_matmul(**operands: Any) -> Tensor:
+    return dequantize_and_matmul(**operands)

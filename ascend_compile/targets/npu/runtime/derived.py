@@ -12,13 +12,20 @@ import torch
 from torch import Tensor
 
 from ascend_compile import foreign
-from ascend_compile._torch.operators import current_dispatch_mode
+from ascend_compile._torch.operators import TorchDispatchMode, current_dispatch_mode
 from ascend_compile._torch.tensors import storage_id, version_of
 from ascend_compile.rewrite.inline import Inliner
 from ascend_compile.targets.lowering import Function
 from ascend_compile.targets.npu import vendor
 
 _RECIPES: dict[str, Callable[..., Tensor]] = {}
+
+
+class AllFrozen(TorchDispatchMode):
+    """Under it, a lowering that is traced by itself takes every weight for frozen."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **kwargs or {})
 
 
 def from_weights(recipe: Function) -> Function:
@@ -28,7 +35,7 @@ def from_weights(recipe: Function) -> Function:
     @functools.wraps(recipe)
     def derived(*args: Any) -> Any:
         mode, weights = current_dispatch_mode(), [each for each in args if isinstance(each, Tensor)]
-        if not isinstance(mode, Inliner) or not mode.is_frozen(weights):
+        if not (mode.is_frozen(weights) if isinstance(mode, Inliner) else isinstance(mode, AllFrozen)):
             return recipe(*args)
         dtype = args[-1] if isinstance(args[-1], torch.dtype) else None
         return derive(recipe.__name__, weights, [each for each in args if isinstance(each, float)], dtype)

@@ -22,7 +22,7 @@ _VIEWS = (aten.view.default, PrivateAten.unsafe_view.default)
 _BODIES_ON_CARD: dict[Any, Any] = {
     collectives.matmul_all_reduce: collectives.matmul_all_reduce_body,
     collectives.matmul_reduce_scatter: collectives.matmul_reduce_scatter_body,
-    attention.sdpa: attention.sdpa_body,
+    attention.sdpa: attention.sdpa_as_matmuls,
 }
 
 
@@ -79,5 +79,15 @@ def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accu
     return _index_copy(x, dim, torch.where(index < 0, index + x.shape[dim], index), values.expand(shape))
 
 
-# Our own ops reach torchair as the vendor's operators, which have converters. These common writes have none.
-_CONVERTIBLE_FORMS = {aten.index_copy.default: _index_copy, aten.index_put.default: _index_put}
+def _xor(x: Tensor, bits: int) -> Tensor:
+    other = torch.full_like(x, bits)
+    return (x | other) & ~(x & other)
+
+
+# Our own ops reach torchair as the vendor's operators, which have converters. These have none.
+_CONVERTIBLE_FORMS = {
+    aten.index_copy.default: _index_copy,
+    aten.index_put.default: _index_put,
+    aten.bitwise_xor.Scalar: _xor,
+    aten.all.dim: lambda x, dim, keepdim=False: x.logical_not().any(dim, keepdim).logical_not(),
+}
