@@ -54,9 +54,10 @@ def test_enforce_eager_still_compiles_nothing(tmp_path):
 
 @pytest.mark.parametrize("family", ["deepseek_v32", pytest.param("glm_moe_dsa", marks=pytest.mark.sweep)])
 def test_sparse_attention_over_a_context_beyond_its_top_k(family, tmp_path):
-    with engine(saved(model := tiny(family), tmp_path), max_num_batched_tokens=24) as llm:
+    # A padding token's embedding is 0, so all of its keys would tie.
+    with engine(saved(model := tiny(family, pad_token_id=None), tmp_path), max_num_batched_tokens=24) as llm:
         assert llm.llm_engine.vllm_config.compilation_config.use_breakable_cudagraph
         served, _ = assert_replays_and_matches(llm, model, workload(256, 4))
         assert report(llm)["fused"]["moe"] == 1
     with pytest.raises(AssertionError):
-        assert_matches(served, tiny(family, index_topk=128))
+        assert_matches(served, tiny(family, pad_token_id=None, index_topk=128))
