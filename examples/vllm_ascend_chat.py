@@ -81,6 +81,7 @@ def main() -> None:
     print(f"\n{'':30}" + "".join(f"{name:>18}" for name in runs))
     for figure in list(runs["vllm-ascend"])[1:]:
         print(f"{figure:30}" + "".join(f"{round(run[figure], 3):>18}" for run in runs.values()))
+    print("\nThat is vllm-ascend with its defaults. It can launch far fewer: the README compares with it at its best.")
     if arguments.json:
         print(json.dumps([{"engine": name, **run} for name, run in runs.items()]))
 
