@@ -8,7 +8,8 @@ from packaging.version import Version
 
 from ascend_compile.foreign import ForeignNameError
 from ascend_compile.integrations.vllm import patches
-from ascend_compile.integrations.vllm.patches import TESTED, Group
+from ascend_compile.integrations.vllm.patches import TESTED
+from ascend_compile.integrations.vllm.patches.common import Group
 from ascend_compile.integrations.vllm.patching import Patch
 
 _installed: set[tuple[Patch, int]] = set()

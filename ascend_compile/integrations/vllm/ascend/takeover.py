@@ -35,5 +35,5 @@ def prepare_worker(load_model: Original, loader: Any, vllm_config: Any, *args: A
     if vllm_config.compilation_config.backend == BACKEND:
         from ascend_compile.integrations.vllm.config import uses_ge
 
-        fit.install({**patches.ASCEND_WORKER, **(patches.GE if uses_ge(vllm_config) else {})})
+        fit.install({**patches.ASCEND_WORKER, **patches.EXPERTS, **(patches.GE if uses_ge(vllm_config) else {})})
     return load_model(loader, vllm_config, *args, **kwargs)
