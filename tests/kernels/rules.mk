@@ -10,7 +10,7 @@ test-kernels: $(TOOLCHAIN)/.installed
 	$(KERNEL_PYTEST) $(ARGS)
 	$(WITH_TOOLCHAIN) $(KERNEL_PYTEST) $(ARGS)
 
-test-kernels-full: test-kernels | /usr/lib/llvm-19/bin/mlir-translate /usr/lib/llvm-19/bin/llc
+test-kernels-full: test-kernels
 	$(KERNEL_PYTEST) -m sweep $(ARGS)
 	$(WITH_TOOLCHAIN) $(KERNEL_PYTEST) -m sweep $(ARGS)
 
@@ -18,7 +18,3 @@ $(TOOLCHAIN)/.installed: tests/kernels/rules.mk | .venv/.installed
 	rm -rf $(TOOLCHAIN)
 	$(BIN)/pip install --no-deps --target $(TOOLCHAIN)/site triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11
 	touch $@
-
-/usr/lib/llvm-19/bin/mlir-translate /usr/lib/llvm-19/bin/llc:
-	apt-get update
-	apt-get install --yes --no-install-recommends mlir-19-tools llvm-19

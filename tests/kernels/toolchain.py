@@ -1,5 +1,6 @@
 """Take Triton launches through the vendor's compiler, as far as it goes without CANN."""
 
+import functools
 import json
 import os
 import re
@@ -28,8 +29,8 @@ class Chip:
         return self.name == "A5"
 
 
-A2 = Chip("A2", "Ascend910B3", 192 * 1024)
-CHIPS = [A2, Chip("A3", "Ascend910_9382", 192 * 1024), Chip("A5", "Ascend950PR_9579", 248 * 1024)]
+A2, A3 = Chip("A2", "Ascend910B3", 192 * 1024), Chip("A3", "Ascend910_9382", 192 * 1024)
+CHIPS = [A2, A3, Chip("A5", "Ascend950PR_9579", 248 * 1024)]
 
 
 class CompilerError(Exception):
@@ -59,8 +60,9 @@ def linalg_ir(launch, chip=A2):
     return re.sub(r', mix_mode = "\w+"', "", _run_stages(launch, chip, ["ttir", "ttadapter"]))
 
 
-def planned_ub_bytes(launch, chip):
-    """Run every stage before `hivmc`, which only CANN has, and return how much UB the memory plan takes."""
+@functools.cache
+def _build(linalg, chip):
+    """Run every stage before `hivmc`, which only CANN has. Return the IR that it would read, and the bytes of UB."""
     flags = [
         f"--target={chip.target}",
         "--enable-hfusion-compile=true",
@@ -76,7 +78,7 @@ def planned_ub_bytes(launch, chip):
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "kernel.mlir").write_text(linalg_ir(launch, chip))
+        (folder / "kernel.mlir").write_text(linalg)
 
         def build(*more_flags):
             command = [TOOLS / "bishengir-compile", "kernel.mlir", "-o", "kernel", *flags, *more_flags]
@@ -86,10 +88,22 @@ def planned_ub_bytes(launch, chip):
         # Tuning mode stops the compiler from retrying with less buffering, but on A5 it also hides the reason.
         log = build("--enable-tuning-mode")
         # Every build fails for want of `hivmc`, so acceptance shows as the file that `hivmc` would read.
-        if not (folder / "stages/module.hivm.opt.mlir").exists():
+        last = folder / "stages/module.hivm.opt.mlir"
+        if not last.exists():
             raise CompilerError(re.sub(r"loc\(.*?\): ", "", build() if chip.is_a5 else log))
         if chip.is_a5:
-            return max(int(bits) for bits in re.findall(r"UB size = (\d+) bits", log)) // 8
+            return last.read_text(), max(int(bits) for bits in re.findall(r"UB size = (\d+) bits", log)) // 8
         plans = json.loads((folder / "memory_info_aiv.json").read_text())["Record"]
         buffers = [buffer for plan in plans for buffer in plan["memory_info_array"]]
-        return max(max(buffer["offset"]) + buffer["extent"] // 8 for buffer in buffers)
+        return last.read_text(), max(max(buffer["offset"]) + buffer["extent"] // 8 for buffer in buffers)
+
+
+def planned_ub_bytes(launch, chip):
+    return _build(linalg_ir(launch, chip), chip)[1]
+
+
+def last_ir(launch, chip=A2):
+    """What `hivmc` would read for an A2 or A3, in MLIR's generic form."""
+    command = [TOOLS / "bishengir-opt", "--mlir-print-op-generic", "--mlir-print-local-scope"]
+    text, _ = _build(linalg_ir(launch, chip), chip)
+    return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
