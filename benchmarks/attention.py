@@ -12,6 +12,10 @@ STEPS = {
     "1 decode at 4,096, 32 heads on 8 KV heads": ([(1, 4096)], 32, 8),
     "8 decodes at 16,384, 16 heads on 2": ([(1, 16384)] * 8, 16, 2),
     "1 decode at 16,384 beside 63 at 512, 16 heads on 2": ([(1, 16384), *[(1, 512)] * 63], 16, 2),
+    "64 decodes at 2,000, 32 heads on 8": ([(1, 2000)] * 64, 32, 8),
+    "63 decodes at 2,000 and a prompt of 448, 8 heads on 1": ([*[(1, 2000)] * 63, (448, 448)], 8, 1),
+    "A prefill of 512, 32 heads on 8": ([(512, 512)], 32, 8),
+    "A chunk of 512 that ends at 16,384, 32 heads on 8": ([(512, 16384)], 32, 8),
     "A prefill of 2,048, 32 heads on 8": ([(2048, 2048)], 32, 8),
 }
 
@@ -43,7 +47,8 @@ def rivals(requests: Sequence[tuple[int, int]], heads: int, kv_heads: int, cores
         )  # fmt: skip
 
     def ours() -> Any:
-        return attend(query, keys, values, *metadata, None, 1.0, True, 0, 0.0, cores=cores, vector_cores=2 * cores)
+        scalars = 1.0, True, 0, 0.0, max(counts)
+        return attend(query, keys, values, *metadata, None, *scalars, cores=cores, vector_cores=2 * cores)
 
     return Rivals(vendor_s, ours, metadata[1])
 

@@ -5,11 +5,12 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from ascend_compile.emulator.attention_schedule import Request, Tiles, shares_of_the_cores
 from ascend_compile.emulator.host_memory import host_view, on_host
 from ascend_compile.emulator.prices import Work
 from ascend_compile.emulator.traffic import CACHES_OF_ATTENTION, bytes_of, bytes_of_a_slot
@@ -23,27 +24,20 @@ _ATTENTIONS = re.compile("^triton::attend_tiles$|^(?!triton::).*(attention|light
 _BAND = 4
 _LATENT_WIDTH = 512
 
-Request = tuple[int, int]
-"""The numbers of its queries and of its keys."""
-
-
-class _Tiles(NamedTuple):
-    """How our kernel divides its work, which flash_decoding.py describes."""
-
-    tokens: int
-    keys: int
-    head_tiles: int
-    cores: int
-    splits: bool
+_work_of_the_merge: list[Callable[[], Work]] = []
+"""For the last launch of our attention, which the launch of its merge follows."""
 
 
 def is_attention(name: str, operands: Mapping[str, Any]) -> bool:
     has_keys = isinstance(_first(operands, "key", "key_cache"), Tensor)
-    return isinstance(operands.get("query"), Tensor) and has_keys and bool(_ATTENTIONS.search(name))
+    attends = isinstance(operands.get("query"), Tensor) and has_keys and bool(_ATTENTIONS.search(name))
+    return attends or name == "triton::merge_splits"
 
 
-def attention_work(operands: Mapping[str, Any], cores: int | None = None) -> Callable[[], tuple[Work, float]]:
-    """Gives the work and its schedule's imbalance, by the lengths of that moment. `cores` is for our own kernel."""
+def attention_work(operands: Mapping[str, Any], cores: int | None = None) -> Callable[[], Work]:
+    """Gives the work by the lengths of that moment. `cores` is for our own kernel."""
+    if "query" not in operands:
+        return _work_of_the_merge.pop()
     query, rotary = operands["query"], _first(operands, "query_rope", "rotary_query")
     entries, entry_tokens = _entries(query, operands)
     tokens = max(entries * entry_tokens, 1)
@@ -57,19 +51,43 @@ def attention_work(operands: Mapping[str, Any], cores: int | None = None) -> Cal
     width = (matmuls * query.numel() + (0 if rotary is None else rotary.numel())) / tokens
     law = "mla" if rotary is not None and query.shape[-1] == _LATENT_WIDTH else "attention"
     window, is_causal, chosen = _window(operands), _is_causal(operands), _chosen_keys(operands)
-    tiles, kv_heads = _tiles(operands, cores) if cores else (None, 1)
+    if cores:
+        return _our_work(operands, cores, requests, Work(law, fixed), slot, width)
 
-    def work() -> tuple[Work, float]:
+    def work() -> Work:
         found = requests()
         pairs = sum(_pairs(*each, min(window, chosen), is_causal) for each in found)
         # Each token of sparse attention gathers its own keys.
         read = pairs if chosen < math.inf else sum(min(keys, window + queries - 1) for queries, keys in found)
-        imbalance = 1.0
-        if tiles:
-            busiest, even = _steps_of_a_core(found, tiles, window, is_causal)
-            read, imbalance = max(read, even * tiles.cores * tiles.keys / kv_heads), busiest / even
-        return Work(law, int(fixed + read * slot), 2 * pairs * width), imbalance
+        return Work(law, int(fixed + read * slot), 2 * pairs * width)
 
+    return work
+
+
+def _our_work(
+    operands: Mapping[str, Any],
+    cores: int,
+    requests: Callable[[], Sequence[Request]],
+    fixed: Work,
+    slot: int,
+    width: float,
+) -> Callable[[], Work]:
+    """Every core is charged as the busiest is: for each key that it loads, and for the arithmetic of whole tiles."""
+    tiles, heads, element = Tiles.of(operands, cores), operands["HEADS"], operands["query"].itemsize
+    bytes_of_a_key, flops_of_a_row = slot * operands["GROUP"] / heads, 2 * operands["SLOTS"] * width / heads
+    # Each part of a split task loads the queries again, and leaves its rows in float32.
+    bytes_of_a_part = operands["KEY_SIZE"] * element + operands["VALUE_COLUMNS"] * 4
+    bytes_to_merge = operands["VALUE_COLUMNS"] * 4 + operands["VALUE_SIZE"] * element / 2
+
+    def work() -> Work:
+        shares = shares_of_the_cores(requests(), tiles)
+        moved = fixed.bytes_moved + cores * shares.keys.max() * bytes_of_a_key + shares.partial_rows * bytes_of_a_part
+        return Work(fixed.law, int(moved), float(cores * shares.rows.max() * flops_of_a_row))
+
+    def merge() -> Work:
+        return Work("triton", int(shares_of_the_cores(requests(), tiles).partial_rows * bytes_to_merge))
+
+    _work_of_the_merge[:] = [merge] * tiles.splits
     return work
 
 
@@ -141,12 +159,12 @@ def _differences(ends: Sequence[int]) -> list[int]:
 def _window(operands: Mapping[str, Any]) -> float:
     if operands.get("sparse_mode") == _BAND:
         return float(operands.get("pre_tokens", math.inf) + 1)
-    return float(operands.get("WINDOW") or math.inf)
+    return math.inf
 
 
 def _is_causal(operands: Mapping[str, Any]) -> bool:
     is_by_default = "sparse_indices" in operands or "weights" in operands
-    return bool(operands.get("CAUSAL", operands.get("sparse_mode", is_by_default)))
+    return bool(operands.get("sparse_mode", is_by_default))
 
 
 def _chosen_keys(operands: Mapping[str, Any]) -> float:
@@ -159,31 +177,3 @@ def _pairs(queries: int, keys: int, most: float, is_causal: bool) -> float:
     if not is_causal:
         return queries * min(keys, most)
     return float(np.arange(keys - queries + 1, keys + 1).clip(0, min(most, keys)).sum())
-
-
-def _tiles(operands: Mapping[str, Any], cores: int) -> tuple[_Tiles, int]:
-    kv_heads = operands["HEADS"] // operands["GROUP"]
-    head_tiles = kv_heads * math.ceil(operands["GROUP"] / operands["TILE_HEADS"])
-    splits = operands["partials"] is not None
-    return _Tiles(operands["TILE_TOKENS"], operands["TILE_KEYS"], head_tiles, cores, splits), kv_heads
-
-
-@functools.lru_cache(16)
-def _steps_of_a_core(requests: Sequence[Request], tiles: _Tiles, window: float, is_causal: bool) -> tuple[int, int]:
-    """The key tiles that the busiest core loads, and that each would load if all had an even share.
-
-    The kernel gives each core an equal run of steps, but counts for each task all the key tiles of its request.
-    """
-    tasks, reach = [np.zeros((3, 0), int)], int(min(window, 2**31))
-    for queries, keys in requests:
-        first = max(keys - queries - (reach - 1), 0) // tiles.keys
-        position = np.arange(keys - queries, keys, tiles.tokens)
-        begin = np.maximum(position - (reach - 1), 0) // tiles.keys - first
-        last = np.minimum(position + tiles.tokens + (0 if is_causal else reach - 1), keys)
-        counted = np.full_like(position, -(-keys // tiles.keys) - first)
-        tasks.append(np.tile([counted, begin, np.maximum(-(-last // tiles.keys) - first - begin, 0)], tiles.head_tiles))
-    counted, begin, loaded = np.concatenate(tasks, 1)
-    start = counted.cumsum() - counted
-    edges = np.arange(tiles.cores + 1)[:, None] * math.ceil(counted.sum() / tiles.cores)
-    before_each_core = (edges - start - begin).clip(0, loaded) if tiles.splits else (start < edges) * loaded
-    return max(int(np.diff(before_each_core.sum(1)).max()), 1), max(math.ceil(loaded.sum() / tiles.cores), 1)

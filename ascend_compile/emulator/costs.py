@@ -55,12 +55,7 @@ def cost_of(
     host = HOST[library if library in ("aten", "triton") else "vendor"]
     if is_attention(name, operands):
         now = attention_work(operands, our_cores)
-
-        def price() -> Price:
-            work, imbalance = now()
-            return _priced(work, factor=imbalance * slowdown)
-
-        return Cost(price, host, origin=_origin(operands))
+        return Cost(lambda: _priced(now(), factor=slowdown), host, origin=_origin(operands))
     fixed = _priced(*_works(name, operands, results), factor=slowdown)
     return Cost(lambda: fixed, host, blocks_host, origin=_origin(operands))
 

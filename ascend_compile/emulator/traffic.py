@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_compile.emulator.host_memory import is_on_card, tensors_in
 
-_SCRATCH = {"workspace", "partials", "log_sums", "records"}
+_SCRATCH = {"workspace"}
 _CACHES = {"key_cache", "value_cache", "rotary_cache", "kv_cache", "kr_cache", "k_cache", "v_cache", "ckv_cache"}
 CACHES_OF_ATTENTION = {*_CACHES, "key", "value", "key_rope"}
 _GATHERS = {"embedding", "index", "index_select", "gather"}

@@ -24,7 +24,7 @@ def if_quantised(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
     yield from samples(op, model) if model.is_quantised else ()
 
 
-def _decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
+def decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
     """A batch and a lone long request take different paths through a kernel that splits requests over cores."""
     tokens = 1 if op is ops.partial_latent_attention else model.query_length
     for layer in (each for each in model.layers if each.op is op):
@@ -34,8 +34,18 @@ def _decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
         yield from (layer.step(caches, requests) for requests in ([(tokens, longest)], [*batch, (tokens, 0)]))
 
 
+def mixed_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
+    """A decode, a short prompt, a chunk of a longer one, and padding."""
+    for layer in (each for each in model.layers if each.op is op):
+        requests = [(1, 2 * layer.block_size + 3), (3, 3), (19, max(layer.block_size + 7, 19)), (0, 0)]
+        fitting = [
+            (min(tokens, layer.longest_context), min(length, layer.longest_context)) for tokens, length in requests
+        ]
+        yield layer.step(layer.scratch_caches(7, model.device), fitting)
+
+
 def trial_of(lowering: Lowering) -> Trial:
-    return lowering.trial or (_decode_steps if lowering.op in PAGED_ATTENTIONS else samples)
+    return lowering.trial or (decode_steps if lowering.op in PAGED_ATTENTIONS else samples)
 
 
 def calls_of(op: ops.Op, trials: Sequence[Trial], model: ServedModel) -> list[ops.Call]:

@@ -32,6 +32,7 @@ class Step:
     softcap: float = 0.0
     sinks: torch.dtype | None = None
     index_dtype: torch.dtype = torch.int32
+    longest_query: int | None = None
     cores: int = 5
     seed: int = 0
 
@@ -85,7 +86,7 @@ class Step:
 
     def launch(self, operands):
         with poisoned_allocations():
-            return attend(*operands, cores=self.cores, vector_cores=2 * self.cores)
+            return attend(*operands, self.longest_query, cores=self.cores, vector_cores=2 * self.cores)
 
     def check(self, operands, result):
         query, key_cache, value_cache, table, lengths, starts, *rest = operands
@@ -119,7 +120,9 @@ class LatentStep(Step):
         query, latents, rotary_cache, *rest, rotary_query = operands
         with poisoned_allocations():
             cores = {"cores": self.cores, "vector_cores": 2 * self.cores}
-            return attend(query, latents, latents, *rest, **cores, rotary=(rotary_query, rotary_cache))
+            return attend(
+                query, latents, latents, *rest, self.longest_query, **cores, rotary=(rotary_query, rotary_cache)
+            )
 
     def check(self, operands, result):
         query, latents, rotary_cache, *rest, rotary_query = operands
@@ -137,7 +140,7 @@ class PartialStep(LatentStep):
         with poisoned_allocations():
             extras = {"rotary": (rotary_query, rotary_cache), "out_log_sums": log_sums}
             return attend(
-                query, latents, latents, *rest, cores=self.cores, vector_cores=2 * self.cores, **extras
+                query, latents, latents, *rest, 1, cores=self.cores, vector_cores=2 * self.cores, **extras
             ), log_sums
 
     def check(self, operands, result):
@@ -179,6 +182,7 @@ def steps(draw):
         softcap=draw(st.sampled_from([0.0, 2.0, 50.0])),
         sinks=draw(st.sampled_from([None, torch.float32, torch.float16])),
         index_dtype=draw(st.sampled_from([torch.int32, torch.int64])),
+        longest_query=draw(st.sampled_from([None, 1, 3])),
         cores=draw(st.sampled_from([5, 2, 3, 8, 1])),
         seed=draw(st.integers(0, 2**16)),
     )
@@ -186,25 +190,39 @@ def steps(draw):
 
 DECODE = ((1, 700), (1, 129), (0, 0), (1, 1), (1, 0))
 SPECULATION = ((3, 400), (1, 130), (2, 2), (2, 1))
-PREFILL = ((37, 300), (9, 9), (5, 0))
+MIXED = ((1, 500), (37, 300), (2, 130), (9, 9), (5, 0), (1, 3))
 EVERY_OPTION = {"window": 290, "softcap": 3.0, "sinks": torch.bfloat16}
 
+DECODING, SPECULATING = {"longest_query": 1}, {"longest_query": 3}
+
 CASES = {
-    "decode": Step(DECODE),
-    "decode_unsplit": Step(DECODE, cores=2, unowned=(1, 1), sinks=torch.float32),
-    "decode_mha_head_64": Step(DECODE, group=1, head_size=64, block_size=16, index_dtype=torch.int64),
-    "decode_group_71": Step(DECODE, kv_heads=1, group=71, head_size=96, **EVERY_OPTION),
-    "decode_head_256": Step(DECODE, group=16, head_size=256, block_size=1024, **EVERY_OPTION),
-    "speculation": Step(SPECULATION, unowned=(0, 2), page_padding=64),
-    "speculation_mha": Step(SPECULATION, group=1, head_size=80, block_size=48, sinks=torch.float32),
-    "prefill_group_7": Step(PREFILL, group=7, cores=24, **EVERY_OPTION),
-    "prefill_head_256": Step(PREFILL, group=2, head_size=256, cores=24, **EVERY_OPTION),
-    "prefill_not_causal": Step(PREFILL, group=3, head_size=192, value_size=128, causal=False, window=20, cores=2),
-    "mla_decode": LatentStep(DECODE, group=20),
-    "mla_speculation": LatentStep(SPECULATION, group=4, unowned=(0, 2), window=290),
+    "decode": Step(DECODE, **DECODING),
+    "decode_unsplit": Step(DECODE, cores=2, max_length=1, unowned=(1, 1), sinks=torch.float32, **DECODING),
+    "decode_mha_head_64": Step(DECODE, group=1, head_size=64, block_size=16, index_dtype=torch.int64, **DECODING),
+    "decode_group_71": Step(DECODE, kv_heads=1, group=71, head_size=96, **EVERY_OPTION, **DECODING),
+    "decode_head_256": Step(DECODE, group=16, head_size=256, block_size=1024, **EVERY_OPTION, **DECODING),
+    "speculation": Step(SPECULATION, unowned=(0, 2), page_padding=64, **SPECULATING),
+    "speculation_mha": Step(SPECULATION, group=1, head_size=80, block_size=48, sinks=torch.float32, **SPECULATING),
+    "speculation_not_causal": Step(SPECULATION, group=3, value_size=192, causal=False, window=20, **SPECULATING),
+    "mixed_group_7": Step(MIXED, group=7, cores=7),
+    "mla_decode": LatentStep(DECODE, group=20, **DECODING),
+    "mla_decode_72_heads": LatentStep(DECODE, group=72, **DECODING),
+    "mla_speculation": LatentStep(SPECULATION, group=4, unowned=(0, 2), window=290, **SPECULATING),
     "mla_partial": PartialStep(((1, 700), (1, 0), (1, 3)), group=4),
     "mla_partial_unsplit": PartialStep(((1, 100), (1, 0), (1, 3)), group=4, max_length=128),
 }
 
+# The vendor's compiler takes many seconds over each of these, since their wide tiles fill UB.
+WIDE_CASES = {
+    "every_option": Step(MIXED, cores=24, **EVERY_OPTION),
+    "long_window": Step(((1, 1500), (37, 1300)), group=8, window=1100, sinks=torch.float32),
+    "mha_head_64": Step(MIXED, group=1, head_size=64, block_size=16, sinks=torch.float32),
+    "group_16": Step(MIXED, kv_heads=1, group=16),
+    "head_256": Step(MIXED, group=2, head_size=256, cores=24, **EVERY_OPTION),
+    "not_causal": Step(MIXED, group=3, head_size=192, value_size=128, causal=False, window=20, cores=2),
+    "mla_16_heads": LatentStep(MIXED, group=16),
+    "mla_32_heads_and_a_draft": LatentStep(SPECULATION, group=32, longest_query=2),
+}
+
 # The pool of this step spans more than 2^31 elements, and only its last blocks are touched.
-HUGE_CACHE = Step(DECODE, first_block=2**15)
+HUGE_CACHE = Step(DECODE, first_block=2**15, **DECODING)

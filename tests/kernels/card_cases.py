@@ -82,9 +82,9 @@ def chains():
 
 
 CASES = {
-    "decode": Step(((1, 1500), (1, 127), (0, 0), (1, 700), (1, 1)), kv_heads=8, cores=CUBE_CORES),
+    "decode": Step(((1, 1500), (1, 127), (0, 0), (1, 700), (1, 1)), kv_heads=8, cores=CUBE_CORES, longest_query=1),
     "mixed": Step(((1, 600), (1, 129), (150, 300)), cores=CUBE_CORES),
-    "mla": LatentStep(((1, 900), (1, 33), (1, 300)), group=16, cores=CUBE_CORES),
+    "mla": LatentStep(((1, 900), (1, 33), (1, 300)), group=16, cores=CUBE_CORES, longest_query=1),
     "prolog": Prolog(slots=tuple(range(-1, ROWS)), block_size=128, normed=True, looked_up=True, cores=VECTOR_CORES),
     "norm": ManyNorms(5376),
     "quantize": Rows("rms_norm", 5120, residual=True, rows=ROWS, cores=VECTOR_CORES),

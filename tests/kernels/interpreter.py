@@ -18,9 +18,11 @@ def _span(tensor):
     return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
 
 
-def _run(launch):
+def _run(launch, counted):
     spans = [_span(each) for each in launch.arguments.values() if torch.is_tensor(each) and each.numel()]
-    loaded, latest_loads = Counter(), deque(maxlen=2)
+    loaded, latest_loads = Counter(), deque(maxlen=3)
+    storage = None if counted is None else counted.untyped_storage()
+    first, end = (0, 2**63) if storage is None else (storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
     def checked(name, mask_position):
         access = getattr(interpreter_builder, name)
@@ -33,7 +35,7 @@ def _run(launch):
                 assert any(first <= low and high <= last for first, last in spans), f"{name} is out of bounds"
             result = access(pointers, *rest)
             if name == "create_masked_load":
-                loaded[interpreter_builder.grid_idx[0]] += addresses.size
+                loaded[interpreter_builder.grid_idx[0]] += int(((first <= addresses) & (addresses < end)).sum())
                 latest_loads.append((result.data, mask))
             return result
 
@@ -57,10 +59,13 @@ def _run(launch):
     return [loaded[program] for program in range(launch.programs)]
 
 
-def interpret(case, operands):
-    """Return the result, and for each launch the number of elements that each program loaded."""
+def interpret(case, operands, counted=None):
+    """Return the result, and for each launch the number of elements that each program loaded.
+
+    With `counted`, only the loads from that tensor's storage count.
+    """
     result, launches = record_launches(case.launch, operands)
-    return result, [_run(launch) for launch in launches]
+    return result, [_run(launch, counted) for launch in launches]
 
 
 def assert_agrees_with_reference(case):

@@ -1,16 +1,13 @@
 """Paged attention in stock Triton's interpreter."""
 
-import numpy as np
 import pytest
 import torch
-import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from ascend_compile.targets.npu.kernels.paged_attention import attend
-from tests.kernels.attention_cases import DECODE, HUGE_CACHE, SPECULATION, Step, latent_steps, steps
+from tests.kernels.attention_cases import DECODE, HUGE_CACHE, SPECULATION, WIDE_CASES, Step, latent_steps, steps
 from tests.kernels.catalogue import examples
 from tests.kernels.interpreter import DTYPE, assert_agrees_with_reference, interpret
 from tests.kernels.launches import record_launches
@@ -33,6 +30,11 @@ def test_any_mla_step_agrees_with_the_reference(step):
 @given(steps() | latent_steps())
 def test_many_more_steps_agree_with_the_reference(step):
     assert_agrees_with_reference(step)
+
+
+@pytest.mark.parametrize("name", WIDE_CASES)
+def test_each_wide_tile_agrees_with_the_reference(name):
+    assert_agrees_with_reference(WIDE_CASES[name])
 
 
 def test_a_cache_of_more_than_2_to_the_31_elements():
@@ -70,20 +72,6 @@ def test_scores_past_the_last_key_may_hold_nan():
     assert_agrees_with_reference(Step(((1, 5),), kv_heads=1))
 
 
-def test_a_prefill_of_more_than_2_to_the_31_steps_is_shared_evenly(monkeypatch):
-    tokens, block_size = 2**18, 16
-    query, cache = torch.ones(1, 32, 64, dtype=DTYPE), torch.full((1, block_size, 1, 64), 3.0, dtype=DTYPE)
-    metadata = torch.zeros(1, tokens // block_size).int(), torch.tensor([tokens]), torch.tensor([0, tokens])
-    operands = query.expand(tokens, -1, -1), cache, cache, *metadata, None, 1.0, True, 0, 0.0
-    result, (launch,) = record_launches(attend, *operands, cores=1, vector_cores=1)
-    # With a core for each token, the first four cores give the first four rows.
-    cores = TensorHandle(np.array([tokens], dtype=np.int32), tl.int32)
-    monkeypatch.setattr(interpreter_builder, "create_get_num_programs", lambda _: cores)
-    result[:5] = 0
-    launch.kernel[(4,)](**launch.arguments)
-    assert result[:5].flatten(1).mean(1).tolist() == [3, 3, 3, 3, 0]
-
-
 def test_a_window_costs_its_own_length():
     step = Step(((1, 9000),), kv_heads=1, window=200)
     (attention,) = assert_agrees_with_reference(step)
@@ -94,11 +82,12 @@ def test_a_window_costs_its_own_length():
     ("step", "kernels"),
     [
         (Step(DECODE, cores=24), ["attend_tiles", "merge_splits"]),
-        (Step(((1, 5),) * 48, cores=24), ["attend_tiles"]),
-        (Step(((1, 5),), cores=24, max_length=256), ["attend_tiles"]),
+        (Step(((1, 5),) * 200, cores=24), ["attend_tiles", "merge_splits"]),
+        (Step(DECODE, cores=24, window=1024), ["attend_tiles"]),
+        (Step(((1, 5),), cores=24, max_length=1024), ["attend_tiles"]),
         (Step(((0, 0),), cores=24), []),
     ],
-    ids=["few tasks", "many tasks", "short context", "no tokens"],
+    ids=["few tasks", "many tasks, of which one may be long", "short window", "short context", "no tokens"],
 )
 def test_the_merge_is_launched_only_where_it_can_help(step, kernels):
     _, launches = record_launches(step.launch, step.operands(DTYPE))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from tests.kernels.attention_cases import DECODE, Step, latent_steps, steps
+from tests.kernels.attention_cases import DECODE, WIDE_CASES, Step, latent_steps, steps
 from tests.kernels.catalogue import CASES, examples
 from tests.kernels.launches import record_launches
 from tests.kernels.toolchain import CHIPS, CompilerError, linalg_ir, planned_ub_bytes
@@ -27,6 +27,13 @@ def test_each_kernel_fits_on_chip(name, dtype, chip):
 
 
 @pytest.mark.sweep
+@each_chip
+@pytest.mark.parametrize("name", WIDE_CASES)
+def test_each_wide_tile_fits_on_chip(name, chip):
+    assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for launch in launches_of(WIDE_CASES[name]))
+
+
+@pytest.mark.sweep
 @examples(25)
 @given(steps() | latent_steps())
 def test_attention_fits_on_chip_for_any_step(step):
@@ -42,15 +49,14 @@ def test_every_load_and_store_is_a_block_copy(name):
 
 @each_chip
 def test_an_oversized_tile_is_refused(chip):
-    launch = launches_of(Step(DECODE))[0]
+    launch = launches_of(Step(DECODE, longest_query=1))[0]
     with pytest.raises(CompilerError, match="ub overflow"):
-        planned_ub_bytes(replace(launch, arguments={**launch.arguments, "ROWS": 256}), chip)
+        planned_ub_bytes(replace(launch, arguments={**launch.arguments, "ROWS": 512}), chip)
 
 
-def test_attention_compiles_few_variants_over_all_batch_sizes():
+def test_attention_compiles_one_variant_over_all_batch_sizes():
     batches = [
         Step(((count, 16),) * requests, cores=24) for requests in (1, 2, 3, 7, 16, 48, 64) for count in (1, 2, 3, 5, 16)
     ]
     launches = [launch for step in batches for launch in launches_of(step) if launch.name == "attend_tiles"]
-    # There are three tiles, each with and without a split.
-    assert len({tuple(launch.constants.items()) for launch in launches}) == 6
+    assert len({tuple(launch.constants.items()) for launch in launches}) == 1

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 
 from tests.kernels import card_cases
-from tests.kernels.attention_cases import HUGE_CACHE, latent_steps, steps
+from tests.kernels.attention_cases import HUGE_CACHE, WIDE_CASES, latent_steps, steps
 from tests.kernels.catalogue import CASES, examples
 from tests.kernels.prolog_cases import prologs
 from tests.kernels.quantization_cases import any_rows
@@ -40,6 +40,12 @@ def test_each_case_agrees_with_the_reference(name):
 @pytest.mark.parametrize("name", ALL_CASES)
 def test_each_case_agrees_in_float16_on_an_a3_whose_memory_holds_huge_numbers(name):
     assert_agrees_with_reference(ALL_CASES[name], torch.float16, A3, HUGE)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", WIDE_CASES)
+def test_each_wide_tile_of_attention_agrees_with_the_reference(name):
+    assert_agrees_with_reference(WIDE_CASES[name])
 
 
 @pytest.mark.sweep

@@ -16,7 +16,7 @@ from tests.kernels.simulator.errors import BoundsError, DeadlockError, FlagError
 from tests.kernels.toolchain import last_ir
 
 # One core runs several tasks of many tiles, so that every buffer is reused.
-ATTENTION = Step(((1, 700), (1, 5)), cores=1)
+ATTENTION = Step(((1, 700), (1, 5)), cores=1, longest_query=1)
 NORM = Norm(100)
 
 
@@ -100,7 +100,7 @@ def test_masking_scores_by_addition_gives_nan(monkeypatch):
     for function in triton_functions():
         added = re.sub(r"tl\.where\((.+?), (.+), MASKED\)", r"(\2 + tl.where(\1, 0.0, MASKED))", function.src)
         monkeypatch.setattr(function, "src", added)
-    short = Step(((1, 5),), cores=1)
+    short = Step(((1, 5),), cores=1, longest_query=1)
     # The kernel is right if the last one left zeros in the cube unit, so only the poison shows the fault.
     assert_agrees_with_reference(short, poison=0)
     with pytest.raises(AssertionError, match="Greatest absolute difference: nan"):

@@ -139,10 +139,12 @@ def attention_microseconds(run):
     ("requests", "least", "most"),
     [
         ([(1, 2048)] * 2, 1, 1.01),
-        # Whole tasks leave the long request to one of the four cores.
-        ([(1, 2048), *[(1, 1)] * 15], 2, 3),
-        # Each tile of four tokens loads the keys again.
-        ([(32, 1024)], 1.1, 1.3),
+        # The cores have equal numbers of steps, but those of the long request load more keys.
+        ([(1, 2048), *[(1, 1)] * 15], 1.03, 1.1),
+        # In a short table tasks stay whole, so the long request is left to one of the four cores.
+        ([(1, 1024), (1, 1)], 1.05, 1.1),
+        # Each tile of 16 tokens loads the keys again.
+        ([(128, 2048)], 1.1, 1.3),
     ],
 )
 def test_our_attention_is_priced_as_the_vendor_s_times_what_its_schedule_wastes(requests, least, most):
@@ -150,6 +152,12 @@ def test_our_attention_is_priced_as_the_vendor_s_times_what_its_schedule_wastes(
     keys = sum(length for _, length in requests)
     assert attention_microseconds(vendor_s) >= 20 + keys * 512 / 0.87e6
     assert least <= attention_microseconds(ours) / attention_microseconds(vendor_s) + 1e-9 <= most
+
+
+def test_the_merge_is_priced_by_the_parts_that_it_finds():
+    # Four cores share one task of 16 steps, and then have a task each.
+    split, whole = (kernels_of(attention_steps([(1, 2048)] * count).ours)[-1] for count in (1, 4))
+    assert (split.law, split.bytes_moved, whole.bytes_moved) == ("triton", 4 * 8 * 128 * (4 + 1), 0)
 
 
 def test_a_replay_prices_attention_by_the_lengths_that_it_finds():

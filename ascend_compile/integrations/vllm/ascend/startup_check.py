@@ -92,10 +92,11 @@ def drop_bad_routes(config: VllmConfig) -> None:
     engine, verdicts = Engine.of(config), dict[str, str | None]()
     while True:
         engine.plans.clear()
-        for name, (route, layers) in _planned_routes(config).items():
+        for name, (forms, layers) in _planned_routes(config).items():
             if name not in verdicts:
-                sizes = _served(config, layers.values()), len(layers), race.timed_sizes(config)
-                verdicts[name] = _verdict(config, name, sizes, partial(_judge, route, [*layers.values()], config))
+                sizes = _served(config, layers.values()), len(layers), race.timed_sizes(config), [*forms]
+                judge = partial(_judge, [*forms.values()], [*layers.values()], config)
+                verdicts[name] = _verdict(config, name, sizes, judge)
         failed = {name: why for name, why in _of_all_ranks(verdicts).items() if name not in engine.dropped_routes}
         if not failed:
             return
@@ -112,11 +113,11 @@ def _served(config: VllmConfig, layers: Iterable[AscendLayer]) -> ServedModel:
     return ServedModel(config.model_config.dtype, device, heads, kinds, *settings)
 
 
-def _judge(route: Lowering, layers: list[AscendLayer], config: VllmConfig) -> str | None:
-    reason = wrong_numbers([route], _served(config, layers))
+def _judge(forms: list[Lowering], layers: list[AscendLayer], config: VllmConfig) -> str | None:
+    reason = wrong_numbers(forms, _served(config, layers))
     # A wrong result is no rival, and the race has none for a part of the context.
     has_rival = not any(each.platform_fault() or each.op is ops.partial_latent_attention for each in layers)
-    return reason or (race.lost_race(route, layers, config) if has_rival and not is_emulated() else None)
+    return reason or (race.lost_race(forms[0], layers, config) if has_rival and not is_emulated() else None)
 
 
 def _drop(config: VllmConfig, name: str, reason: str, message: str) -> None:
@@ -126,9 +127,9 @@ def _drop(config: VllmConfig, name: str, reason: str, message: str) -> None:
     Engine.of(config).report.note(message)
 
 
-def _planned_routes(config: VllmConfig) -> dict[str, tuple[Lowering, dict[str, AscendLayer]]]:
-    """Each with the layers that take it in some kind of step."""
-    routes: dict[str, tuple[Lowering, dict[str, AscendLayer]]] = {}
+def _planned_routes(config: VllmConfig) -> dict[str, tuple[dict[str, Lowering], dict[str, AscendLayer]]]:
+    """Each with its form for each kind of step, decode's first, and the layers that take it in some kind."""
+    routes: dict[str, tuple[dict[str, Lowering], dict[str, AscendLayer]]] = {}
     # A draft model's routes may differ from the main model's, and nothing here tells their layers apart.
     for is_main_model in (False, True) if config.speculative_config else (True,):
         adapter = AscendAdapter(config, is_main_model=is_main_model)
@@ -139,7 +140,8 @@ def _planned_routes(config: VllmConfig) -> dict[str, tuple[Lowering, dict[str, A
                 and (plan := plan_of(adapter, variant, layer)).is_ours
             ):
                 named = (each for each in adapter.target(variant).lowerings(layer.op) if each.name == plan.route)
-                routes.setdefault(plan.route, (next(named), {}))[1][layer.name] = layer
+                forms, layers = routes.setdefault(plan.route, ({}, {}))
+                forms[variant.label], layers[layer.name] = next(named), layer
     return routes
 
 

@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 
 from ascend_compile.targets.npu.kernels.flash_decoding import RECORD_SIZE, attend_tiles, merge_splits
-from ascend_compile.targets.npu.kernels.tiling import MIN_SLOTS, plan
+from ascend_compile.targets.npu.kernels.tiling import MIN_SLOTS, Tile, plan
 
 
 def _rotary_layout(rotary: tuple[Tensor, Tensor] | None) -> dict[str, int]:
@@ -37,6 +37,7 @@ def attend(
     causal: bool,
     window: int,
     softcap: float,
+    longest_query: int | None = None,
     *,
     cores: int,
     vector_cores: int,
@@ -46,7 +47,8 @@ def attend(
     """Compute `ops.paged_attention` in one launch, or in two where a long request may be split over cores.
 
     What is allocated and launched depends on shapes only, so a captured call replays with any lengths. Tokens that
-    no request owns get zeros, as do those of a request with more tokens than its length.
+    no request owns get zeros, as do those of a request with more tokens than its length. `longest_query`, the most
+    tokens that a request will have, only chooses the tiles.
 
     With `rotary`, the rotary parts of the query and of the cache, this is `ops.paged_latent_attention`.
     Where each token is a request, `out_log_sums`, float32 [token, head], receives each real row's log-sum-exp.
@@ -58,21 +60,26 @@ def attend(
     if tokens == 0:
         return out
 
-    tile, split = plan(query.shape, value_cache.shape, block_table.shape, requests, window, cores)
+    shapes = query.shape, value_cache.shape, block_table.shape
+    narrow, wide, tile_heads, tile_keys, split = plan(*shapes, window, longest_query, cores)
+    wide = wide or Tile(0, 0)
     value_columns = triton.next_power_of_2(value_size)
     partials = log_sums = records = None
     if split:
-        # A core shares at most two tasks with other cores: its first and its last.
-        partials = query.new_empty((cores, 2, tile.rows, value_columns), dtype=torch.float32)
-        log_sums = query.new_empty((cores, 2, tile.rows), dtype=torch.float32)
-        records = query.new_empty((cores, RECORD_SIZE.value), dtype=torch.int32)
+        # Of each kind, a core shares at most two tasks with other cores: its first and its last.
+        rows = 2 * cores * (narrow.rows + wide.rows)
+        partials = query.new_empty((rows, value_columns), dtype=torch.float32)
+        log_sums = query.new_empty((rows,), dtype=torch.float32)
+        records = query.new_empty((2 * cores, RECORD_SIZE.value), dtype=torch.int32)
     output_layout = {
         "HEADS": heads,
         "VALUE_SIZE": value_size,
-        "TILE_TOKENS": tile.tokens,
-        "TILE_HEADS": tile.heads,
-        "ROWS": tile.rows,
+        "TILE_HEADS": tile_heads,
         "VALUE_COLUMNS": value_columns,
+        "TILE_TOKENS": narrow.tokens,
+        "ROWS": narrow.rows,
+        "WIDE_TOKENS": wide.tokens,
+        "WIDE_ROWS": wide.rows,
     }
     rotary_query, rotary_cache = rotary or (None, None)
     attend_tiles[(cores,)](
@@ -111,13 +118,11 @@ def attend(
         CAUSAL=causal,
         WINDOW=window,
         SOFTCAP=float(softcap),
-        TILE_KEYS=tile.keys,
-        SLOTS=max(tile.keys, MIN_SLOTS),
+        TILE_KEYS=tile_keys,
+        SLOTS=max(tile_keys, MIN_SLOTS),
         KEY_COLUMNS=triton.next_power_of_2(key_size),
         **output_layout,
     )
     if split:
-        # The last core starts no task that another finishes.
-        grid = (min(cores - 1, vector_cores),)
-        merge_splits[grid](partials, log_sums, records, out, out_log_sums, cores - 1, **output_layout)
+        merge_splits[(vector_cores,)](partials, log_sums, records, out, out_log_sums, cores, **output_layout)
     return out

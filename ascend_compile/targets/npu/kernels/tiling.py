@@ -4,59 +4,71 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-MAX_HEAD_SIZE = 256
-
 # The cube unit multiplies 16 rows at a time, but the softmax costs by the row. Eight float32s fill a 32-byte UB block.
 MIN_ROWS = 8
 CUBE_ROWS = 16
-# These bounds keep a tile within the 192 KiB of UB on A2 and A3.
-MAX_ROWS = 32
+# These bounds keep a tile within the on-chip memory of A2 and A3. The last is for its rows times its channels.
+MAX_ROWS = 128
 MAX_KEYS = 128
-MAX_LATENT_KEYS = 32
+MAX_TILE_SIZE = 128 * 128
+# Only MLA has wider heads. Its tile is twice as large, and is worked on in halves.
+MAX_HEAD_SIZE = 256
+LATENT_ROWS = 64
+LATENT_KEYS = 64
 # A5's compiler crashes on a matmul with 16 keys, so such a tile is padded.
 MIN_SLOTS = 32
-# With this many tasks for each core, whole tasks fill the cores, and the merge's launch is saved.
-TASKS_PER_CORE = 4
+# A step in which no request has more tokens than this is taken for a decode step, with or without drafts.
+MAX_DECODE_TOKENS = 8
+# One core reads this many elements of the caches in less time than the merge's launch takes.
+MAX_UNSPLIT_SIZE = 1024 * 2 * 128
 
 
 class Tile(NamedTuple):
-    """What one pair of matmuls takes. The rows hold `heads` query heads of each of `tokens` tokens."""
+    """The query rows of one pair of matmuls. They hold the plan's `heads` for each of `tokens` tokens."""
 
     rows: int
     tokens: int
-    heads: int
-    keys: int
-
-
-def choose_tile(tokens: int, requests: int, group: int, head_size: int, block_size: int) -> Tile:
-    """Give one model at most three tiles over all its batch sizes, since each is compiled separately."""
-    max_rows = MAX_ROWS if head_size <= MAX_HEAD_SIZE // 2 else CUBE_ROWS
-    keys = math.gcd(block_size, MAX_KEYS if head_size <= MAX_HEAD_SIZE else MAX_LATENT_KEYS)
-    if tokens <= requests:
-        rows = min(max(1 << (group - 1).bit_length(), MIN_ROWS), max_rows)
-        return Tile(rows, 1, min(group, rows), keys)
-    rows = CUBE_ROWS if tokens * group <= requests * CUBE_ROWS else max_rows
-    return Tile(rows, max(rows // group, 1), min(group, rows), keys)
 
 
 class Plan(NamedTuple):
-    tile: Tile
+    narrow: Tile
+    """For a request whose tokens all fit it, as a decode's do."""
+    wide: Tile | None
+    """For the other requests. Without one, they take several narrow tiles."""
+    heads: int
+    keys: int
     splits: bool
-    """Whether a long request may be split over cores."""
+    """Whether a task may be split over cores."""
 
 
 def plan(
     query_shape: Sequence[int],
     value_cache_shape: Sequence[int],
     table_shape: Sequence[int],
-    requests: int,
     window: int,
+    longest_query: int | None,
     cores: int,
 ) -> Plan:
-    (tokens, heads, key_size), (_, block_size, kv_heads, value_size) = query_shape, value_cache_shape
-    group, max_length = heads // kv_heads, table_shape[1] * block_size
-    tile = choose_tile(tokens, requests, group, max(key_size, value_size), block_size)
-    query_tiles = max(min(tokens, requests), math.ceil(tokens / tile.tokens))
-    tasks = query_tiles * kv_heads * math.ceil(group / tile.heads)
-    max_keys = min(max_length, window) if window else max_length
-    return Plan(tile, cores > 1 and max_keys > 2 * tile.keys and tasks < TASKS_PER_CORE * cores)
+    """It does not depend on the numbers of tokens and requests, which say little of a padded step's mix."""
+    (_, heads, key_size), (_, block_size, kv_heads, value_size) = query_shape, value_cache_shape
+    columns = _power_of_2(max(key_size, value_size))
+    max_rows = LATENT_ROWS if columns > MAX_HEAD_SIZE else min(MAX_TILE_SIZE // columns, MAX_ROWS)
+    tile_heads = min(heads // kv_heads, max_rows)
+
+    def tile_for(tokens: int) -> Tile:
+        return Tile(max(_power_of_2(tokens * tile_heads), MIN_ROWS), tokens)
+
+    widest = tile_for(max_rows // tile_heads)
+    if longest_query and longest_query <= min(widest.tokens, MAX_DECODE_TOKENS):
+        narrow, wide = tile_for(longest_query), None
+    else:
+        narrow = tile_for(max(CUBE_ROWS // tile_heads, 1))
+        wide = widest if widest.tokens > narrow.tokens else None
+    keys = LATENT_KEYS if (wide or narrow).rows * columns > MAX_TILE_SIZE else MAX_KEYS
+    max_keys = min(table_shape[1] * block_size, window or math.inf)
+    splits = cores > 1 and max_keys * (key_size + value_size) > MAX_UNSPLIT_SIZE
+    return Plan(narrow, wide, tile_heads, math.gcd(block_size, keys), splits)
+
+
+def _power_of_2(least: int) -> int:
+    return 1 << (least - 1).bit_length()

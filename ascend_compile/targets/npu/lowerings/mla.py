@@ -83,13 +83,12 @@ _TRITON: dict[str, Any] = {
     "needs": [dense_pages("latent_cache", "rotary_cache")],
     "limits": [Eq(H, 1), C <= 512, multiple_of(C, 16), one_of(R, 16, 32, 64), multiple_of(block, 16)],
     "note": "MLA is our Triton kernel, which reads lengths and block tables on the device.",
-    **triton_ops.DECLARATION,
 }
 
 
-@lowering(ops.paged_latent_attention, **_TRITON)
-def triton_mla(**operands: Any) -> Tensor:
-    return triton_ops.paged_latent_attention(**triton_ops.with_dense_rows(operands))
+@lowering(ops.paged_latent_attention, **_TRITON, **triton_ops.ATTENTION)
+def triton_mla(longest_query: int | None = None, **operands: Any) -> Tensor:
+    return triton_ops.paged_latent_attention(**triton_ops.with_dense_rows(operands), longest_query=longest_query)
 
 
 @once_per_step
@@ -97,7 +96,7 @@ def _one_token_each(lengths: Tensor) -> Tensor:
     return torch.arange(lengths.shape[0] + 1, dtype=torch.int32, device=lengths.device)
 
 
-@lowering(ops.partial_latent_attention, **_TRITON)
+@lowering(ops.partial_latent_attention, **_TRITON, **triton_ops.DECLARATION)
 def triton_partial_mla(**operands: Any) -> tuple[Tensor, Tensor]:
     starts = _one_token_each(operands["lengths"])
     return triton_ops.partial_latent_attention(**triton_ops.with_dense_rows(operands), query_starts=starts)

@@ -224,10 +224,10 @@ lowering(ops.paged_attention, modes=["eager"], **_HOST_LENGTHS)(host_length_atte
     needs=[_PAGED, DENSE_PAGES],
     limits=[*(each for size in (D, Dv) for each in (size <= 256, multiple_of(size, 16))), multiple_of(block, 16)],
     note="Attention is our Triton kernel, which reads lengths and block tables on the device.",
-    **triton_ops.DECLARATION,
+    **triton_ops.ATTENTION,
 )
-def triton_attention(**operands: Any) -> Tensor:
-    return triton_ops.paged_attention(**triton_ops.with_dense_rows(operands))
+def triton_attention(longest_query: int | None = None, **operands: Any) -> Tensor:
+    return triton_ops.paged_attention(**triton_ops.with_dense_rows(operands), longest_query=longest_query)
 
 
 @lowering(

@@ -1,5 +1,6 @@
 """Our Triton kernels as operators. Triton is imported at the first launch, so a graph can be planned without it."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,10 +13,12 @@ from ascend_compile.ops.cost import Cost, Operands, paged_reads
 from ascend_compile.ops.quantized import norm_quant_result
 from ascend_compile.targets import packages
 from ascend_compile.targets.limits import FLOAT16S
+from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.npu.kernels import tiling
 from ascend_compile.targets.npu.limits import LARGE_CHIPS
 from ascend_compile.targets.npu.runtime.device import card_name
 from ascend_compile.targets.npu.vendor import define
+from ascend_compile.targets.trials import decode_steps, mixed_steps
 
 _CORES_WITHOUT_A_CARD = 20
 
@@ -28,6 +31,18 @@ DECLARATION: dict[str, Any] = {
     "source": "docs/kernels.md",
 }
 """What every lowering to one of these operators declares."""
+
+
+def _for_longest_query(route: Lowering, longest_query: int) -> Lowering:
+    """The kernel of decode steps has no tile for prefills."""
+    assert route.function is not None
+    run = route.op.by_name(functools.partial(route.function, longest_query=longest_query))
+    trial = decode_steps if longest_query <= tiling.MAX_DECODE_TOKENS else mixed_steps
+    return dataclasses.replace(route, run=run, trial=trial)
+
+
+ATTENTION = DECLARATION | {"for_longest_query": _for_longest_query, "trial": mixed_steps}
+"""What an attention route declares whose function takes `longest_query`."""
 
 
 @functools.cache
@@ -61,10 +76,10 @@ def _attention(
     causal: bool,
     window: int,
     softcap: float,
+    longest_query: int | None,
 ) -> Tensor:
-    return _attend(
-        query, key_cache, value_cache, block_table, lengths, query_starts, sinks, scale, causal, window, softcap
-    )
+    pages = key_cache, value_cache, block_table, lengths, query_starts
+    return _attend(query, *pages, sinks, scale, causal, window, softcap, longest_query)
 
 
 def _mla(
@@ -78,9 +93,10 @@ def _mla(
     scale: float,
     causal: bool,
     window: int,
+    longest_query: int | None,
 ) -> Tensor:
     pages = latent_cache, latent_cache, block_table, lengths, query_starts
-    return _attend(query, *pages, None, scale, causal, window, 0.0, rotary=(rotary_query, rotary_cache))
+    return _attend(query, *pages, None, scale, causal, window, 0.0, longest_query, rotary=(rotary_query, rotary_cache))
 
 
 def _partial_mla(
@@ -96,7 +112,7 @@ def _partial_mla(
     # The kernel writes none for a token that has no key.
     log_sums = query.new_full((*query.shape[:2], 1), -torch.inf, dtype=torch.float32)
     pages, rotary = (latent_cache, latent_cache, block_table, lengths, query_starts), (rotary_query, rotary_cache)
-    return _attend(query, *pages, None, scale, True, 0, 0.0, rotary=rotary, out_log_sums=log_sums), log_sums
+    return _attend(query, *pages, None, scale, True, 0, 0.0, 1, rotary=rotary, out_log_sums=log_sums), log_sums
 
 
 def _rope_kv_write(
@@ -176,7 +192,7 @@ def _launches(value_cache: str, operands: Operands) -> int:
     on_card = card_name() and query.device.type == "npu" and not packages.TRITON.why_unusable()
     cores = _core_counts(query.device.index)["cores"] if on_card else _CORES_WITHOUT_A_CARD
     shapes = query.shape, operands[value_cache].shape, operands["block_table"].shape
-    return 1 + tiling.plan(*shapes, len(operands["lengths"]), operands.get("window", 0), cores).splits
+    return 1 + tiling.plan(*shapes, operands.get("window", 0), None, cores).splits
 
 
 def with_dense_rows(operands: dict[str, Any]) -> dict[str, Any]:
