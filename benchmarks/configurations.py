@@ -9,6 +9,17 @@ import transformers
 _QWEN3 = {"head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960, "tie_word_embeddings": False}
 _YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096, "rope_theta": 10000.0}
 MODELS: dict[str, tuple[str, dict[str, Any], tuple[int, int]]] = {
+    "Qwen3-0.6B": (
+        "Qwen3",
+        {
+            "hidden_size": 1024,
+            "intermediate_size": 3072,
+            "num_hidden_layers": 28,
+            **_QWEN3,
+            "tie_word_embeddings": True,
+        },
+        (16, 8),
+    ),
     "Qwen3-1.7B": (
         "Qwen3",
         {

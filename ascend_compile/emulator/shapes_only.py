@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_compile.emulator import warm_up
+from ascend_compile.emulator import graphs, warm_up
 from ascend_compile.emulator.activity import SHAPES_ONLY_VARIABLE
 
 IS_ON = SHAPES_ONLY_VARIABLE in os.environ
@@ -55,7 +55,7 @@ def skips(name: str, operands: Sequence[Tensor], *, is_captured: bool) -> bool:
     values = list(filter(holds_model_values, operands)) if IS_ON else []
     if not values:
         return False
-    if is_captured or warm_up.is_under_way() or _is_in_a_model():
+    if is_captured or (warm_up.is_under_way() and not graphs.is_recording()) or _is_in_a_model():
         return True
     # The sampler's Triton kernels also say how many tokens each request has gained.
     return not name.startswith("triton::") and any(each.nbytes > _MOST_BYTES for each in values)

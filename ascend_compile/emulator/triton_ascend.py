@@ -80,8 +80,10 @@ def _as_a_launch(interpret: Callable[..., Any]) -> Callable[..., None]:
                 if not results:
                     interpret(kernel, *args, grid=grid, warmup=False, **kwargs)
 
-        skipped = warm_up.skips(name) or shapes_only.skips(name, operands, is_captured=graphs.is_recording())
         is_ours = kernel.fn.__module__.startswith("ascend_compile.")
+        # A graph may hold vLLM's sampler too.
+        is_captured = graphs.is_recording() and is_ours
+        skipped = warm_up.skips(name) or shapes_only.skips(name, operands, is_captured=is_captured)
         cost = cost_of(name, by_name, our_cores=int(np.prod(grid)) * is_ours)
         graphs.launch(name, (lambda: None) if skipped else run, cost, list(filter(is_on_card, operands)))
 

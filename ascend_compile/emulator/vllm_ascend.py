@@ -93,6 +93,7 @@ def keep_partial_rotary_factor(_platform: ModuleType) -> None:
 
 def shorten_start_up(worker_module: Any) -> None:
     from vllm.forward_context import is_forward_context_available
+    from vllm_ascend.worker.v2.aclgraph_utils import AscendGraphManagerMixin
 
     from ascend_compile.emulator import warm_up
 
@@ -102,8 +103,19 @@ def shorten_start_up(worker_module: Any) -> None:
             foreign.replace(worker.model_runner, "supports_v2_triton_warmup", lambda: False)
         # The verify option of backend "ascend" reads the results of the first step.
         verifies = (worker.compilation_config.inductor_compile_config.get("ascend") or {}).get("verify")
-        with warm_up.dummy_steps(lambda: is_forward_context_available() and not verifies):
+        with warm_up.dummy_steps(lambda: not verifies and bool(capturing or is_forward_context_available())):
             return start(worker)
+
+    def while_capturing(capture: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The warm-up of a whole step also launches kernels outside the model."""
+        capturing.append(True)
+        try:
+            return capture(*args, **kwargs)
+        finally:
+            capturing.pop()
+
+    capturing: list[bool] = []
+    foreign.wrap(AscendGraphManagerMixin, "_warmup_for_capture", while_capturing)
 
     for name in ("determine_available_memory", "compile_or_warm_up_model"):
         foreign.wrap(worker_module.NPUWorker, name, with_dummy_steps)

@@ -16,6 +16,11 @@ from ascend_compile.options import Options, require_choice
 logger = init_logger(f"vllm.{__name__}")
 
 BATCH_INVARIANCE = "VLLM_BATCH_INVARIANT is set, and our kernels sum in an order that depends on the batch"
+_LEFT_TO_US = "ascend_chooses"
+_GRAPH_SIZES = (
+    *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
+    *("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens"),
+)
 
 
 def wants_ascend(config: VllmConfig | None) -> bool:
@@ -39,6 +44,22 @@ def check_backend_name(config: VllmConfig) -> None:
     through_dynamo = compilation.mode in (CompilationMode.STOCK_TORCH_COMPILE, CompilationMode.DYNAMO_TRACE_ONCE)
     if not (through_dynamo and ("." in name or name in torch.compiler.list_backends(exclude_tags=()))):
         require_choice("compilation backend", name, (BACKEND, "inductor", "eager"))
+
+
+def note_what_is_left_to_us(config: VllmConfig) -> None:
+    """Before any default is filled in. The note must reach the workers, and only that dictionary takes a new key."""
+    compilation = config.compilation_config
+    if wants_ascend(config) and compilation.cudagraph_mode is None:
+        has_sizes = any(getattr(compilation, name) is not None for name in _GRAPH_SIZES)
+        compilation.inductor_compile_config = {
+            **compilation.inductor_compile_config,
+            _LEFT_TO_US: ["mode"] if has_sizes else ["mode", "sizes"],
+        }
+
+
+def left_to_us(config: VllmConfig) -> list[str]:
+    """Of the graphs' "mode" and "sizes", those that the user has not set."""
+    return list(config.compilation_config.inductor_compile_config.get(_LEFT_TO_US, ()))
 
 
 def apply_defaults(config: VllmConfig, graphs: CUDAGraphMode = CUDAGraphMode.FULL_DECODE_ONLY) -> None:

@@ -31,6 +31,9 @@ class Engine:
     most_host_updates: int = 0
     """Of any graph that was really captured, which also covers attention that we were never shown."""
     is_in_a_ge_step: bool = False
+    replays_mixed_steps: bool = False
+    is_capturing: bool = False
+    """A capture's warm-up is a part of it."""
 
     @staticmethod
     def of(config: VllmConfig) -> "Engine":

@@ -35,6 +35,7 @@ def apply_defaults(apply_platform_defaults: Original, vllm_config: Any) -> None:
             "another compiler in its place. It serves vllm-ascend, and CPUs where vLLM is built with "
             "VLLM_TARGET_DEVICE=empty. Choose another backend, or see ascend_compile's README."
         )
+    config.note_what_is_left_to_us(vllm_config)
     apply_platform_defaults(vllm_config)
     if config.wants_ascend(vllm_config):
         # vllm-ascend's own default, which also captures small mixed steps.

@@ -17,6 +17,10 @@ def capture_only_what_serves(steps: Sequence[Step], *, drafts_vary: bool) -> lis
     missed: list[Any] = []
 
     def capture_fewer(capture: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
+        # Our whole steps come second, at the sizes that were kept.
+        if manager.graphs:
+            capture(manager, *args, **kwargs)
+            return
         foreign.replace(manager, "_graphs_captured", True)
         wanted = [manager.dispatch(*each) for step in steps for each in _batches(step, drafts_vary)]
         for sizes in foreign.read(manager, "_capture_descs").values():

@@ -18,12 +18,15 @@ from ascend_compile.integrations.vllm.ascend import metadata
 from ascend_compile.integrations.vllm.ascend.layers import attention_layers, layer_named
 from ascend_compile.integrations.vllm.ascend.lift import AscendLifter
 from ascend_compile.integrations.vllm.compiler import Compiler
+from ascend_compile.integrations.vllm.config import has_sparse_attention, left_to_us
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.runtime.prologue import call_now
 from ascend_compile.targets.npu import NpuTarget
 from ascend_compile.targets.npu.lowerings import collectives, flash
 from ascend_compile.targets.npu.lowerings import paged_attention as paged
 from ascend_compile.targets.target import Target
+
+_LARGEST_MIXED_STEP = 2048
 
 
 class AscendAdapter(PlatformAdapter):
@@ -48,17 +51,32 @@ class AscendAdapter(PlatformAdapter):
         captures_prefills = compilation.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
         self._longest_query = most_tokens if captures_prefills else config.uniform_decode_query_len
         self.replayed = Variant("replayed steps", self.options, most_tokens, route == "platform", route == "platform")
+        self.mixed = self._variant_of_mixed_steps()
         # A forced route is for the replayed steps, unless there are none.
         forced = route not in ("auto", "platform") and not most_tokens
         other_route = route if forced or route == "platform" else "auto"
         eager = dataclasses.replace(self.options, graph_mode="eager", attention_route=other_route)
         self._others = Variant("other steps", eager, self.every_step.most_tokens, True, not forced)
 
+    def _variant_of_mixed_steps(self) -> Variant | None:
+        """They are replayed whole in place of vllm-ascend's pieces, unless the user has chosen a mode."""
+        config, compilation = self.config, self.config.compilation_config
+        is_in_pieces = compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE and compilation.splitting_ops
+        cannot = self.replayed.keeps_platform_attention or config.model_config.is_hybrid or config.lora_config
+        if "mode" not in left_to_us(config) or not is_in_pieces or cannot or has_sparse_attention(config):
+            return None
+        largest = _LARGEST_MIXED_STEP if "sizes" in left_to_us(config) else compilation.max_cudagraph_capture_size
+        fitting = config.scheduler_config.max_num_seqs * config.model_config.max_model_len
+        return Variant("replayed mixed steps", self.options, min(largest, fitting, self.every_step.most_tokens))
+
     def layer(self, name: str) -> AttentionLayer:
         return layer_named(name, self.config)
 
     def variants(self) -> Sequence[Variant]:
-        return [self.replayed, self._others] if self.replayed.most_tokens else [self._others]
+        return [*self.replayed_variants(), self._others]
+
+    def replayed_variants(self) -> list[Variant]:
+        return [each for each in (self.replayed, self.mixed) if each and each.most_tokens]
 
     def variant_of_this_step(self) -> Variant:
         """A warm-up takes the variant of the capture that follows it."""
@@ -66,10 +84,12 @@ class AscendAdapter(PlatformAdapter):
             return self.replayed if self.engine.is_in_a_ge_step else self._others
         if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
             return self._others
-        if torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
-            return self.variants()[0]
         step = metadata.of_this_step()
         fits = step and step.padded_tokens <= self.replayed.most_tokens and step.longest_query <= self._longest_query
+        if self.mixed and self.engine.replays_mixed_steps and self.engine.is_capturing and not fits:
+            return self.mixed
+        if torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
+            return self.variants()[0]
         return self.replayed if fits else self._others
 
     def variant_without_metadata(self) -> Variant | None:
@@ -77,18 +97,20 @@ class AscendAdapter(PlatformAdapter):
         has_faults = any(each.platform_fault() for each in attention_layers(self.config))
         return self._others if self._others.keeps_platform_attention and not has_faults else None
 
-    def target(self, variant: Variant) -> Target:
+    def target(self, variant: Variant) -> NpuTarget:
         if variant.options.target == "cpu":
             raise AscendCompileError('The option target is "cpu", and under vllm-ascend the model is on the NPU.')
         withheld = dict(self.engine.dropped_routes)
         if not self.is_main_model:
             reason = "makes its schedule outside the graph, and a draft model takes several steps in one graph"
             withheld.setdefault(paged.flash_attn_with_kvcache.__name__, reason)
-        if variant is self.replayed:
+        if variant in self.replayed_variants():
             withheld[collectives.mm_all_reduce.__name__] = "is for prefills"
         elif self.config.parallel_config.enable_expert_parallel:
             withheld[collectives.mm_all_reduce.__name__] = "must share its group with the experts' fused collectives"
-        longest_query = self._longest_query if variant is self.replayed else None
+        longest_query = {self.replayed.label: self._longest_query, self._others.label: None}.get(
+            variant.label, variant.most_tokens
+        )
         return NpuTarget(variant.options, guarded=False, withheld=withheld, longest_query=longest_query)
 
     def report_of_kept(self, layers: Sequence[AttentionLayer], target: Target) -> Report:

@@ -22,10 +22,13 @@ def capture(as_acl_graphs: Original, manager: Any, create_forward_fn: Original, 
     if uses_ge(config := read(manager, "vllm_config")):
         ge_steps.compile_each_size(manager, create_forward_fn)
         return
-    token = _capturing.set(Engine.of(config))
+    token = _capturing.set(engine := Engine.of(config))
+    # Whole steps are captured later, and run the model in the same way.
+    engine.is_capturing, manager.create_forward = True, create_forward_fn
     try:
         as_acl_graphs(manager, create_forward_fn, *args, **kwargs)
     finally:
+        engine.is_capturing = False
         _capturing.reset(token)
 
 

@@ -35,5 +35,6 @@ def prepare_worker(load_model: Original, loader: Any, vllm_config: Any, *args: A
     if vllm_config.compilation_config.backend == BACKEND:
         from ascend_compile.integrations.vllm.config import uses_ge
 
-        fit.install({**patches.ASCEND_WORKER, **patches.EXPERTS, **(patches.GE if uses_ge(vllm_config) else {})})
+        steps = patches.GE if uses_ge(vllm_config) else patches.STEPS
+        fit.install({**patches.ASCEND_WORKER, **patches.EXPERTS, **steps})
     return load_model(loader, vllm_config, *args, **kwargs)

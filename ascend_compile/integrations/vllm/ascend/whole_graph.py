@@ -37,14 +37,14 @@ def _with_whole_graph(run_pieces: Callable[..., Any], graph: GraphModule, compil
         adapter.engine.report.note(f"No step is replayed piecewise, because {fault}.")
     elif not adapter.replayed.most_tokens:
         return run_pieces
-    whole = DeferredGraph(graph, compiler, adapter.variants() if fault else [adapter.replayed])
+    whole = DeferredGraph(graph, compiler, adapter.variants() if fault else adapter.replayed_variants())
     for piece in compiler.graphs.values():
         piece.is_reported = False
 
     def run(*args: Any) -> Any:
         if metadata.of_this_step() is None:
             return run_pieces(*args)
-        replayed = adapter.variant_of_this_step() is adapter.replayed
+        replayed = adapter.variant_of_this_step() in adapter.replayed_variants()
         return (whole if replayed or fault else run_pieces)(*args)
 
     return run

@@ -25,6 +25,10 @@ class Schedules:
         self._warmed_up: dict[Hashable, _Schedule] = {}
         self._being_captured: dict[Hashable, _Schedule] = {}
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._warmed_up)
+
     def of_this_call(self, args: Sequence[Any]) -> Tensor:
         lengths, _, _, *settings = args
         kind = (lengths.data_ptr(), len(lengths), *settings)

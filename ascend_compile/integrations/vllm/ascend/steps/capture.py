@@ -1,0 +1,92 @@
+"""Capture whole steps beside vLLM's graphs of the model alone, which remain for steps with rare options."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
+from vllm_ascend.utils import weak_ref_tensor
+from vllm_ascend.worker.v2.attn_utils import build_attn_metadata_wrapper
+
+from ascend_compile import foreign
+from ascend_compile.integrations.vllm.ascend.steps.inputs import StepInputs, StepShape
+from ascend_compile.integrations.vllm.ascend.steps.program import Results, StepProgram
+from ascend_compile.integrations.vllm.engine import Engine
+
+# A mixed step computes logits for its padding requests too, so one with few requests has a graph of its own.
+_FEW_REQUESTS = 64
+
+
+@dataclass(frozen=True)
+class CapturedStep:
+    program: StepProgram
+    results: Results
+    """They lie in the graphs' pool, and last until the next replay."""
+    prepares_itself: bool
+
+
+def shape_of(graph: BatchExecutionDescriptor, requests: int, *, is_filtered: bool = False) -> StepShape:
+    has_few = not graph.uniform_token_count and requests <= _FEW_REQUESTS
+    requests = min(graph.num_reqs, _FEW_REQUESTS) if has_few else graph.num_reqs
+    return StepShape(graph.cg_mode, graph.num_tokens, requests, graph.uniform_token_count, is_filtered=is_filtered)
+
+
+def managers(runner: Any) -> list[Any]:
+    """Those of the model, of a draft's first step and of its later steps, as far as there are any."""
+    names = ("prefill_cudagraph_manager", "decode_cudagraph_manager")[: runner.num_speculative_steps]
+    return [runner.cudagraph_manager, *filter(None, map(vars(runner.speculator or runner).get, names))]
+
+
+def capture_steps(runner: Any, inputs: StepInputs) -> dict[StepShape, CapturedStep]:
+    model, engine = runner.cudagraph_manager, Engine.of(runner.vllm_config)
+    captured: dict[StepShape, CapturedStep] = {}
+    kinds = itertools.product(model.graphs, (runner.max_num_reqs, 1), (True, False))
+    shapes = dict.fromkeys(shape_of(graph, requests, is_filtered=is_filtered) for graph, requests, is_filtered in kinds)
+    parts = {shape: found for shape in shapes if (found := _parts(runner, shape))}
+    warmed_up = {(manager, graph) for manager in managers(runner) for graph in manager.graphs}
+    # The schedule of flash attention is made outside the graph, from the lengths that the step's inputs give.
+    prepares_itself = not engine.schedules.is_in_use
+
+    def create_step(shape: StepShape) -> Callable[[CUDAGraphMode], None]:
+        with build_attn_metadata_wrapper():
+            drafts = [manager.create_forward(graph) for manager, graph in parts[shape][1:]]
+        forwards = [model.create_forward(shape.of_the_model), *drafts]
+        program = StepProgram(runner, inputs, shape)
+
+        def run_part(number: int, mode: CUDAGraphMode) -> None:
+            if mode == CUDAGraphMode.FULL or parts[shape][number] not in warmed_up:
+                warmed_up.add(parts[shape][number])
+                forwards[number](mode)
+
+        def step(mode: CUDAGraphMode) -> None:
+            if prepares_itself or mode != CUDAGraphMode.FULL:
+                program.prepare()
+            run_part(0, mode)
+            results = program.finish(*(partial(run_part, number, mode) for number in range(1, len(forwards))))
+            weak = Results(*(each if each is None else weak_ref_tensor(each) for each in results))
+            captured[shape] = CapturedStep(program, weak, prepares_itself)
+
+        return step
+
+    inputs.describe_padding()
+    # The copy shares the graphs and their pool, so whatever releases vLLM's graphs releases these.
+    foreign.replace(of_steps := copy.copy(model), "_capture_descs", {CUDAGraphMode.FULL: list(parts)})
+    CudaGraphManager.capture(of_steps, create_step, "Capturing whole steps", model.capture_stream)
+    return captured
+
+
+def _parts(runner: Any, shape: StepShape) -> list[tuple[Any, BatchExecutionDescriptor]] | None:
+    """The size at which each model runs, if vLLM captures it at that size. Other ranks then take the same."""
+    model, *drafts = managers(runner)
+    requests, graphs = shape.num_reqs, [shape.of_the_model] * 2
+    steps = [(requests, shape.num_tokens, shape.uniform_token_count, 0), (requests, requests, 1, 0)]
+    chosen = [manager.dispatch(*step) for manager, step in zip(drafts, steps, strict=False)]
+    if any(each.cg_mode != CUDAGraphMode.FULL for each in chosen) or len(drafts) < min(runner.num_speculative_steps, 2):
+        return None
+    if chosen and (chosen[0].num_tokens, chosen[0].uniform_token_count) != steps[0][1:3]:
+        return None
+    return list(zip([model, *drafts], graphs + chosen[1:], strict=False))

@@ -1,0 +1,73 @@
+"""What capturing every graph costs at start-up, ours over stock's, on an emulated card that keeps shapes only."""
+
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ascend_compile import foreign
+from ascend_compile.emulator import installation
+from ascend_compile.tools.compare.workload import Side, Workload
+from benchmarks.configurations import write_configuration
+
+# The pool does not grow with the layers. With few of them, logits and sampling weigh more than in the real model.
+_LAYERS = 8
+CASES = {
+    "Qwen3-8B": ("Qwen3-8B", ""),
+    "Qwen3-8B, FULL_DECODE_ONLY": ("Qwen3-8B", "-cc.cudagraph_mode=FULL_DECODE_ONLY"),
+    "Qwen3-30B-A3B, TP4 with EP": ("Qwen3-30B-A3B", "-tp 4 -ep"),
+}
+
+
+def measure(names: Iterable[str] = CASES) -> Iterator[dict[str, Any]]:
+    installation.install()
+    for name in names:
+        model, flags = CASES[name]
+        with tempfile.TemporaryDirectory() as folder:
+            command = [write_configuration(Path(folder), model, num_hidden_layers=_LAYERS), *shlex.split(flags)]
+            stock, ours = (_in_a_process(side, command, Path(folder)) for side in ("baseline", "ours"))
+        ratios = {f"{key}, ours over stock": ours[key] / stock[key] for key in ("launches", "seconds", "MiB")}
+        yield {"case": name, **ratios, "MiB, ours": ours["MiB"], "MiB kept from the KV cache": ours["reserved MiB"]}
+
+
+def _in_a_process(side: Side, command: list[str], folder: Path) -> dict[str, float]:
+    environment = installation.environment("A2", None, shapes_only=True)
+    subprocess.run([sys.executable, "-m", __spec__.name, side, str(folder), *command], env=environment, check=True)
+    figures: dict[str, float] = json.loads((folder / "figures.json").read_bytes())
+    return figures
+
+
+def _start_an_engine(side: Any, folder: str, *command: str) -> None:
+    from ascend_compile.emulator import graphs
+    from ascend_compile.tools.compare.weightless import config_without_weights
+
+    config, figures = config_without_weights(Workload(list(command), 1, step="mixed"), side, Path(folder)), {}
+
+    def measured(capture: Callable[..., int], runner: Any) -> int:
+        foreign.wrap(graphs, "launch", counted)
+        figures["launches"], started = 0, time.process_time()
+        size = capture(runner)
+        figures.update(seconds=time.process_time() - started, MiB=size / 2**20)
+        return size
+
+    def counted(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        figures["launches"] += 1
+        return launch(*args, **kwargs)
+
+    from vllm import LLMEngine
+    from vllm_ascend.worker.v2.model_runner import NPUModelRunner
+
+    foreign.wrap(NPUModelRunner, "capture_model", measured)
+    LLMEngine.from_vllm_config(config, disable_log_stats=True)
+    figures["reserved MiB"] = 0
+    print(figures)
+    Path(folder, "figures.json").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    _start_an_engine(*sys.argv[1:])
