@@ -63,9 +63,9 @@ def _start_an_engine(side: Any, folder: str, *command: str) -> None:
     from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
     foreign.wrap(NPUModelRunner, "capture_model", measured)
-    LLMEngine.from_vllm_config(config, disable_log_stats=True)
-    figures["reserved MiB"] = 0
-    print(figures)
+    engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
+    (kept,) = engine.collective_rpc(lambda worker: getattr(worker, "ascend_compile_graph_bytes", 0))
+    figures["reserved MiB"] = kept / 2**20
     Path(folder, "figures.json").write_text(json.dumps(figures))
 
 

@@ -9,18 +9,18 @@ from tests.npu.engines import TOLERANCE
 
 MOST_LAUNCHES = 8
 # So few blocks preempt requests, and so few tokens cut most prompts in two.
-CRAMPED = {"max_model_len": 384, "num_gpu_blocks_override": 6, "max_num_seqs": 5, "max_num_batched_tokens": 96}
+CRAMPED = {"max_model_len": 512, "num_gpu_blocks_override": 6, "max_num_seqs": 5, "max_num_batched_tokens": 96}
 # None of them changes a greedy token here, and each makes vLLM's own code run the steps of its request.
 RARE_OPTIONS = [{"min_tokens": 1}, {"logit_bias": {0: -1e-6}}, {"presence_penalty": 1e-6}]
 SOMETIMES_RARE = [each for rare in RARE_OPTIONS for each in (rare, *[{}] * 6)]
 
 
-def soak(llm, steps, *, seed=0, options=({},)):
+def soak(llm, steps, *, seed=0, options=({},), shared=128):
     """Gives each request's prompt and the tokens that it got before it ended or was aborted."""
     from vllm import SamplingParams
 
     engine, draw, served, names = llm.llm_engine, random.Random(seed), {}, map(str, itertools.count())
-    prefix, running, options = draw.choices(range(3, 256), k=128), set(), itertools.cycle(options)
+    prefix, running, options = draw.choices(range(3, 256), k=shared), set(), itertools.cycle(options)
 
     def add(has_prefix, own, answer):
         prompt, name = prefix * has_prefix + draw.choices(range(3, 256), k=own), next(names)

@@ -64,14 +64,14 @@ def eagle_head(folder):
 
 def draft_shortfalls(llm, model, head, prompt_size):
     """How many standard deviations each drafted token's logit is behind the best."""
-    (speculator,), drafts = llm.collective_rpc(lambda worker: worker.model_runner.speculator), []
-    propose = type(speculator).propose
+    (runner,), drafts = llm.collective_rpc(lambda worker: worker.model_runner), []
+    handler, states = runner.draft_tokens_handler, runner.req_states
 
-    def record(*args, **kwargs):
-        drafts.append((proposed := propose(speculator, *args, **kwargs)).tolist()[0])
-        return proposed
+    def record(batch, proposed):
+        drafts.append(states.draft_tokens[states.req_id_to_index[batch.req_ids[0]]].tolist())
+        type(handler).set_draft_tokens(handler, batch, proposed)
 
-    speculator.propose = record
+    handler.set_draft_tokens = record
     ((prompt, completion),) = generate(llm, [[(prompt_size, 8)]])
     tokens, known, shortfalls = prompt + list(completion.token_ids), len(prompt) + 1, []
     for draft in drafts:

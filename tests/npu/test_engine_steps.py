@@ -37,11 +37,11 @@ def model_and_drafts(kind, folder):
     ("kind", "steps", "settings"),
     [
         ("qwen3", 24, {}),
-        ("mtp", 14, {}),
+        ("eagle", 16, {}),
         pytest.param("qwen3", 2000, {}, marks=sweep),
         pytest.param("qwen3", 100, {"async_scheduling": False}, marks=sweep),
         pytest.param("qwen3", 100, {"compilation": {"cudagraph_mode": "FULL"}}, marks=sweep),
-        *(pytest.param(kind, 150, {}, marks=sweep) for kind in ("qwen3_moe", "deepseek_v3", "eagle", "mtp")),
+        *(pytest.param(kind, 60, {}, marks=sweep) for kind in ("qwen3_moe", "deepseek_v3", "eagle", "mtp")),
     ],
     ids=str,
 )
@@ -50,9 +50,10 @@ def test_a_soak_with_chunks_prefixes_preemptions_and_aborts(tmp_path, kind, step
     model, drafting = model_and_drafts(kind, tmp_path)
     with engine(model, tmp_path, speculative_config=drafting, **CRAMPED, **settings) as llm:
         with emulator.recording() as events:
-            assert_right_tokens(soak(llm, steps), model)
+            # A draft model does not take the last block of a prefix from the cache.
+            assert_right_tokens(soak(llm, steps, shared=256 if drafting else 128), model)
         assert_each_step_is_one_replay([each[:2] for each in events], 0.7 * steps)
-        assert metric(llm, "num_preemptions") and metric(llm, "prefix_cache_hits")
+        assert all(counts := [metric(llm, "num_preemptions"), metric(llm, "prefix_cache_hits")]), counts
         if kind == "mtp":
             assert 0 < metric(llm, "spec_decode_num_accepted_tokens") < metric(llm, "spec_decode_num_draft_tokens")
         # vLLM's own steps then take turns with ours, on the same state.

@@ -27,6 +27,9 @@ STEPS: Group = {
         ),
         Wrap(f"{_BASE}.sample_tokens(self, grammar_output)", f"{_HOOKS}:sample_tokens"),
     ],
+    "It counts no memory for graphs, and ours also hold the logits.": [
+        Wrap("vllm_ascend.worker.worker:NPUWorker.determine_available_memory(self)", f"{_HOOKS}:leave_room_for_graphs")
+    ],
     "Its MLA refuses to describe a prompt to a graph, since its own attention could not replay one.": [
         Wrap(
             "vllm_ascend.attention.mla_v1:AscendMLAMetadataBuilder.build_for_cudagraph_capture(self, "

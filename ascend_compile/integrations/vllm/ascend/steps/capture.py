@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager
 from vllm_ascend.utils import weak_ref_tensor
@@ -14,7 +15,7 @@ from vllm_ascend.worker.v2.attn_utils import build_attn_metadata_wrapper
 
 from ascend_compile import foreign
 from ascend_compile.integrations.vllm.ascend.steps.inputs import StepInputs, StepShape
-from ascend_compile.integrations.vllm.ascend.steps.program import Results, StepProgram
+from ascend_compile.integrations.vllm.ascend.steps.program import ROWS_FILTERED_AT_ONCE, Results, StepProgram
 from ascend_compile.integrations.vllm.engine import Engine
 
 # A mixed step computes logits for its padding requests too, so one with few requests has a graph of its own.
@@ -41,12 +42,24 @@ def managers(runner: Any) -> list[Any]:
     return [runner.cudagraph_manager, *filter(None, map(vars(runner.speculator or runner).get, names))]
 
 
+def bytes_of_logits(runner: Any, most_tokens: int) -> int:
+    """The most that a step's graph holds at once. Under tensor parallelism they are gathered, and then transposed."""
+    rows = StepShape(CUDAGraphMode.FULL, most_tokens, min(most_tokens, runner.max_num_reqs)).logits(
+        runner.decode_query_len
+    )
+    filtered = rows if runner.speculator else min(rows, ROWS_FILTERED_AT_ONCE)
+    copies = 1 if runner.parallel_config.tensor_parallel_size == 1 else 3
+    return int(runner.vocab_size * (copies * rows * runner.dtype.itemsize + 2 * filtered * torch.float32.itemsize))
+
+
 def capture_steps(runner: Any, inputs: StepInputs) -> dict[StepShape, CapturedStep]:
     model, engine = runner.cudagraph_manager, Engine.of(runner.vllm_config)
     captured: dict[StepShape, CapturedStep] = {}
     kinds = itertools.product(model.graphs, (runner.max_num_reqs, 1), (True, False))
     shapes = dict.fromkeys(shape_of(graph, requests, is_filtered=is_filtered) for graph, requests, is_filtered in kinds)
-    parts = {shape: found for shape in shapes if (found := _parts(runner, shape))}
+    # The largest logits come first, so that the others fit in their memory.
+    ordered = sorted(shapes, key=lambda each: -each.logits(runner.decode_query_len))
+    parts = {shape: found for shape in ordered if (found := _parts(runner, shape))}
     warmed_up = {(manager, graph) for manager in managers(runner) for graph in manager.graphs}
     # The schedule of flash attention is made outside the graph, from the lengths that the step's inputs give.
     prepares_itself = not engine.schedules.is_in_use

@@ -11,16 +11,17 @@ from vllm.logger import init_logger
 from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.steps import mixed, obstacles
-from ascend_compile.integrations.vllm.ascend.steps.capture import managers, shape_of
+from ascend_compile.integrations.vllm.ascend.steps.capture import bytes_of_logits, managers, shape_of
 from ascend_compile.integrations.vllm.ascend.steps.estimates import Estimates, pairs_of_prompts
 from ascend_compile.integrations.vllm.ascend.steps.inputs import StepShape
 from ascend_compile.integrations.vllm.ascend.steps.serving import WholeSteps, is_filtered
-from ascend_compile.integrations.vllm.config import chooses_our_compiler, uses_ge, uses_our_compiler
+from ascend_compile.integrations.vllm.config import chooses_our_compiler, uses_our_compiler
 from ascend_compile.integrations.vllm.hooks import Original
 
 logger = init_logger(f"vllm.{__name__}")
 
 _ATTRIBUTE = "ascend_compile_steps"
+_FRAGMENTATION = 3
 
 
 @dataclass
@@ -46,12 +47,37 @@ def _state(runner: Any) -> _State:
     return state
 
 
+def _captures_steps(runner: Any) -> bool:
+    config, has_graphs = runner.vllm_config, runner.compilation_config.cudagraph_mode.has_full_cudagraphs()
+    return chooses_our_compiler(config) and uses_our_compiler(config) and has_graphs and not runner.is_pooling_model
+
+
+def leave_room_for_graphs(measure: Original, worker: Any) -> int:
+    """vllm-ascend sizes the KV cache before it captures, and counts nothing for its graphs."""
+    available, runner = int(measure(worker)), worker.model_runner
+    if not _captures_steps(runner) or worker.cache_config.kv_cache_memory_bytes or obstacles.of_the_engine(runner):
+        return available
+    adapter = AscendAdapter(worker.vllm_config)
+    tokens = max([adapter.replayed.most_tokens, *_mixed_sizes(runner, adapter)])
+    # Graphs of many sizes share one pool, whose blocks they split.
+    activations = read(worker, "peak_activation_memory") * min(_FRAGMENTATION * tokens / runner.max_num_tokens, 1)
+    worker.ascend_compile_graph_bytes = kept = int(activations) + bytes_of_logits(runner, tokens)
+    logger.info("ascend_compile keeps %d MiB from the KV cache for its graphs.", kept >> 20)
+    return available - kept
+
+
+def _mixed_sizes(runner: Any, adapter: AscendAdapter) -> list[int]:
+    return mixed.sizes(runner, _estimates(runner, adapter), adapter.mixed.most_tokens) if adapter.mixed else []
+
+
+def _estimates(runner: Any, adapter: AscendAdapter) -> Estimates:
+    return Estimates.of(runner, adapter.target(adapter.replayed).chip)
+
+
 def capture_model(capture: Original, runner: Any, **kwargs: Any) -> int:
-    config = runner.vllm_config
-    is_ours = chooses_our_compiler(config) and uses_our_compiler(config) and not uses_ge(config)
-    if not is_ours or not runner.compilation_config.cudagraph_mode.has_full_cudagraphs() or runner.is_pooling_model:
+    if not _captures_steps(runner):
         return int(capture(runner, **kwargs))
-    adapter, state = AscendAdapter(config), _state(runner)
+    adapter, state = AscendAdapter(runner.vllm_config), _state(runner)
     # This compiles the graphs of replayed steps, and so shows which layers have our attention.
     read(runner, "_dummy_run")(runner.decode_query_len, uniform_decode=True, skip_eplb=True)
     _add_mixed_steps(runner, adapter)
@@ -68,13 +94,13 @@ def capture_model(capture: Original, runner: Any, **kwargs: Any) -> int:
 
 
 def _add_mixed_steps(runner: Any, adapter: AscendAdapter) -> None:
-    estimates = Estimates.of(runner, adapter.target(adapter.replayed).chip)
+    estimates = _estimates(runner, adapter)
     if not adapter.mixed:
         if not obstacles.of_the_model(runner, adapter.replayed.label) and (advice := mixed.advice(runner, estimates)):
             _note(adapter, advice)
     elif reason := obstacles.of_the_model(runner, adapter.mixed.label):
         _note(adapter, f"Mixed steps are replayed in pieces, because {reason}.")
-    elif sizes := mixed.sizes(runner, estimates, adapter.mixed.most_tokens):
+    elif sizes := _mixed_sizes(runner, adapter):
         for manager in managers(runner)[:2]:
             mixed.replace_pieces(manager, sizes)
         adapter.engine.replays_mixed_steps = True

@@ -20,6 +20,8 @@ from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.ascend.steps.inputs import StepInputs, StepShape
 
 Forward = Callable[[], None]
+ROWS_FILTERED_AT_ONCE = 64
+"""Filtering makes two float32 copies of the logits, which the graphs' pool keeps for good."""
 
 
 class Results(NamedTuple):
@@ -86,13 +88,11 @@ class StepProgram:
         logits = runner.model_state.compute_sample_logits(hidden[batch.logits_indices])
         if runner.masked_token_ids is not None:
             logits.index_fill_(-1, runner.masked_token_ids, -torch.inf)
-        processed = self._filtered(logits) if self._shape.is_filtered else logits
         if draft_prefill is None:
-            results, rejected = Results(logits, self._sampled(processed), self._ends_its_prompt), self._none_rejected
+            results, rejected = Results(logits, self._sampled(logits), self._ends_its_prompt), self._none_rejected
         else:
-            tokens, counts, rejected = self._verified(processed)
+            tokens, counts, rejected = self._verified(self._filtered(logits, batch.expanded_idx_mapping))
             results = Results(logits, tokens, counts, *read(runner, "_get_num_drafted_and_verified")(batch))
-        del processed
         # vllm-ascend's own method also copies the lengths to the host, for its attention.
         GPUModelRunner.postprocess_sampled(
             runner, self._written_states, results.tokens, results.counts, rejected, batch.query_start_loc
@@ -102,20 +102,27 @@ class StepProgram:
                 self._draft(hidden, results.counts, rejected, draft_prefill, draft_decodes)
         return results
 
-    def _filtered(self, logits: Tensor) -> Tensor:
-        given, indices = self._runner.sampler.sampling_states, self._batch.expanded_idx_mapping
+    def _filtered(self, logits: Tensor, indices: Tensor) -> Tensor:
+        if not self._shape.is_filtered:
+            return logits
+        given = self._runner.sampler.sampling_states
         states.apply_temperature(scaled := logits.to(torch.float32, copy=True), indices, given.temperature.gpu)
         filtered: Tensor = states.apply_top_k_top_p(scaled, given.top_k.gpu[indices], given.top_p.gpu[indices])
         return filtered
 
     def _sampled(self, logits: Tensor) -> Tensor:
         batch, given = self._batch, self._runner.sampler.sampling_states
-        tokens: Tensor = sampler.gumbel_sample(
-            *(logits, batch.idx_mapping, given.temperature.gpu, given.seeds.gpu, batch.positions[batch.logits_indices]),
-            apply_temperature=not self._shape.is_filtered,
-            is_drafting=False,
-        )
-        return tokens.view(-1, 1)
+        rows = ROWS_FILTERED_AT_ONCE if self._shape.is_filtered else len(logits)
+        by_row = logits, batch.idx_mapping, batch.positions[batch.logits_indices]
+        tokens = [
+            sampler.gumbel_sample(
+                *(self._filtered(some, indices), indices, given.temperature.gpu, given.seeds.gpu, positions),
+                apply_temperature=not self._shape.is_filtered,
+                is_drafting=False,
+            )
+            for some, indices, positions in zip(*(each.split(rows) for each in by_row), strict=True)
+        ]
+        return (torch.cat(tokens) if tokens[1:] else tokens[0]).view(-1, 1)
 
     def _verified(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For a request without drafts this draws the number that the plain sampler would."""
