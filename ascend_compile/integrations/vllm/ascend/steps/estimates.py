@@ -10,10 +10,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from ascend_compile import ops
 from ascend_compile.emulator.prices import HOST, Work, card_microseconds
 from ascend_compile.integrations.vllm.ascend.layers import attention_layers
+from ascend_compile.targets.npu.kernels import tiling
 
 # What a layer launches when it is not replayed, beside its collectives.
 _LAUNCHES_OF_A_LAYER, _MORE_WITH_EXPERTS = 10, 8
-_ROWS_OF_A_TILE = 128
+_ROWS_OF_A_TILE = {"attention": tiling.MAX_ROWS, "mla": tiling.LATENT_ROWS}
 """Our kernel loads each key once for so many pairs of a token and a head."""
 _NEGLIGIBLE = 0.05
 
@@ -65,7 +66,7 @@ class Estimates:
         """Of a prompt's token and a key, for which our attention takes no more than a replay saves."""
         card, many = self.card(tokens), 10**9
         works = (
-            Work(law, 2 * many * each // _ROWS_OF_A_TILE, 2 * many * each)
+            Work(law, 2 * many * each // _ROWS_OF_A_TILE[law], 2 * many * each)
             for law, each in self.attention_widths.items()
         )
         a_pair = sum(card_microseconds(each, self.chip) for each in works) / many
