@@ -1,4 +1,4 @@
-"""What lies between a layer's QKV projection and its attention, as one op."""
+"""What lies between a layer's QKV projection and its attention, as one op, and that with the attention."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_compile.ops.cost import Cost, paged_reads
 from ascend_compile.ops.definition import like_input, op, wide
 from ascend_compile.ops.norm import rms_norm
 from ascend_compile.ops.operands import INDEX
-from ascend_compile.ops.paged import kv_write
+from ascend_compile.ops.paged import METADATA_DTYPES, kv_write, paged_attention, paged_attention_result, real_tokens, sample_step
 from ascend_compile.ops.rotary import INTERLEAVED, INTERLEAVED_TO_NEOX, NEOX, rope
 
 
@@ -131,3 +132,74 @@ def rope_kv_write(
     query, key, value = qkv_rope.reference(query, key, value, cos, sin, rope_style, *norms, positions)
     kv_write.reference(key, value, key_cache, value_cache, slot_mapping)
     return query
+
+
+def sample_rotation(
+    query: Tensor, rotary_dim: int, rope_style: int, *, normed: bool, looked_up: bool
+) -> tuple[Any, ...]:
+    """The operands of `qkv_rope` from `cos` on."""
+    tokens, _, head_size = query.shape
+    angles = torch.randn((5, rotary_dim // 2) if looked_up else (tokens, rotary_dim), dtype=query.dtype)
+    norms = [1 + torch.randn(head_size, dtype=query.dtype) / 4 if normed else None for _ in range(2)]
+    positions = torch.randint(5, (tokens,)) if looked_up else None
+    return angles.cos(), angles.sin(), rope_style, *norms, None, None, 1e-2, 0.0, positions
+
+
+def _decode_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for requests, rotary_dim, rope_style, window in (
+        ([(1, 130), (1, 129), (1, 1), (0, 0)], 128, NEOX, 0),
+        ([(3, 130), (2, 7)], 64, INTERLEAVED, 5),
+    ):
+        step, is_usual = sample_step(dtype, requests, padding=1), rope_style == NEOX
+        rotation = sample_rotation(step[0], rotary_dim, rope_style, normed=is_usual, looked_up=is_usual)
+        yield *step, None, 0.09, window, 0.0, *rotation
+
+
+@op(
+    fake=paged_attention_result,
+    samples=_decode_samples,
+    real_rows=real_tokens,
+    writes=("key_cache", "value_cache"),
+    cost=Cost(paged_reads("key_cache", "value_cache")),
+    dtypes={**METADATA_DTYPES, "slot_mapping": INDEX, "positions": INDEX},
+    **_HEADS,
+    key_cache="blocks block H D",
+    value_cache="blocks block H Dv",
+    cos="angles R",
+    sin="angles R",
+)
+def decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    window: int,
+    softcap: float,
+    cos: Tensor,
+    sin: Tensor,
+    rope_style: int,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    positions: Tensor | None = None,
+) -> Tensor:
+    """`rope_kv_write`, then causal `paged_attention`, in a step where each request has fewer new tokens than a block.
+
+    A request's slots are those that its block table names. It sees another's new tokens only as a prefix cache lends
+    them: they end the block before the one that its own new tokens start.
+    """
+    caches, rotation = (key_cache, value_cache), (cos, sin, rope_style, query_norm, key_norm, query_bias, key_bias)
+    query = rope_kv_write.reference(query, key, value, *caches, slot_mapping, *rotation, eps, weight_offset, positions)
+    metadata = block_table, lengths, query_starts
+    attended: Tensor = paged_attention.reference(query, *caches, *metadata, sinks, scale, True, window, softcap)
+    return attended

@@ -5,10 +5,11 @@ A case has `operands(dtype)`, `launch(operands)`, which calls the real launcher,
 
 from hypothesis import HealthCheck, settings
 
-from tests.kernels import attention_cases, elementwise_cases, norm_cases, prolog_cases, quantization_cases
+from tests.kernels import attention_cases, decode_cases, elementwise_cases, norm_cases, prolog_cases, quantization_cases
 
 KERNELS = {
     "attention": attention_cases.CASES,
+    "decode": decode_cases.CASES,
     "prolog": prolog_cases.CASES,
     "norm": norm_cases.CASES,
     "quantize": quantization_cases.CASES,

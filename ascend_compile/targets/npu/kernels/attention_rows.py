@@ -30,16 +30,19 @@ def tokens_and_heads(
 @triton.jit
 def load_rows(
     start: tl.tensor, tokens: tl.tensor, heads: tl.tensor, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
-    SIZE: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, ROWS: tl.constexpr,
+    FIRST: tl.constexpr, END: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_HEADS: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """The channels from `FIRST` up to `END`, among zeros."""
     BY_HEAD: tl.constexpr = TILE_TOKENS > TILE_HEADS
     RUN: tl.constexpr = TILE_TOKENS if BY_HEAD else TILE_HEADS
     ROW_STRIDE: tl.constexpr = TOKEN_STRIDE if BY_HEAD else HEAD_STRIDE
     RUN_STRIDE: tl.constexpr = HEAD_STRIDE if BY_HEAD else TOKEN_STRIDE
     runs, count = heads if BY_HEAD else tokens, tokens if BY_HEAD else heads
     row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    offsets, in_head = row * ROW_STRIDE + channel, channel < SIZE
+    offsets, in_head = row * ROW_STRIDE + channel, channel < END
+    if FIRST > 0:
+        in_head = in_head & (channel >= FIRST)
     rows = tl.load(start + offsets, mask=(row < count) & in_head, other=0.0)
     if TILE_TOKENS * TILE_HEADS > RUN:
         gathered = rows.to(tl.float32)

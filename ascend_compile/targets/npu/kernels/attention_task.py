@@ -7,6 +7,7 @@ of the keys adds to the scores.
 import triton
 import triton.language as tl
 
+from ascend_compile.targets.npu.kernels.attention_new_tokens import borrowed_tokens, load_normed, rotated, store_head
 from ascend_compile.targets.npu.kernels.attention_rows import load_rows, load_sinks, store_rows, tokens_and_heads
 from ascend_compile.targets.npu.kernels.tiling import MAX_TILE_SIZE
 
@@ -81,14 +82,21 @@ def _store_result(
 def attend_task(
     query: tl.tensor, key_cache: tl.tensor, value_cache: tl.tensor, pages: tl.tensor, sinks: tl.tensor,
     rotary_query: tl.tensor, rotary_cache: tl.tensor, out: tl.tensor, out_log_sums: tl.tensor, partials: tl.tensor,
-    log_sums: tl.tensor, blocks: tl.tensor, scale: tl.tensor,
-    token: tl.tensor, tokens: tl.tensor, head: tl.tensor, heads: tl.tensor, position: tl.tensor,
-    first_key: tl.tensor, end_key: tl.tensor, is_first: tl.tensor, is_last: tl.tensor, part: tl.tensor,
+    log_sums: tl.tensor, blocks: tl.tensor, scale: tl.tensor, all_tokens: tl.tensor,
+    new_keys: tl.tensor, new_values: tl.tensor, slot_mapping: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    positions: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, query_bias: tl.tensor, key_bias: tl.tensor,
+    eps: tl.tensor, weight_offset: tl.tensor, written_keys: tl.tensor, written_values: tl.tensor,
+    earlier_tokens: tl.tensor, token: tl.tensor, tokens: tl.tensor, head: tl.tensor, heads: tl.tensor,
+    position: tl.tensor, first_key: tl.tensor, end_key: tl.tensor, is_first: tl.tensor, is_last: tl.tensor,
+    part: tl.tensor,
     QUERY_TOKEN_STRIDE: tl.constexpr, QUERY_HEAD_STRIDE: tl.constexpr,
     KEY_BLOCK_STRIDE: tl.constexpr, KEY_SLOT_STRIDE: tl.constexpr, KEY_HEAD_STRIDE: tl.constexpr,
     VALUE_BLOCK_STRIDE: tl.constexpr, VALUE_SLOT_STRIDE: tl.constexpr, VALUE_HEAD_STRIDE: tl.constexpr,
     ROTARY_TOKEN_STRIDE: tl.constexpr, ROTARY_HEAD_STRIDE: tl.constexpr,
     ROTARY_BLOCK_STRIDE: tl.constexpr, ROTARY_SLOT_STRIDE: tl.constexpr, ROTARY_SIZE: tl.constexpr,
+    NEW_KEY_TOKEN_STRIDE: tl.constexpr, NEW_KEY_HEAD_STRIDE: tl.constexpr, NEW_VALUE_TOKEN_STRIDE: tl.constexpr,
+    NEW_VALUE_HEAD_STRIDE: tl.constexpr, COS_STRIDE: tl.constexpr, SIN_STRIDE: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
     TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr, SLOTS: tl.constexpr, KEY_COLUMNS: tl.constexpr,
@@ -97,6 +105,7 @@ def attend_task(
     """Attend `heads` heads of `tokens` tokens, the first at `position`, to the keys from `first_key` up to `end_key`.
 
     Unless those are both the task's first keys and its last, the result goes to the rows of `partials` from `part` on.
+    With `new_keys`, the part that has the last keys also attends to the step's own, and caches those of its tokens.
     """
     # UB has room for the sums of MLA's widest tile only if each step updates them in two halves of the channels.
     HALF: tl.constexpr = VALUE_COLUMNS // 2 if ROWS * VALUE_COLUMNS > MAX_SUMS else 0
@@ -106,20 +115,37 @@ def attend_task(
     values_of_head = value_cache + (head // GROUP).to(tl.int64) * VALUE_HEAD_STRIDE
 
     query += token * QUERY_TOKEN_STRIDE + head * QUERY_HEAD_STRIDE
-    queries = load_rows(
-        query, tokens, heads, QUERY_TOKEN_STRIDE, QUERY_HEAD_STRIDE, KEY_SIZE, TILE_TOKENS, TILE_HEADS, ROWS,
-        KEY_COLUMNS - HALF,
-    )  # fmt: skip
+    if new_keys is None:
+        queries = load_rows(
+            query, tokens, heads, QUERY_TOKEN_STRIDE, QUERY_HEAD_STRIDE, 0, KEY_SIZE, TILE_TOKENS, TILE_HEADS, ROWS,
+            KEY_COLUMNS - HALF,
+        )  # fmt: skip
+    else:
+        zero = head // HEADS
+        normed, partners = load_normed(
+            query, tokens, heads, query_norm, query_bias, zero, eps, weight_offset, QUERY_TOKEN_STRIDE, QUERY_HEAD_STRIDE,
+            KEY_SIZE, PAIRS, INTERLEAVED, TILE_TOKENS, TILE_HEADS, ROWS, KEY_COLUMNS,
+        )  # fmt: skip
+        turned = rotated(normed, partners, cos, sin, positions, token, COS_STRIDE, SIN_STRIDE, PAIRS, INTERLEAVED)
+        if TILE_TOKENS > 1:
+            for later in range(token + 1, token + tokens):
+                its = rotated(normed, partners, cos, sin, positions, later, COS_STRIDE, SIN_STRIDE, PAIRS, INTERLEAVED)
+                turned = tl.where((row_token + token.to(tl.float32))[:, None] == tl.cast(later, tl.float32), its, turned)
+        queries = turned.to(query.dtype.element_ty)
+        cached = position - earlier_tokens
+        borrowed, lent_end = borrowed_tokens(slot_mapping, all_tokens, pages, cached, end_key >= cached, BLOCK_SIZE)
+        end_key = tl.minimum(end_key, cached - borrowed)
+        end_key = tl.where(first_key < end_key, end_key, 0)
     if HALF:
         upper_queries = load_rows(
-            query + HALF, tokens, heads, QUERY_TOKEN_STRIDE, QUERY_HEAD_STRIDE, KEY_SIZE - HALF, TILE_TOKENS,
+            query + HALF, tokens, heads, QUERY_TOKEN_STRIDE, QUERY_HEAD_STRIDE, 0, KEY_SIZE - HALF, TILE_TOKENS,
             TILE_HEADS, ROWS, HALF,
         )  # fmt: skip
         upper_weighted = tl.full([ROWS, HALF], 0.0, tl.float32)
     if rotary_query is not None:
         rotary_queries = load_rows(
             rotary_query + (token * ROTARY_TOKEN_STRIDE + head * ROTARY_HEAD_STRIDE), tokens, heads,
-            ROTARY_TOKEN_STRIDE, ROTARY_HEAD_STRIDE, ROTARY_SIZE, TILE_TOKENS, TILE_HEADS, ROWS, ROTARY_SIZE,
+            ROTARY_TOKEN_STRIDE, ROTARY_HEAD_STRIDE, 0, ROTARY_SIZE, TILE_TOKENS, TILE_HEADS, ROWS, ROTARY_SIZE,
         )  # fmt: skip
     # The softmax starts from one key with no value. That is the sink, or else a key that any other outweighs.
     maximum = tl.full([ROWS], NO_MAXIMUM, tl.float32)
@@ -165,6 +191,37 @@ def attend_task(
         if HALF:
             upper_weighted = upper_weighted * rescale[:, None] + tl.dot(weights.to(values.dtype), upper_keys)
         maximum = new_maximum
+
+    if new_keys is not None:
+        # Each key is counted from the tile's first token. There are few, so the vector unit scores them one by one.
+        first = -earlier_tokens - borrowed
+        for index in range(first, tl.where(is_last, tokens, first)):
+            source = tl.where(index < -earlier_tokens, lent_end + earlier_tokens, token) + index
+            key, key_partners = load_normed(
+                new_keys + (source * NEW_KEY_TOKEN_STRIDE + head // GROUP * NEW_KEY_HEAD_STRIDE), 1, 1, key_norm,
+                key_bias, zero, eps, weight_offset, 0, 0, KEY_SIZE, PAIRS, INTERLEAVED, 1, 1, 1, KEY_COLUMNS,
+            )  # fmt: skip
+            key = rotated(key, key_partners, cos, sin, positions, source, COS_STRIDE, SIN_STRIDE, PAIRS, INTERLEAVED)
+            key = key.to(query.dtype.element_ty)
+            value = new_values + (source * NEW_VALUE_TOKEN_STRIDE + head // GROUP * NEW_VALUE_HEAD_STRIDE)
+            value = load_rows(value, 1, 1, 0, 0, 0, VALUE_SIZE, 1, 1, 1, VALUE_COLUMNS)
+            slot = tl.load(slot_mapping + source).to(tl.int32)
+            if (slot >= 0) & (index >= 0) & (head % GROUP == 0):
+                its_block, place, kv_head = (slot // BLOCK_SIZE).to(tl.int64), slot % BLOCK_SIZE, head // GROUP
+                key_place = its_block * KEY_BLOCK_STRIDE + (place * KEY_SLOT_STRIDE + kv_head * KEY_HEAD_STRIDE)
+                value_place = its_block * VALUE_BLOCK_STRIDE + (place * VALUE_SLOT_STRIDE + kv_head * VALUE_HEAD_STRIDE)
+                store_head(written_keys + key_place, key, KEY_SIZE)
+                store_head(written_values + value_place, value, VALUE_SIZE)
+            score = _scaled(tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1), scale, SOFTCAP)
+            behind = row_token - tl.cast(index, tl.float32)
+            if TILE_TOKENS > 1:
+                score = tl.where(behind >= 0.0, score, MASKED)
+            if WINDOW > 0:
+                score = tl.where(behind < WINDOW * 1.0, score, MASKED)
+            greater = tl.maximum(maximum, score)
+            weight, kept = tl.exp(score - greater), tl.exp(maximum - greater)
+            total, maximum = total * kept + weight, greater
+            weighted = weighted * kept[:, None] + weight[:, None] * value.to(tl.float32)
 
     first_row, is_whole = token * HEADS + head, True if partials is None else is_first & is_last
     _store_result(

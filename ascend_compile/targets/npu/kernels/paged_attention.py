@@ -9,12 +9,46 @@ Limits:
 - The caches may have any size. The query, the result and the block table each span fewer than 2^31 elements.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 from torch import Tensor
 
+from ascend_compile.ops.rotary import INTERLEAVED
 from ascend_compile.targets.npu.kernels.flash_decoding import RECORD_SIZE, attend_tiles, merge_splits
 from ascend_compile.targets.npu.kernels.tiling import MIN_SLOTS, Tile, plan
+
+
+class Prolog(NamedTuple):
+    """The operands that `ops.decode_attention` has beside those of attention."""
+
+    key: Tensor
+    value: Tensor
+    slot_mapping: Tensor
+    cos: Tensor
+    sin: Tensor
+    rope_style: int
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    query_bias: Tensor | None
+    key_bias: Tensor | None
+    eps: float
+    weight_offset: float
+    positions: Tensor | None
+
+
+def _prolog_arguments(prolog: Prolog | None) -> dict[str, Any]:
+    operands = ["new_keys", "new_values", *(name for name in Prolog._fields[2:] if name != "rope_style")]
+    layout = ["NEW_KEY_TOKEN_STRIDE", "NEW_KEY_HEAD_STRIDE", "NEW_VALUE_TOKEN_STRIDE", "NEW_VALUE_HEAD_STRIDE"]
+    layout += ["COS_STRIDE", "SIN_STRIDE", "PAIRS", "INTERLEAVED"]
+    if prolog is None:
+        return dict.fromkeys(operands) | dict.fromkeys(layout, 0)
+    key, value, _, cos, sin, rope_style, *_, positions = prolog
+    given = prolog._asdict() | {"new_keys": key, "new_values": value}
+    pairs = cos.shape[-1] // (2 if positions is None else 1)
+    sizes = *key.stride()[:2], *value.stride()[:2], cos.stride(0), sin.stride(0), pairs, rope_style == INTERLEAVED
+    return {name: given[name] for name in operands} | dict(zip(layout, sizes, strict=True))
 
 
 def _rotary_layout(rotary: tuple[Tensor, Tensor] | None) -> dict[str, int]:
@@ -43,6 +77,7 @@ def attend(
     vector_cores: int,
     rotary: tuple[Tensor, Tensor] | None = None,
     out_log_sums: Tensor | None = None,
+    prolog: Prolog | None = None,
 ) -> Tensor:
     """Compute `ops.paged_attention` in one launch, or in two where a long request may be split over cores.
 
@@ -52,6 +87,7 @@ def attend(
 
     With `rotary`, the rotary parts of the query and of the cache, this is `ops.paged_latent_attention`.
     Where each token is a request, `out_log_sums`, float32 [token, head], receives each real row's log-sum-exp.
+    With `prolog`, this is `ops.decode_attention`.
     """
     tokens, heads, key_size = query.shape
     blocks, block_size, kv_heads, value_size = value_cache.shape
@@ -112,6 +148,10 @@ def attend(
         VALUE_SLOT_STRIDE=value_cache.stride(1),
         VALUE_HEAD_STRIDE=value_cache.stride(2),
         **_rotary_layout(rotary),
+        **_prolog_arguments(prolog),
+        # The kernel reads no slot that it writes. Under one name the compiler would order the two, and stall the loads.
+        written_keys=prolog and key_cache,
+        written_values=prolog and value_cache,
         GROUP=group,
         KEY_SIZE=key_size,
         BLOCK_SIZE=block_size,
