@@ -19,7 +19,7 @@ from ascend_compile.rewrite.nodes import fake
 from ascend_compile.rewrite.rule import RULES
 from benchmarks.subgraphs import SUBGRAPHS
 from tests.passes import test_attention_prolog, test_moe_router
-from tests.support import with_triton_ascend
+from tests.support import with_longest_query, with_triton_ascend
 
 ROOT = Path(__file__).parent.parent
 
@@ -56,7 +56,7 @@ def _example(rule, group):
         return SUBGRAPHS[rule](1)
     if rule == "moe_router":
         return test_moe_router.with_router(test_moe_router.renormalized)
-    if rule == "rope_kv_write":
+    if rule in ("rope_kv_write", "decode_attention"):
         with torch.device("cpu"):
             return test_attention_prolog.layer(test_attention_prolog.normed), test_attention_prolog.inputs()
     if rule == "qkv_rope":
@@ -120,7 +120,7 @@ def _graphs_around(rule):
             function, args = _example(rule, group)
         has_one_target = any(each.only_for for each in RULES if each.name == rule)
         target = "npu" if has_one_target and rule != "linear_activation" else "cpu"
-        with torch.no_grad(), with_triton_ascend():
+        with torch.no_grad(), with_triton_ascend(), with_longest_query(2 if rule == "decode_attention" else None):
             ascend_compile.explain(function, {"target": target})(*args)
     assert around, f"{rule} does not fire on its example"
     return around

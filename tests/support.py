@@ -19,6 +19,7 @@ from ascend_compile.compiler.request import Request
 from ascend_compile.rewrite.snapshot import Snapshot
 from ascend_compile.targets import packages
 from ascend_compile.targets.cpu.graph import CpuGraph
+from ascend_compile.targets.npu import NpuTarget
 from ascend_compile.targets.selection import select_target
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -28,6 +29,7 @@ ALL_OPS = [
 """Those that one process can run, and that a target is ever asked to."""
 NPU_ONLY_OPS = (
     ops.rope_kv_write,
+    ops.decode_attention,
     ops.qkv_rope,
     ops.prepared_mla_prolog,
     ops.partial_latent_attention,
@@ -103,6 +105,11 @@ def with_triton_ascend():
     return mock.patch.object(
         packages.Package, "why_unusable", lambda package: None if package is packages.TRITON else why_unusable(package)
     )
+
+
+def with_longest_query(tokens):
+    """Plans for the NPU are then made for steps in which no request has more tokens, as vLLM's decode steps are."""
+    return mock.patch.object(NpuTarget, "longest_query", property(lambda _: tokens, lambda *_: None))
 
 
 def planned_for_npu(model, *args, **options):

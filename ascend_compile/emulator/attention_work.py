@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from ascend_compile.emulator.attention_schedule import Request, Tiles, shares_of_the_cores
-from ascend_compile.emulator.host_memory import host_view, on_host
+from ascend_compile.emulator.host_memory import host_view, on_host, tensors_in
 from ascend_compile.emulator.prices import Work
 from ascend_compile.emulator.traffic import CACHES_OF_ATTENTION, bytes_of, bytes_of_a_slot
 
@@ -79,9 +79,16 @@ def _our_work(
     bytes_of_a_part = operands["KEY_SIZE"] * element + operands["VALUE_COLUMNS"] * 4
     bytes_to_merge = operands["VALUE_COLUMNS"] * 4 + operands["VALUE_SIZE"] * element / 2
 
+    bytes_of_the_prolog = _bytes_of_the_prolog(operands, tiles)
+
     def work() -> Work:
         shares = shares_of_the_cores(requests(), tiles)
-        moved = fixed.bytes_moved + cores * shares.keys.max() * bytes_of_a_key + shares.partial_rows * bytes_of_a_part
+        moved = (
+            fixed.bytes_moved
+            + bytes_of_the_prolog
+            + cores * shares.keys.max() * bytes_of_a_key
+            + shares.partial_rows * bytes_of_a_part
+        )
         return Work(fixed.law, int(moved), float(cores * shares.rows.max() * flops_of_a_row))
 
     def merge() -> Work:
@@ -89,6 +96,20 @@ def _our_work(
 
     _work_of_the_merge[:] = [merge] * tiles.splits
     return work
+
+
+def _bytes_of_the_prolog(operands: Mapping[str, Any], tiles: Tiles) -> int:
+    """What the kernel moves beside attention where it also applies QK-norm and RoPE and writes the cache."""
+    if operands["new_keys"] is None:
+        return 0
+    tokens, element = operands["tokens"], operands["query"].itemsize
+    # RoPE loads each channel again as its partner's. Each tile of heads makes its own copy of a new key.
+    vectors = tensors_in([operands[name] for name in ("query_norm", "key_norm", "query_bias", "key_bias")])
+    # The query and the key each load a cos and a sin for both channels of each pair.
+    angles = 2 * 2 * 2 * operands["PAIRS"] * operands["cos"].itemsize
+    by_task = (2 * operands["KEY_SIZE"] + operands["VALUE_SIZE"]) * element + 2 * sum(map(bytes_of, vectors)) + angles
+    written = bytes_of(operands["new_keys"]) + bytes_of(operands["new_values"])
+    return int(bytes_of(operands["query"]) + tokens * tiles.head_tiles * by_task + written)
 
 
 def _has(tensor: Any) -> bool:

@@ -10,7 +10,14 @@ from ascend_compile.ops.cost import Cost, paged_reads
 from ascend_compile.ops.definition import like_input, op, wide
 from ascend_compile.ops.norm import rms_norm
 from ascend_compile.ops.operands import INDEX
-from ascend_compile.ops.paged import METADATA_DTYPES, kv_write, paged_attention, paged_attention_result, real_tokens, sample_step
+from ascend_compile.ops.paged import (
+    METADATA_DTYPES,
+    kv_write,
+    paged_attention,
+    paged_attention_result,
+    real_tokens,
+    sample_step,
+)
 from ascend_compile.ops.rotary import INTERLEAVED, INTERLEAVED_TO_NEOX, NEOX, rope
 
 

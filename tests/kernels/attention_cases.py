@@ -213,7 +213,7 @@ CASES = {
 }
 
 # The vendor's compiler takes many seconds over each of these, since their wide tiles fill UB.
-WIDE_CASES = {
+SLOW_CASES = {
     "every_option": Step(MIXED, cores=24, **EVERY_OPTION),
     "long_window": Step(((1, 1500), (37, 1300)), group=8, window=1100, sinks=torch.float32),
     "mha_head_64": Step(MIXED, group=1, head_size=64, block_size=16, sinks=torch.float32),

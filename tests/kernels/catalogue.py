@@ -16,6 +16,8 @@ KERNELS = {
     "elementwise": elementwise_cases.CASES,
 }
 CASES = {f"{kernel}-{name}": case for kernel, cases in KERNELS.items() for name, case in cases.items()}
+SLOW_CASES = attention_cases.SLOW_CASES | decode_cases.SLOW_CASES
+"""The vendor's compiler takes these only in the sweeps."""
 
 
 def examples(count):

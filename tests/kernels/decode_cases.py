@@ -44,7 +44,10 @@ class DecodeStep(Step):
         positions = torch.randint(9, [len(query)]) if self.looked_up else None
         norms = [torch.randn(self.head_size) / 4 + (1 - self.weight_offset) for _ in range(2)]
         given = (self.normed,) * 2 + (self.normed and self.biased,) * 2
-        vectors = [each.to(dtype) if wanted else None for each, wanted in zip([*norms, *torch.randn(2, self.head_size) / 4], given, strict=True)]
+        vectors = [
+            each.to(dtype) if wanted else None
+            for each, wanted in zip([*norms, *torch.randn(2, self.head_size) / 4], given, strict=True)
+        ]
         rotation = cos, sin, self.rope_style, *vectors, 0.05, self.weight_offset, positions
         prolog = Prolog(*projected.to(dtype).split(sizes, -1), slots, *rotation)
         return query, key_cache, value_cache, table, lengths, starts, *rest, prolog
@@ -90,7 +93,7 @@ CASES = {
     "drafts": DecodeStep(((3, 259), *DRAFTS[1:]), longest_query=3, lent=(4, 0), normed=False, group=2),
     "interleaved": DecodeStep(ONE_TOKEN, rope_style=ops.INTERLEAVED, rotary_dim=64, looked_up=False, max_length=1),
 }
-MORE_CASES = {
+SLOW_CASES = {
     "gemma": DecodeStep(ONE_TOKEN, group=2, head_size=256, weight_offset=1.0, **EVERY_OPTION),
     "partial_with_a_bias": DecodeStep(ONE_TOKEN, group=7, head_size=96, rotary_dim=32, biased=True, block_size=16),
     "mha_head_64": DecodeStep(ONE_TOKEN, group=1, head_size=64, index_dtype=torch.int64, looked_up=False),

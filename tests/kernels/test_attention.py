@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_compile.targets.npu.kernels.paged_attention import attend
-from tests.kernels.attention_cases import DECODE, HUGE_CACHE, SPECULATION, WIDE_CASES, Step, latent_steps, steps
-from tests.kernels.catalogue import examples
+from tests.kernels.attention_cases import DECODE, HUGE_CACHE, SPECULATION, Step, latent_steps, steps
+from tests.kernels.catalogue import SLOW_CASES, examples
+from tests.kernels.decode_cases import decode_steps
 from tests.kernels.interpreter import DTYPE, assert_agrees_with_reference, interpret
 from tests.kernels.launches import record_launches
 
@@ -27,14 +28,14 @@ def test_any_mla_step_agrees_with_the_reference(step):
 
 @pytest.mark.sweep
 @examples(300)
-@given(steps() | latent_steps())
+@given(steps() | latent_steps() | decode_steps())
 def test_many_more_steps_agree_with_the_reference(step):
     assert_agrees_with_reference(step)
 
 
-@pytest.mark.parametrize("name", WIDE_CASES)
-def test_each_wide_tile_agrees_with_the_reference(name):
-    assert_agrees_with_reference(WIDE_CASES[name])
+@pytest.mark.parametrize("name", SLOW_CASES)
+def test_each_case_that_is_slow_to_compile_agrees_with_the_reference(name):
+    assert_agrees_with_reference(SLOW_CASES[name])
 
 
 def test_a_cache_of_more_than_2_to_the_31_elements():

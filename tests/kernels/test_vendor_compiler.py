@@ -6,8 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 
-from tests.kernels.attention_cases import DECODE, WIDE_CASES, Step, latent_steps, steps
-from tests.kernels.catalogue import CASES, examples
+from tests.kernels.attention_cases import DECODE, Step, latent_steps, steps
+from tests.kernels.catalogue import CASES, SLOW_CASES, examples
+from tests.kernels.decode_cases import decode_steps
 from tests.kernels.launches import record_launches
 from tests.kernels.toolchain import CHIPS, CompilerError, linalg_ir, planned_ub_bytes
 
@@ -28,14 +29,14 @@ def test_each_kernel_fits_on_chip(name, dtype, chip):
 
 @pytest.mark.sweep
 @each_chip
-@pytest.mark.parametrize("name", WIDE_CASES)
-def test_each_wide_tile_fits_on_chip(name, chip):
-    assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for launch in launches_of(WIDE_CASES[name]))
+@pytest.mark.parametrize("name", SLOW_CASES)
+def test_each_slow_case_fits_on_chip(name, chip):
+    assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for launch in launches_of(SLOW_CASES[name]))
 
 
 @pytest.mark.sweep
 @examples(25)
-@given(steps() | latent_steps())
+@given(steps() | latent_steps() | decode_steps())
 def test_attention_fits_on_chip_for_any_step(step):
     for launch in launches_of(step):
         assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for chip in CHIPS)

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 
 from tests.kernels import card_cases
-from tests.kernels.attention_cases import HUGE_CACHE, WIDE_CASES, latent_steps, steps
-from tests.kernels.catalogue import CASES, examples
+from tests.kernels.attention_cases import HUGE_CACHE, latent_steps, steps
+from tests.kernels.catalogue import CASES, SLOW_CASES, examples
+from tests.kernels.decode_cases import decode_steps
 from tests.kernels.prolog_cases import prologs
 from tests.kernels.quantization_cases import any_rows
 from tests.kernels.simulated import assert_agrees_with_reference, functions_of, triton_functions, triton_modules
@@ -43,9 +44,9 @@ def test_each_case_agrees_in_float16_on_an_a3_whose_memory_holds_huge_numbers(na
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", WIDE_CASES)
-def test_each_wide_tile_of_attention_agrees_with_the_reference(name):
-    assert_agrees_with_reference(WIDE_CASES[name])
+@pytest.mark.parametrize("name", SLOW_CASES)
+def test_each_slow_case_agrees_with_the_reference(name):
+    assert_agrees_with_reference(SLOW_CASES[name])
 
 
 @pytest.mark.sweep
@@ -54,6 +55,6 @@ def test_a_cache_of_more_than_2_to_the_31_elements():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("cases", [steps, latent_steps, prologs, any_rows, card_cases.chains])
+@pytest.mark.parametrize("cases", [steps, latent_steps, decode_steps, prologs, any_rows, card_cases.chains])
 def test_any_sizes_agree_with_the_reference(cases):
     examples(25)(given(cases())(lambda case: assert_agrees_with_reference(case)))()

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,10 @@ import torch
 
 from ascend_compile import emulator
 from ascend_compile.emulator.prices import HOST, Work, card_microseconds
+from ascend_compile.targets.npu.kernels.paged_attention import attend
 from benchmarks.attention import rivals
-from tests.npu.support import environment_of_a_user
+from tests.kernels.decode_cases import DecodeStep
+from tests.npu.support import environment_of_a_user, on_card
 
 SIZE = 2048
 # A row of this many bytes keeps the card busy for far longer than its launch takes the host.
@@ -158,6 +161,17 @@ def test_the_merge_is_priced_by_the_parts_that_it_finds():
     # Four cores share one task of 16 steps, and then have a task each.
     split, whole = (kernels_of(attention_steps([(1, 2048)] * count).ours)[-1] for count in (1, 4))
     assert (split.law, split.bytes_moved, whole.bytes_moved) == ("triton", 4 * 8 * 128 * (4 + 1), 0)
+
+
+def test_attention_is_charged_for_the_prolog_that_it_takes_in():
+    step = DecodeStep(((1, 300),) * 3, cores=2)
+    *operands, prolog = on_card(step.operands(torch.bfloat16))
+    alone, fused = (
+        kernels_of(partial(attend, *operands, 1, cores=2, vector_cores=4, prolog=each))[0] for each in (None, prolog)
+    )
+    # New keys and values are read and written. Each token has a row of cos and of sin.
+    least = 2 * (prolog.key.nbytes + prolog.value.nbytes) + 3 * 2 * prolog.cos[0].nbytes
+    assert fused.bytes_moved - alone.bytes_moved > least and fused.card.length > alone.card.length
 
 
 def test_a_replay_prices_attention_by_the_lengths_that_it_finds():

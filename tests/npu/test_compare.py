@@ -52,7 +52,7 @@ def test_one_rank_of_a_dense_model_is_counted_and_modelled_on_three_sides(tmp_pa
     # Stock gives attention its lengths from the host, and ours reads them on the card.
     attention = [each["modelled_ms_by_part"]["card"]["Attention"] for each in (baseline, ours)]
     assert attention[0] <= attention[1] < 1.2 * attention[0]
-    assert ">rope_and_cache<" in page and "&lt;b&gt;model" in page and "<b>model" not in page
+    assert ">attend_tiles<" in page and "&lt;b&gt;model" in page and "<b>model" not in page
     assert "<h1>Modelled, backend" in page and page.count("<div class='lane card'>") == 2
 
 

@@ -42,7 +42,7 @@ def test_qwen3_with_vllm_ascend_s_own_cache_through_chunks_prefix_hits_and_a_rel
         assert seen["triton::attend_tiles"] == 2 * seen["replay"]
         assert report["fused"]["attention_kv_write"] == 2 and report["fused"]["qk_norm_rope"] == 4
         assert report["refused"] == [] and metric(llm, "prefix_cache_hits") >= 256
-        assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 9
+        assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 8
 
         reload_other_weights(llm, model)
         assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 6), (130, 6)]])
@@ -82,7 +82,7 @@ def test_multimodal_rope_joins_the_kv_write(tmp_path):
     with engine(model.bfloat16(), tmp_path, language_model_only=True, max_model_len=512) as llm:
         report, _ = assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 7), (30, 7)]])
         assert report["fused"]["rope_kv_write"] == 2
-        assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 9
+        assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 8
         with emulator.recording() as events:
             generate(llm, [[(170, 1)]])
         assert [event.name for event in events].count("triton::rope_and_cache") == 2 * 2, "in each layer of two chunks"
@@ -114,7 +114,7 @@ def test_llama_through_preemption_and_the_control_with_frozen_lengths(tmp_path):
         blocks.get_new_blocks(blocks.get_num_free_blocks() - 4)
         assert_decodes_with_no_host_update(llm, model, rounds=[[(122, 12), (123, 12), (124, 12), (125, 12)]])
         assert metric(llm, "num_preemptions") > 0
-        assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 9
+        assert len([name for name in launches_of_a_layer(llm) if name != "triton::merge_splits"]) == 8
 
         of_step, frozen = DeviceMetadata.of, {}
 

@@ -50,7 +50,7 @@ def test_every_norm_and_activation_of_a_dense_layer_quantises_in_its_own_launch(
     with engine(model, tmp_path) as llm:
         report = assert_is_right_with_no_host_update(llm, model)
         assert report["fused"].items() >= {"norm_quant": 4, "activation_quant": 2, "rope_kv_write": 2}.items(), report
-        assert len(launches_of_a_layer(llm)) == 11
+        assert len(launches_of_a_layer(llm)) == 10
 
 
 @in_a_process

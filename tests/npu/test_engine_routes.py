@@ -173,6 +173,13 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
             uncompilable(attend)
         )
 
+        def wrong_with_a_prolog(*args, **named):
+            return (wrong(attend) if "prolog" in named else attend)(*args, **named)
+
+        assert verdict(wrong_with_a_prolog) is None
+        assert "wrong numbers" in Engine.of(config).dropped_routes["decode_attention"]
+        assert not (adapter := AscendAdapter(config)).target(adapter.replayed).has_lowering(ops.decode_attention)
+
         prolog = attention_prolog.rope_kv_write
         attention_prolog.rope_kv_write = lambda **operands: 1.2 * prolog(**operands)
         startup_check.drop_bad_kernels(config)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ascend_compile import ops
 from ascend_compile.ops.paged import sample_step
-from tests.support import planned_for_npu, with_triton_ascend
+from tests.support import planned_for_npu, with_longest_query, with_triton_ascend
 
 HEAD_SIZE = 64
 
@@ -20,7 +20,7 @@ def rotated(x, cos, sin):
     return turned if width == x.shape[-1] else torch.cat((turned, x[..., width:]), -1)
 
 
-def layer(before_rope=lambda heads, weight: heads, key_eps=None, rotated=rotated):
+def layer(before_rope=lambda heads, weight: heads, key_eps=None, rotated=rotated, causal=True):
     def attend(projected, cos, sin, weights, keys, values, slots, *metadata):
         kv_width = keys.shape[2] * HEAD_SIZE
         parts = projected.split([projected.shape[1] - 2 * kv_width, kv_width, kv_width], -1)
@@ -28,7 +28,7 @@ def layer(before_rope=lambda heads, weight: heads, key_eps=None, rotated=rotated
         query = rotated(before_rope(query, weights[0]), cos, sin)
         key = rotated(before_rope(key, weights[1], *[key_eps] * bool(key_eps)), cos, sin)
         ops.kv_write(key, value, keys, values, slots)
-        return ops.paged_attention(query, keys, values, *metadata, None, 0.1, True, 0, 0.0)[:3], keys, values
+        return ops.paged_attention(query, keys, values, *metadata, None, 0.1, causal, 0, 0.0)[:3], keys, values
 
     return attend
 
@@ -86,6 +86,25 @@ def test_all_before_an_attention_that_is_not_ours_is_one_launch(before_rope):
     result = plan_and_check(before_foreign_attention(before_rope), inputs()[:4])
     assert result.fused["qkv_rope"] == 1 and result.ops == {"triton_qkv_rope": 1}
     assert result.report["launches"]["after"] == 1
+
+
+@pytest.mark.parametrize("rotary_dim", [HEAD_SIZE, 16])
+@pytest.mark.parametrize("before_rope", [lambda heads, weight: heads, normed], ids=["no norm", "QK-norm"])
+def test_in_a_decode_step_attention_is_in_that_launch_too(before_rope, rotary_dim):
+    with with_longest_query(2):
+        result = plan_and_check(layer(before_rope), inputs(rotary_dim))
+    assert result.fused["decode_attention"] == 1 and result.ops == {"triton_attention": 1}
+    assert result.report["launches"]["after"] == 1
+
+
+@pytest.mark.parametrize(
+    ("longest_query", "causal", "refusals"), [(512, True, []), (2, False, ["attention is not causal"])]
+)
+def test_attention_stays_apart_in_a_mixed_step_or_if_it_is_not_causal(longest_query, causal, refusals):
+    with with_longest_query(longest_query):
+        result = plan_and_check(layer(causal=causal), inputs())
+    assert result.ops == {"triton_rope_kv_write": 1, "triton_attention": 1}
+    assert result.refusals("decode_attention") == refusals
 
 
 def test_norms_that_differ_in_eps_are_refused():

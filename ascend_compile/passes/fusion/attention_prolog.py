@@ -1,4 +1,7 @@
-"""Fuse the split of a QKV projection, QK-norm, RoPE and, where attention is ours, the write to its paged cache."""
+"""Fuse the split of a QKV projection, QK-norm, RoPE and, where attention is ours, the write to its paged cache.
+
+In a decode step, attention then takes all that in.
+"""
 
 import operator
 from typing import Any
@@ -40,6 +43,20 @@ def rope_kv_write(emit: Emit, call: Node, **found: Any) -> Node:
     query, *caches = emit.unpack(emit(ops.rope_kv_write, **prolog, **write))
     _replace_later_results(emit, call, caches)
     return emit(ops.paged_attention, query, *caches, **attending)
+
+
+_written = Call(ops.paged_attention, Call(operator.getitem, Call(ops.rope_kv_write).named("write"), 0)).named("call")
+
+
+@rule(_written, stage=Stage.JOIN, only_for=ops.decode_attention)
+def decode_attention(emit: Emit, call: Node, write: Node) -> Node:
+    attending = operands(call)
+    caches = [attending.pop(name) for name in ("key_cache", "value_cache")]
+    require(caches == [result_of(write, 1), result_of(write, 2)], "attention reads other caches than those written")
+    require(attending.pop("causal"), "attention is not causal")
+    attended, *caches = emit.unpack(emit(ops.decode_attention, **attending | operands(write)))
+    _replace_later_results(emit, write, caches)
+    return attended
 
 
 @rule(Call(operator.getitem, _foreign_attention, 0), stage=Stage.JOIN, only_for=ops.qkv_rope)

@@ -26,6 +26,7 @@ from ascend_compile.runtime.prologue import call_now, with_prologue
 from ascend_compile.targets import packages
 from ascend_compile.targets.lowering import LOWERINGS, Lowering, lowerings_of
 from ascend_compile.targets.npu import extensions, vendor
+from ascend_compile.targets.npu.kernels import tiling
 from ascend_compile.targets.npu.lowerings import attention, flash, host_lengths
 from ascend_compile.targets.npu.passes.decompositions import decompositions
 from ascend_compile.targets.npu.passes.table import PASSES
@@ -86,7 +87,19 @@ class NpuTarget(Target):
         return [each.for_longest_query(each, longest) if each.for_longest_query else each for each in candidates]
 
     def has_lowering(self, op: Op) -> bool:
+        if op is ops.decode_attention and not self._decodes_by_our_kernel():
+            return False
         return any(each.package not in self.missing_packages for each in self.lowerings(op))
+
+    def _decodes_by_our_kernel(self) -> bool:
+        """Only then may attention take in its KV write. Start-up withholds that fusion under its op's name."""
+        is_decode = self.longest_query is not None and self.longest_query <= tiling.MAX_DECODE_TOKENS
+        others = set(attention_routes(ops.paged_attention)) - {each.name for each in self.routes(ops.decode_attention)}
+        return (
+            is_decode
+            and others.isdisjoint(self.planned_routes or ())
+            and ops.decode_attention.name not in self.withheld
+        )
 
     def _forced_route(self, op: Op) -> str | None:
         """The one that the attention_route option names, if it is this op's."""

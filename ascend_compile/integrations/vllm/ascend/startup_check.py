@@ -46,6 +46,8 @@ from ascend_compile.targets.served import PAGED_ATTENTIONS, ServedModel
 
 logger = init_logger(f"vllm.{__name__}")
 
+_NEED_CACHES = (*PAGED_ATTENTIONS, ops.decode_attention)
+
 
 def check_and_measure(measure: Original, worker: Any) -> Any:
     if wants_ascend(config := read(worker, "vllm_config")):
@@ -78,7 +80,7 @@ def drop_bad_kernels(config: VllmConfig) -> None:
     if not uses_our_compiler(config) or packages.TRITON.why_unusable():
         return
     model, kernels = _served(config, ()), defaultdict(list)
-    for each in (each for each in LOWERINGS if each.package == packages.TRITON and each.op not in PAGED_ATTENTIONS):
+    for each in (each for each in LOWERINGS if each.package == packages.TRITON and each.op not in _NEED_CACHES):
         kernels[each.name].append(each)
     verdicts = {name: _verdict(config, name, model, partial(wrong_numbers, kernels[name], model)) for name in kernels}
     for name, reason in _of_all_ranks(verdicts).items():
@@ -99,10 +101,23 @@ def drop_bad_routes(config: VllmConfig) -> None:
                 verdicts[name] = _verdict(config, name, sizes, judge)
         failed = {name: why for name, why in _of_all_ranks(verdicts).items() if name not in engine.dropped_routes}
         if not failed:
-            return
+            break
         for name, reason in failed.items():
             message = f"The attention route {name} is not used: it {reason}. The option attention_route can force it."
             _drop(config, name, reason, message)
+    _drop_bad_fusion(config)
+
+
+def _drop_bad_fusion(config: VllmConfig) -> None:
+    """If attention fails with the KV write inside it, the two stay apart."""
+    op, adapter, verdicts = ops.decode_attention, AscendAdapter(config), {}
+    target = adapter.target(adapter.replayed)
+    if target.has_lowering(op) and op.name not in target.options.disable_passes:
+        form = target.lowerings(op)[0]
+        model = _served(config, _planned_routes(config).get(form.name, ({}, {}))[1].values())
+        verdicts[op.name] = _verdict(config, op.name, model, partial(wrong_numbers, [form], model))
+    for name, reason in _of_all_ranks(verdicts).items():
+        _drop(config, name, reason, f"Attention and its KV write stay two kernels: as one, it {reason}.")
 
 
 def _served(config: VllmConfig, layers: Iterable[AscendLayer]) -> ServedModel:

@@ -57,7 +57,18 @@ def load_normed(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Return the rows and their partners. The compiler refuses a constant negative offset, so `zero` is a variable."""
     rows, partners = _with_partners(
-        start, tokens, heads, TOKEN_STRIDE, HEAD_STRIDE, SIZE, PAIRS, INTERLEAVED, TILE_TOKENS, TILE_HEADS, ROWS, COLUMNS
+        start,
+        tokens,
+        heads,
+        TOKEN_STRIDE,
+        HEAD_STRIDE,
+        SIZE,
+        PAIRS,
+        INTERLEAVED,
+        TILE_TOKENS,
+        TILE_HEADS,
+        ROWS,
+        COLUMNS,
     )
     if weight is not None:
         # The floor keeps the rows that pad a tile finite where eps is 0.

@@ -123,14 +123,16 @@ def attend_task(
     else:
         zero = head // HEADS
         normed, partners = load_normed(
-            query, tokens, heads, query_norm, query_bias, zero, eps, weight_offset, QUERY_TOKEN_STRIDE, QUERY_HEAD_STRIDE,
-            KEY_SIZE, PAIRS, INTERLEAVED, TILE_TOKENS, TILE_HEADS, ROWS, KEY_COLUMNS,
+            query, tokens, heads, query_norm, query_bias, zero, eps, weight_offset, QUERY_TOKEN_STRIDE,
+            QUERY_HEAD_STRIDE, KEY_SIZE, PAIRS, INTERLEAVED, TILE_TOKENS, TILE_HEADS, ROWS, KEY_COLUMNS,
         )  # fmt: skip
         turned = rotated(normed, partners, cos, sin, positions, token, COS_STRIDE, SIN_STRIDE, PAIRS, INTERLEAVED)
         if TILE_TOKENS > 1:
             for later in range(token + 1, token + tokens):
                 its = rotated(normed, partners, cos, sin, positions, later, COS_STRIDE, SIN_STRIDE, PAIRS, INTERLEAVED)
-                turned = tl.where((row_token + token.to(tl.float32))[:, None] == tl.cast(later, tl.float32), its, turned)
+                turned = tl.where(
+                    (row_token + token.to(tl.float32))[:, None] == tl.cast(later, tl.float32), its, turned
+                )
         queries = turned.to(query.dtype.element_ty)
         cached = position - earlier_tokens
         borrowed, lent_end = borrowed_tokens(slot_mapping, all_tokens, pages, cached, end_key >= cached, BLOCK_SIZE)

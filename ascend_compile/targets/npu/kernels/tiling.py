@@ -15,6 +15,8 @@ MAX_TILE_SIZE = 128 * 128
 MAX_HEAD_SIZE = 256
 LATENT_ROWS = 64
 LATENT_KEYS = 64
+# With QK-norm and RoPE in the kernel, the queries take more of UB.
+MAX_FUSED_TILE_SIZE = 32 * 128
 # A5's compiler crashes on a matmul with 16 keys, so such a tile is padded.
 MIN_SLOTS = 32
 # A step in which no request has more tokens than this is taken for a decode step, with or without drafts.

@@ -1,21 +1,25 @@
-"""Lowerings of what precedes attention, by our Triton kernel."""
+"""Lowerings of what precedes attention, alone or with it, by our Triton kernels."""
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile._torch.symbolic import is_contiguous_or_false
-from ascend_compile.ops.attention_prolog import sample_prolog
-from ascend_compile.targets.limits import need, size_symbols
-from ascend_compile.targets.lowering import lowering
+from ascend_compile.ops.attention_prolog import sample_prolog, sample_rotation
+from ascend_compile.targets.limits import multiple_of, need, size_symbols
+from ascend_compile.targets.lowering import Lowering, lowering
+from ascend_compile.targets.npu.kernels import tiling
 from ascend_compile.targets.npu.limits import DENSE_PAGES
 from ascend_compile.targets.npu.lowerings import triton_ops
 from ascend_compile.targets.served import ServedModel
 
-D, Dv, R, blocks, block = size_symbols("D Dv R blocks block")
+N, H, D, Dv, R, blocks, block = size_symbols("N H D Dv R blocks block")
 
 _HEAD_LIMITS = [D <= 1024, Dv <= 1024]
 _LIMITS = [*_HEAD_LIMITS, blocks * block < 2**31]
@@ -57,6 +61,62 @@ def triton_qkv_rope(**operands: Any) -> tuple[Tensor, Tensor, Tensor]:
 def triton_rope_kv_write(**operands: Any) -> Tensor:
     query: Tensor = triton_ops.rope_kv_write(**triton_ops.with_dense_rows(operands))
     return query
+
+
+def _decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
+    """A request that is split over cores, a new one, and padding. A layer does not say whether it norms its heads."""
+    tokens, layers = model.query_length, [each for each in model.layers if each.op is ops.paged_attention]
+    for layer, normed in itertools.product(layers, (False, True)):
+        requests = [
+            (tokens, max(tokens, min(layer.block_size + 2, layer.longest_context))),
+            (tokens, tokens),
+            (tokens, 0),
+        ]
+        step = ops.Call(layer.op, layer.step(caches := layer.scratch_caches(4, model.device), requests))
+        table, size = step["block_table"].tolist(), layer.block_size
+        slots = [
+            table[request][position // size] * size + position % size if position >= 0 else -1
+            for request, (_, length) in enumerate(requests)
+            for position in range(length - tokens, length)
+        ]
+        query = step["query"].cpu()
+        key, value = (torch.randn(len(slots), *each.shape[2:], dtype=model.dtype) for each in caches)
+        rotation = sample_rotation(query, query.shape[-1] // 32 * 32, ops.NEOX, normed=normed, looked_up=True)
+        attention = (step[name] for name in ("block_table", "lengths", "query_starts", "sinks", "scale", "window"))
+        yield query, key, value, *caches, torch.tensor(slots), *attention, step["softcap"], *rotation
+
+
+def _for_longest_query(route: Lowering, longest_query: int) -> Lowering:
+    run = route.op.by_name(functools.partial(triton_attention, longest_query=longest_query))
+    limits = [*route.limits, *(longest_query * N * each <= tiling.MAX_FUSED_TILE_SIZE * H for each in (D, Dv))]
+    return dataclasses.replace(route, run=run, limits=limits)
+
+
+@lowering(
+    ops.decode_attention,
+    needs=[
+        DENSE_PAGES,
+        _ONE_DTYPE,
+        *_ROTATION,
+        need("RoPE that keeps the order of the channels", lambda call: call["rope_style"] != ops.INTERLEAVED_TO_NEOX),
+        need(
+            "an angle for each channel where RoPE is interleaved",
+            lambda call: call["rope_style"] == ops.NEOX or call["positions"] is None,
+        ),
+    ],
+    limits=[
+        *(each for size in (D, Dv) for each in (size <= 256, multiple_of(size, 16))),
+        *(multiple_of(block, 16), blocks * block < 2**31, R > 0),
+    ],
+    for_longest_query=_for_longest_query,
+    trial=_decode_steps,
+    note="Attention is our Triton kernel, which reads lengths and block tables on the device.",
+    **triton_ops.DECLARATION,
+)
+def triton_attention(longest_query: int = 1, **operands: Any) -> Tensor:
+    """It has the name of the attention route whose kernel it is."""
+    attended: Tensor = triton_ops.decode_attention(**triton_ops.with_dense_rows(operands), longest_query=longest_query)
+    return attended
 
 
 def _is_normed_or_unbiased(call: ops.Call, part: str) -> bool:

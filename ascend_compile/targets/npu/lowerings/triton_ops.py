@@ -136,6 +136,40 @@ def _rope_kv_write(
     return _launch_prolog(**locals())
 
 
+def _decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    query_starts: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    window: int,
+    softcap: float,
+    cos: Tensor,
+    sin: Tensor,
+    rope_style: int,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    positions: Tensor | None,
+    longest_query: int,
+) -> Tensor:
+    operands = dict(locals())
+    from ascend_compile.targets.npu.kernels.paged_attention import Prolog
+
+    pages = key_cache, value_cache, block_table, lengths, query_starts
+    prolog = Prolog(*(operands[name] for name in Prolog._fields))
+    return _attend(query, *pages, sinks, scale, True, window, softcap, longest_query, prolog=prolog)
+
+
 def _qkv_rope(
     query: Tensor,
     key: Tensor,
@@ -207,6 +241,13 @@ paged_attention = define(
     "triton_paged_attention",
     lambda query, key_cache, value_cache, *_: query.new_empty((*query.shape[:2], value_cache.shape[-1])),
     _attention,
+    cost=Cost(paged_reads("key_cache", "value_cache"), functools.partial(_launches, "value_cache")),
+)
+decode_attention = define(
+    "triton_decode_attention",
+    lambda query, key, value, *_: query.new_empty((*query.shape[:2], value.shape[-1])),
+    _decode_attention,
+    writes=("key_cache", "value_cache"),
     cost=Cost(paged_reads("key_cache", "value_cache"), functools.partial(_launches, "value_cache")),
 )
 paged_latent_attention = define(

@@ -1,4 +1,4 @@
-"""What follows the rules `rope_kv_write` and `qkv_rope`."""
+"""What follows the rules `rope_kv_write`, `decode_attention` and `qkv_rope`."""
 
 import torch
 from torch.fx import Node
@@ -35,7 +35,7 @@ def look_up_angles(context: Context, target: Target) -> bool:
     vllm-ascend's kernels, ours trusts the engine's positions to lie inside the table.
     """
     changed = False
-    for op in (ops.rope_kv_write, ops.qkv_rope):
+    for op in (ops.decode_attention, ops.rope_kv_write, ops.qkv_rope):
         for node in context.graph.find_nodes(op="call_function", target=op.functional):
             given, emit = operands(node), Emit(context, node)
             cos, sin = (_look_up(given[name], given["rope_style"]) for name in ("cos", "sin"))

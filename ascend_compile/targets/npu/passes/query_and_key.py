@@ -14,7 +14,7 @@ from ascend_compile.targets.npu import vendor
 
 aten = torch.ops.aten
 
-_READ_IN_PLACE = {ops.rope_kv_write, ops.qkv_rope, ops.paged_attention_kv_write}
+_READ_IN_PLACE = {ops.decode_attention, ops.rope_kv_write, ops.qkv_rope, ops.paged_attention_kv_write}
 
 _UB_BYTES = 192 * 1024 - 256
 """What an operator may use of a vector core's buffer on A2 and A3."""
