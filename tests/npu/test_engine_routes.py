@@ -144,6 +144,7 @@ def delayed(function, seconds):
 @in_a_process
 def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_slow(tmp_path):
     from ascend_compile.integrations.vllm.ascend import race, startup_check
+    from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
     from ascend_compile.integrations.vllm.engine import Engine
     from ascend_compile.targets.npu.kernels import attention_prolog, elementwise, paged_attention
 

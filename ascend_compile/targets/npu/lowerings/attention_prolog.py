@@ -67,6 +67,10 @@ def _decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
     """A request that is split over cores, a new one, and padding. A layer does not say whether it norms its heads."""
     tokens, layers = model.query_length, [each for each in model.layers if each.op is ops.paged_attention]
     for layer, normed in itertools.product(layers, (False, True)):
+        if any(
+            tokens * layer.heads * size > tiling.MAX_FUSED_TILE_SIZE * heads for (_, heads, size), _ in layer.caches
+        ):
+            continue
         requests = [
             (tokens, max(tokens, min(layer.block_size + 2, layer.longest_context))),
             (tokens, tokens),
