@@ -166,6 +166,18 @@ def _deinterleave(core, source, out, *, channel):
     _on_vector_unit(core, lambda values: values[int(channel) :: 2], [source], out)
 
 
+@_routine(rf"deinterleave_channel_0_from_n_channels_[12]d_{_TYPE}")
+def _compact(core, source, out):
+    """The source's last stride skips the other channels. Rows are written with their padding."""
+    step, sizes = source.strides[-1], out.sizes
+    is_known = step * BITS[source.element] % (8 * BLOCK_BYTES) == 0
+    if len(sizes) == 2:
+        is_known, sizes = is_known and source.strides[0] == out.strides[0] * step, (sizes[0], out.strides[0])
+    # With most other strides the vendor's routine silently does nothing.
+    _require(is_known, f"a deinterleave from the strides {source.strides} to {out.strides}")
+    _on_vector_unit(core, np.asarray, [source.reshaped(sizes, source.strides)], out.reshaped(sizes, out.strides))
+
+
 @_routine(rf"transpose_2d_with_last_axis_{_TYPE}")
 def _transpose(core, source, out, *scratch):
     _on_vector_unit(core, np.transpose, [source], out, scratch)

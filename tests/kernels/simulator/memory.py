@@ -1,5 +1,6 @@
 """Memories and strided views of them. Every access is checked for bounds and for races, to the byte."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -111,7 +112,7 @@ class View:
     @classmethod
     def dense(cls, memory, start, element, sizes):
         """A new buffer, which owns whole blocks."""
-        size = round_up(int(np.prod(sizes)) * BITS[element], 8 * BLOCK_BYTES) // 8
+        size = round_up(math.prod(sizes) * BITS[element], 8 * BLOCK_BYTES) // 8
         return cls(memory, start, start + size, element, tuple(sizes), dense_strides(sizes))
 
     def reshaped(self, sizes, strides, shift=0):
