@@ -50,18 +50,26 @@ class Chain:
     width: int
     rows: int = ROWS
     second: str = "row"
+    second_dtype: torch.dtype | None = None
     column_stride: int = 1
     cores: int = VECTOR_CORES
 
     check = Sample.check
 
+    def _random(self, shape, dtype):
+        *rows, width = shape
+        values = torch.randn(*rows, 2 * width + 3)
+        values = values > 0 if dtype == torch.bool else values if dtype.is_floating_point else 3 * values.abs()
+        return values.to(dtype).as_strided(shape, (*values.stride()[:-1], self.column_stride), 3)
+
     def operands(self, dtype):
         torch.manual_seed(0)
-        x = torch.randn(self.rows, self.width * self.column_stride + 3).to(dtype)[:, 3 :: self.column_stride]
-        y = torch.randn({"matrix": x.shape, "row": [self.width], "column": [self.rows, 1]}[self.second]).to(dtype)
+        shapes = {"matrix": (self.rows, self.width), "row": (self.width,), "column": (self.rows, 1)}
+        x, y = self._random(shapes["matrix"], dtype), self._random(shapes[self.second], self.second_dtype or dtype)
         builder = Builder()
         result = FORMULAS[self.formula](builder.load(x), builder.load(y))
-        return builder.operands([(result, dtype, (0, 1))], [self.rows])
+        # With two rows, a transposed result has the largest stride that the kernel is given.
+        return builder.operands([(result, dtype, (1, 0) if self.rows == 2 else (0, 1))], [self.rows])
 
     def launch(self, operands):
         results = [each.fill_(torch.nan) for each in elementwise_results(*operands)]
@@ -74,9 +82,10 @@ def chains():
         Chain,
         formula=st.sampled_from(list(FORMULAS)),
         width=st.integers(1, 70) | st.integers(1, 5000),
-        rows=st.integers(1, 40),
+        rows=st.integers(1, 3) | st.integers(1, 40),
         second=st.sampled_from(["matrix", "row", "column"]),
-        column_stride=st.sampled_from([1, 1, 2, 3]),
+        second_dtype=st.sampled_from([None, torch.float32, torch.bool, torch.int8, torch.uint8, torch.int32]),
+        column_stride=st.sampled_from([1, 1, 2, 0]),
         cores=st.integers(1, 4),
     )
 
@@ -89,4 +98,10 @@ CASES = {
     "norm": ManyNorms(5376),
     "quantize": Rows("rms_norm", 5120, residual=True, rows=ROWS, cores=VECTOR_CORES),
     "elementwise": Chain("layer_norm", 1152),
+}
+# The vendor's compiler refused or miscompiled the plain way to write each of these.
+STRIDED = {
+    "every_other_column": Chain("gate", 24, rows=4, second_dtype=torch.int8, column_stride=2),
+    "one_column_repeated": Chain("softmax", 24, rows=4, column_stride=0),
+    "transposed": Chain("select", 2400, rows=2, second="matrix", column_stride=2),
 }

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.kernels.simulator.errors import UnsupportedError
+from tests.kernels.simulator.errors import KernelError, UnsupportedError
 from tests.kernels.simulator.memory import BITS, BLOCK_BYTES, FLOATS, STORED_AS, View, round_up
 
 _TYPE = "(?:float|half|bfloat16_t|bool|int(?:8|16|32|64)_t)"
@@ -128,6 +128,11 @@ def _cast(core, source, out, *rest):
     _on_vector_unit(core, lambda values: _converted(values, source.element, out.element, mode), [source], out, scratch)
 
 
+@_routine(rf"vcast_uint8_t_to_half_{_RANK}_with_mode")
+def _cast_unsigned(core, source, out, _mode):
+    _on_vector_unit(core, lambda values: values.view(np.uint8), [source], out)
+
+
 @_routine(rf"vcast_int\d+_t_to_int\d+_t_{_RANK}_with_overflow(?:_no_size_align)?")
 def _keep_low_bits(core, source, out, scratch, _mode):
     _on_vector_unit(core, np.asarray, [source], out, [scratch])
@@ -170,11 +175,12 @@ def _deinterleave(core, source, out, *, channel):
 def _compact(core, source, out):
     """The source's last stride skips the other channels. Rows are written with their padding."""
     step, sizes = source.strides[-1], out.sizes
-    is_known = step * BITS[source.element] % (8 * BLOCK_BYTES) == 0
+    strides = f"the strides {source.strides} to {out.strides}"
+    _require(step * BITS[source.element] % (8 * BLOCK_BYTES) == 0, f"a deinterleave from {strides}")
     if len(sizes) == 2:
-        is_known, sizes = is_known and source.strides[0] == out.strides[0] * step, (sizes[0], out.strides[0])
-    # With most other strides the vendor's routine silently does nothing.
-    _require(is_known, f"a deinterleave from the strides {source.strides} to {out.strides}")
+        if source.strides[0] != out.strides[0] * step:
+            raise KernelError(f"the vendor's routine does nothing for a deinterleave from {strides}")
+        sizes = sizes[0], out.strides[0]
     _on_vector_unit(core, np.asarray, [source.reshaped(sizes, source.strides)], out.reshaped(sizes, out.strides))
 
 

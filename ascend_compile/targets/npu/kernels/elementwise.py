@@ -21,6 +21,7 @@ from ascend_compile.ops.row_program import REDUCTIONS, RowProgram
 
 # With all its float32 values and double buffering, a tile stays within the 192 KiB of UB on A2 and A3.
 _UB_FLOATS, _MOST_TILE_ELEMENTS, _MIN_COLUMNS = 16384, 2048, 32
+_FLOATS_PER_BLOCK, _TILES_OF_GAPS = 8, 3
 
 _SIGMOID = "(1.0 / (1.0 + tl.exp(-({}))))"
 _TANH_SERIES = "{0} * (1.0 + {0} * {0} * (-1 / 3 + {0} * {0} * (2 / 15 - {0} * {0} * (17 / 315))))"
@@ -128,11 +129,15 @@ class _Writer:
                 f"start_{tensor} = tensor_{tensor} + (tl.cast(first_row, tl.int64) * stride_{tensor}_row{offsets})"
             )
 
-    def _place(self, tensor: int) -> tuple[str, str | None]:
-        """The addresses of its part of a tile, and their mask."""
+    def _place(self, tensor: int, *, with_gaps: bool = False) -> tuple[str, str | None]:
+        """The addresses of its part of a tile, and their mask. The gaps are those that a stride of 2 skips."""
         layout, terms, masks = self._layout, [f"start_{tensor}"], []
-        if layout.width_classes[tensor] is not None:
-            terms += [f"at * {layout.column_strides[tensor]}", f"column * {layout.column_strides[tensor]}"]
+        if with_gaps:
+            offset = f"tl.arange(0, {2 * layout.columns})[None, :]"
+            terms += ["at * 2", offset]
+            masks.append(f"({offset} < (width_{layout.width_classes[tensor]} - at) * 2 - 1)")
+        elif stride := layout.column_strides[tensor]:
+            terms += [f"at * {stride}", f"column * {stride}"]
             masks.append("is_column")
         if not layout.shares_rows[tensor]:
             terms.append(f"row * stride_{tensor}_row")
@@ -144,11 +149,20 @@ class _Writer:
         if name == "constant":
             return f'tl.full([1, 1], float("{literal!r}"), tl.float32)'
         if name == "load":
-            addresses, mask = self._place(int(literal))
-            loaded = f"tl.load({addresses}{f', mask={mask}, other=0' if mask else ''}).to(tl.float32)"
-            # Bytes that are viewed as bools may hold any value.
-            return f"tl.where({loaded} != 0.0, 1.0, 0.0)" if self._layout.are_bools[int(literal)] else loaded
+            return self._load(int(literal))
         return _FORMULAS[name].format(*(self._name(each, suffix) for each in operands))
+
+    def _load(self, tensor: int) -> str:
+        layout = self._layout
+        # The vendor's compiler can lose the values of a strided load, so the gaps are loaded too and then dropped.
+        with_gaps = layout.column_strides[tensor] == 2
+        addresses, mask = self._place(tensor, with_gaps=with_gaps)
+        loaded = f"tl.load({addresses}{f', mask={mask}, other=0' if mask else ''}).to(tl.float32)"
+        if with_gaps:
+            pairs = [1 if layout.shares_rows[tensor] else layout.rows, layout.columns, 2]
+            loaded = f"tl.split(tl.reshape({loaded}, {pairs}))[0]"
+        # Bytes that are viewed as bools may hold any value.
+        return f"tl.where({loaded} != 0.0, 1.0, 0.0)" if layout.are_bools[tensor] else loaded
 
     def _name(self, index: int, suffix: str) -> str:
         """Triton would take a name that two loops assign for a value that they carry."""
@@ -266,19 +280,28 @@ def _merged(leading: Sequence[int], tensors: Sequence[Tensor]) -> list[tuple[int
     return merged or [(1, [0] * len(tensors))]
 
 
+def _column_stride(tensor: Tensor) -> int:
+    return tensor.stride(-1) if tensor.shape[-1] > 1 else 0
+
+
 def run_program(program: RowProgram, inputs: Sequence[Tensor], results: Sequence[Tensor], *, vector_cores: int) -> None:
+    # For a strided store the vendor's compiler gives each element a block of UB, and then loses any strided input.
+    if has_strided_store := any(_column_stride(each) > 1 for each in results):
+        inputs = [each.contiguous() if _column_stride(each) > 1 else each for each in inputs]
     tensors = [each.view(torch.int8) if each.dtype == torch.bool else each for each in (*inputs, *results)]
     if not all(each.numel() for each in tensors):
         return
     *outer, (row_count, row_strides) = _merged(results[0].shape[:-1], tensors)
     widths = list(dict.fromkeys(each.shape[-1] for each in tensors if each.shape[-1] != 1))
     tiles = len(tensors) + sum(1 + _MORE_TILES.get(each.name, 0) for each in program.instructions)
+    tiles += _TILES_OF_GAPS * [*map(_column_stride, inputs)].count(2)
+    tiles *= _FLOATS_PER_BLOCK if has_strided_store else 1
     elements = min(_MOST_TILE_ELEMENTS, triton.next_power_of_2(_UB_FLOATS // tiles + 1) // 2)
     columns = max(_MIN_COLUMNS, min(elements, triton.next_power_of_2(max(widths, default=1))))
     layout = _Layout(
         outer_rank=len(outer),
         width_classes=tuple(None if each.shape[-1] == 1 else widths.index(each.shape[-1]) for each in tensors),
-        column_strides=tuple(each.stride(-1) if each.shape[-1] > 1 else 0 for each in tensors),
+        column_strides=tuple(map(_column_stride, tensors)),
         are_bools=tuple(each.dtype == torch.bool for each in inputs),
         # One row has no stride to tell by, and a kernel that depended on it would be compiled again for more.
         shares_rows=(
