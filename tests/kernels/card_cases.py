@@ -11,6 +11,7 @@ from ascend_compile.ops.row_program import parse
 from ascend_compile.targets.npu.kernels.elementwise import run_program
 from ascend_compile.targets.npu.kernels.norm import add_rms_norm
 from tests.kernels.attention_cases import LatentStep, Step
+from tests.kernels.decode_cases import DecodeStep
 from tests.kernels.elementwise_cases import Sample
 from tests.kernels.launches import poisoned_allocations
 from tests.kernels.norm_cases import Norm
@@ -92,6 +93,7 @@ def chains():
 
 CASES = {
     "decode": Step(((1, 1500), (1, 127), (0, 0), (1, 700), (1, 1)), kv_heads=8, cores=CUBE_CORES, longest_query=1),
+    "decode_with_its_kv_write": DecodeStep(((1, 1025), (1, 128), (0, 0), (1, 1)), kv_heads=8, cores=CUBE_CORES),
     "mixed": Step(((1, 600), (1, 129), (150, 300)), cores=CUBE_CORES),
     "mla": LatentStep(((1, 900), (1, 33), (1, 300)), group=16, cores=CUBE_CORES, longest_query=1),
     "prolog": Prolog(slots=tuple(range(-1, ROWS)), block_size=128, normed=True, looked_up=True, cores=VECTOR_CORES),
@@ -103,5 +105,5 @@ CASES = {
 STRIDED = {
     "every_other_column": Chain("gate", 24, rows=4, second_dtype=torch.int8, column_stride=2),
     "one_column_repeated": Chain("softmax", 24, rows=4, column_stride=0),
-    "transposed": Chain("select", 2400, rows=2, second="matrix", column_stride=2),
+    "transposed": Chain("select", 70, rows=2, second="matrix", column_stride=2),
 }

@@ -12,13 +12,17 @@ from tests.kernels.simulator.cores import NAN, Kernel
 from tests.kernels.toolchain import A2, last_ir
 
 
-def assert_agrees_with_reference(case, dtype=torch.bfloat16, chip=A2, poison=NAN, edit=str):
+def simulate(case, operands, chip=A2, poison=NAN, edit=str):
     """A control gives `edit`, which changes each kernel's IR."""
-    operands = case.operands(dtype)
     result, launches = record_launches(case.launch, operands)
     for launch in launches:
         Kernel(edit(last_ir(launch, chip))).launch(launch.programs, launch.runtime_arguments, poison)
-    case.check(operands, result)
+    return result
+
+
+def assert_agrees_with_reference(case, dtype=torch.bfloat16, *args, **kwargs):
+    operands = case.operands(dtype)
+    case.check(operands, simulate(case, operands, *args, **kwargs))
 
 
 def triton_modules():
