@@ -31,7 +31,7 @@ ALL_CASES = {
 IN_CI = {
     *(f"{kernel}-{name}" for kernel, cases in KERNELS.items() for name in list(cases)[::3]),
     *(f"elementwise-{name}" for name in card_cases.STRIDED),
-    "whole_card-decode_with_its_kv_write",
+    "whole_card-decode",
     "whole_card-prolog",
 }
 

@@ -211,6 +211,7 @@ def _right_padding(source, out):
 
 @_routine(rf"load_gm_to_ubuf_{_RANK}_{_TYPE}")
 def _load(core, source, out, pad_mode, pad_value, left_padding):
+    """The vendor writes whole blocks of left padding on the vector unit. Here they count as part of the copy."""
     _require(pad_mode in (_PAD_WITH_ZERO, _PAD_WITH_VALUE), f"a load in pad mode {pad_mode}")
     if 0 in source.sizes:
         return
