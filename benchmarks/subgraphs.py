@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ascend_compile import ops
+
 Subgraph = tuple[Callable[..., Tensor], list[Tensor]]
 
 SUBGRAPHS: dict[str, Callable[[int], Subgraph]] = {}
@@ -207,3 +209,15 @@ def moe(tokens: int) -> Subgraph:
 
     x, gate_up, down = _random((tokens, 2048), (16, 2 * 768, 2048), (16, 2048, 768))
     return mix, [x, gate_up / 45, down / 28, *torch.randn(tokens, 16).softmax(-1).topk(4)]
+
+
+@_listed
+def expert_combine(tokens: int) -> Subgraph:
+    """At DeepSeek-V3's sizes. Only the NPU has a lowering."""
+
+    def add_shared(rows: Tensor, shared: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+        total: Tensor = ops.combine_experts(rows, places, weights, False, 1.0, None) * 2.5 + shared
+        return total
+
+    routing = torch.randperm(8 * tokens, dtype=torch.int32), torch.rand(tokens, 8)
+    return add_shared, [*_random((8 * tokens, 7168), (tokens, 7168)), *routing]

@@ -35,6 +35,7 @@ NPU_ONLY_OPS = (
     ops.partial_latent_attention,
     ops.topk_softmax,
     ops.grouped_topk,
+    ops.combine_experts,
 )
 CPU_ONLY_OPS = (ops.linear_activation,)
 CPU_OPS = [op for op in ALL_OPS if op not in NPU_ONLY_OPS]

@@ -85,6 +85,38 @@ def moe(
     return total.to(x.dtype)
 
 
+def _combine_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    for tokens, choices, width in ((1, 8, 2048), (37, 8, 7168), (5, 4, 2880), (19, 3, 64)):
+        rows, places = torch.randn(tokens * choices, width, dtype=dtype), torch.randperm(tokens * choices).int()
+        weights, addend = torch.randn(tokens, choices).softmax(-1), torch.randn(tokens, width, dtype=dtype)
+        yield rows, places, weights, False, 1.0, None
+        # No expert of this rank has written the later rows.
+        written = tokens * choices // 3
+        rows = torch.cat((rows[:written], torch.full_like(rows[written:], torch.nan)))
+        yield rows, places.where(places < written, -1), weights, True, 2.5, addend
+
+
+@op(
+    fake=lambda rows, weights: rows.new_empty(weights.shape[0], rows.shape[1]),
+    samples=_combine_samples,
+    dtypes={"places": INDEX},
+    rows="R D",
+    places="R",
+    weights="T K",
+    addend="T D",
+)
+def combine_experts(
+    rows: Tensor, places: Tensor, weights: Tensor, has_gaps: bool, scale: float, addend: Tensor | None
+) -> Tensor:
+    """For each token, the weighted sum of its experts' rows, times `scale`, plus `addend`.
+
+    `places` gives the row of each of its choices. With `has_gaps` a place may be -1, for another rank's expert.
+    """
+    chosen = wide(rows)[places.clamp(min=0)].masked_fill(places[:, None] < 0, 0)
+    total = (chosen.view(*weights.shape, rows.shape[1]) * weights[..., None]).sum(1) * scale
+    return (total if addend is None else total + addend).to(rows.dtype).contiguous()
+
+
 def _adapter_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     yield torch.randn(5, 64, dtype=dtype), torch.randn(3, 8, 64, dtype=dtype), torch.tensor([2, -1, 0, 2, 2])
 

@@ -45,7 +45,8 @@ def hide_invalid_calls(graph: Graph) -> list[Refusal]:
 
 
 def _is_tried(node: Node) -> bool:
-    if not is_aten(node) or has_tag(node, torch.Tag.nondeterministic_seeded):
+    # The CPU has no matmul with a wider result, as a router's is, so it cannot judge one.
+    if not is_aten(node) or has_tag(node, torch.Tag.nondeterministic_seeded) or node.target is aten.mm.dtype:
         return False
     is_known = has_tag(node, torch.Tag.pointwise) or packet(node) in _TRIED
     return is_known and all(is_plain(each) for each in fake(node.all_input_nodes) if isinstance(each, Tensor))

@@ -64,7 +64,8 @@ def test_stock_at_its_best_replays_a_mixed_step_that_its_host_would_limit(tmp_pa
     assert baseline["replays"] == 0 and baseline["modelled_ms"]["host"] > 2 * baseline["modelled_ms"]["card"]
     assert best["replays"] == 1 and "the graph mode FULL" in best["changes"]
     assert best["modelled_ms"]["step"] < baseline["modelled_ms"]["step"] / 2
-    assert "vllm::moe_forward" in ours["blocks_in_layer"] and ours["modelled_ms_by_part"]["blocks"]["vllm::moe_forward"]
+    assert "vllm::moe_forward" in best["blocks_in_layer"] and best["modelled_ms_by_part"]["blocks"]["vllm::moe_forward"]
+    assert not any("moe" in block or "experts" in block for block in ours["blocks_in_layer"])
 
 
 @pytest.mark.sweep

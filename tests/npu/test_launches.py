@@ -11,7 +11,7 @@ from tests.npu.support import counted
 PLATFORM = json.dumps({"inductor_compile_config": {"ascend": {"attention_route": "platform"}}})
 
 # The launches in a layer of stock at its best, and in ours: in a decode step, and then in a prefill.
-IN_CI = {("A2", "Qwen3-8B", None): [10, 9, 11, 10], ("A3", "Qwen3-30B-A3B", None): [16, 15, 17, 16]}
+IN_CI = {("A2", "Qwen3-8B", None): [10, 9, 11, 10], ("A3", "Qwen3-30B-A3B", None): [16, 13, 17, 14]}
 MODELS = {
     "Qwen3-8B": (None, "static", "dynamic"),
     "Llama-3.1-8B": (None, "static", "dynamic"),

@@ -14,7 +14,7 @@ from tests.programs.oracle import check
 RULES = [name for name in FORMULAS if name != "elementwise"]
 NEEDS_SEVERAL_RANKS = {"matmul_all_reduce", "matmul_reduce_scatter"}
 """tests/test_collectives.py covers them."""
-ONLY_FOR_THE_NPU = {"decode_attention", "moe_router", "qkv_rope", "rope_kv_write"}
+ONLY_FOR_THE_NPU = {"decode_attention", "expert_combine", "moe_router", "qkv_rope", "rope_kv_write"}
 """tests/passes covers them, and `flex_attention`, which eager itself runs through a compiler."""
 
 

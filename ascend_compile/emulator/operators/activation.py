@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ascend_compile.emulator.operators.registry import require, require_floats, stand_in
+from ascend_compile.emulator.operators.registry import require, require_contiguous, require_floats, stand_in
 
 
 @stand_in()
@@ -40,3 +40,14 @@ def clipped_swiglu(gate: Tensor, up: Tensor, limit: float, slope: float = 1.0, b
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return gate * torch.sigmoid(slope * gate) * (up + bias)
+
+
+@stand_in()
+def npu_clipped_swiglu(
+    x: Tensor, *, alpha: float = 1.702, limit: float = 7.0, bias: float = 1.0, interleaved: bool = True
+) -> Tensor:
+    require_floats(x, 2)
+    require_contiguous(x=x)
+    require(x.shape[-1] % 2 == 0 and limit > 0, "an even number of channels, and a positive limit")
+    gate, up = x.float().unflatten(-1, (-1, 2)).unbind(-1) if interleaved else x.float().chunk(2, -1)
+    return clipped_swiglu(gate, up, limit, alpha, bias).to(x.dtype)

@@ -225,7 +225,38 @@ def npu_moe_token_unpermute(
     restored = rows[row_indices.long()]
     if weights is None:
         return restored
-    return (restored.unflatten(0, weights.shape).float() * weights[..., None]).sum(1).to(rows.dtype)
+    # The kernel does not read a row whose weight is 0.
+    terms = restored.unflatten(0, weights.shape).float() * weights[..., None]
+    return terms.masked_fill(weights[..., None] == 0, 0).sum(1).to(rows.dtype)
+
+
+@stand_in()
+def npu_moe_finalize_routing(
+    rows: Tensor,
+    addend: Tensor | None,
+    second_addend: Tensor | None,
+    bias: Tensor | None,
+    weights: Tensor | None,
+    places: Tensor,
+    _experts: Tensor | None,
+    mode: int = 0,
+) -> Tensor:
+    covers_only(mode in (2, 3) and weights is not None, "weights, with places that are listed token by token")
+    covers_only(second_addend is None and bias is None, "one addend and no bias")
+    assert weights is not None
+    drops = mode == 3
+    require_floats(rows)
+    require(rows.dim() == 2 + drops, "a matrix of rows, or in a dropping mode one for each expert")
+    require(not drops or len(rows) >= weights.shape[1], "no fewer experts than a token chooses")
+    is_mixed = (rows.dtype, weights.dtype) == (torch.bfloat16, torch.float32)
+    require(is_mixed or weights.dtype == rows.dtype, "weights in the rows' dtype, or float32 beside bfloat16")
+    require((places.shape, places.dtype) == ((weights.numel(),), torch.int32), "an int32 place for each weight")
+    rows = rows.flatten(0, -2)
+    require(((places >= -int(drops)) & (places < len(rows))).all(), "places among the rows, or -1 in a dropping mode")
+    chosen = rows[places.long()].float().masked_fill(places[:, None] < 0, 0)
+    total = (chosen.unflatten(0, weights.shape) * weights[..., None]).sum(1)
+    require(addend is None or (addend.shape, addend.dtype) == (total.shape, rows.dtype), "an addend like the result")
+    return (total if addend is None else total + addend).to(rows.dtype)
 
 
 @stand_in("npu::_npu_moe_token_unpermute")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from ascend_compile._torch.symbolic import new_symbolic_size
 from ascend_compile._torch.tensors import detect_fake_mode
@@ -22,15 +22,15 @@ class GraphEditor:
         self.given = dict(zip(self.graph.find_nodes(op="placeholder"), args, strict=True))
         self._fake_mode: Any = detect_fake_mode(example(list(self.given)))
         self._inputs: dict[Hashable, Node] = {}
-        self._getters: dict[Node, Callable[[], Tensor]] = {}
+        self._getters: dict[Node, Callable[[], Any]] = {}
         self._sizes: dict[Hashable, Any] = {}
         for node, value in self.given.items():
             node.meta["is_weight"] = isinstance(value, torch.nn.Parameter)
 
-    def call(self, target: Any, *args: Any) -> Node:
-        node = self.graph.call_function(target, args)
+    def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Node:
+        node = self.graph.call_function(target, args, kwargs)
         with self._fake_mode, torch.inference_mode(False), torch.no_grad():
-            node.meta["example_value"] = target(*example(args))
+            node.meta["example_value"] = target(*example(args), **example(kwargs))
         return node
 
     def call_layer(self, name: str, layer: torch.nn.Module, x: Node) -> Node:
@@ -44,6 +44,17 @@ class GraphEditor:
 
         return self.call(through_layer, x, *(self.input(f"{name}.{key}", partial(weights.get, key)) for key in weights))
 
+    def inline(self, name: str, traced: GraphModule, *args: Node) -> Node:
+        """The result of a traced function of one result. The tensors that it has as attributes become inputs."""
+        copies = dict(zip(traced.graph.find_nodes(op="placeholder"), args, strict=True))
+        for node in traced.graph.nodes:
+            if node.op == "get_attr":
+                copies[node] = self.input(f"{name}.{node.target}", partial(getattr, traced, node.target))
+            elif node.op == "call_function":
+                operands, keywords = map_arg((node.args, node.kwargs), copies.__getitem__)
+                copies[node] = self.call(node.target, *operands, **keywords)
+        return copies[traced.graph.output_node().all_input_nodes[0]]
+
     def size(self, key: Hashable) -> Any:
         if key not in self._sizes:
             self._sizes[key] = new_symbolic_size(self._fake_mode, f"ascend_size_{len(self._sizes)}", _SIZE_HINT)
@@ -51,15 +62,24 @@ class GraphEditor:
 
     def input(self, name: str, getter: Callable[[], Any], shape: Sequence[Any] | None = None) -> Node:
         if name not in self._inputs:
-            real = getter()
-            with self.graph.inserting_after([*self.given, *self._getters][-1]):
-                node = self._inputs[name] = self.graph.placeholder(name.replace(".", "_"))
+            real, node = getter(), self._placeholder(name, getter)
             # Each has a fake storage of its own: that caches are parts of one allocation is no concern of the graph's.
             with self._fake_mode, torch.inference_mode(False):
                 fake = torch.empty_strided(shape or real.shape, real.stride(), dtype=real.dtype, device=real.device)
             node.meta.update(example_value=fake, is_weight=isinstance(real, torch.nn.Parameter))
-            self._getters[node] = getter
         return self._inputs[name]
+
+    def number(self, name: str, getter: Callable[[], int]) -> Node:
+        """An input that is a size, which the getter gives at each step."""
+        if name not in self._inputs:
+            self._placeholder(name, getter).meta["example_value"] = self.size(name)
+        return self._inputs[name]
+
+    def _placeholder(self, name: str, getter: Callable[[], Any]) -> Node:
+        with self.graph.inserting_after([*self.given, *self._getters][-1]):
+            node = self._inputs[name] = self.graph.placeholder(name.replace(".", "_"))
+        self._getters[node] = getter
+        return node
 
     def finish(self) -> Callable[[Sequence[Any]], list[Any]]:
         """The result turns the arguments of the graph as it was into those of the new one."""

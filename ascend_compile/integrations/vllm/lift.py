@@ -18,6 +18,7 @@ from vllm.v1.attention.backend import AttentionType
 
 from ascend_compile import ops
 from ascend_compile._torch.distributed import all_reduce
+from ascend_compile._torch.dynamo import is_erased
 from ascend_compile._torch.symbolic import expression_of, free_symbols
 from ascend_compile.diagnostics.costs import IS_BOOKKEEPING
 from ascend_compile.diagnostics.report import LayerPlan, Report
@@ -86,7 +87,8 @@ class Lifter(GraphEditor):
         for node in list(self.graph.nodes):
             if (op := ops.OPS.get(node.target)) in _FUSED_BY_LAYERS:
                 self._count_or_disable(node, op)
-            if lift := lifts.get(vllm_op(node) or ""):
+            # One lift may have taken in the nodes after its own.
+            if (lift := lifts.get(vllm_op(node) or "")) and not is_erased(node):
                 with self.graph.inserting_before(node):
                     lift(node, *node.args, **node.kwargs)
         return Lifted(
@@ -102,10 +104,12 @@ class Lifter(GraphEditor):
 
     def _lift_all_reduce(self, node: Node, x: Node, group_name: str) -> None:
         """As torch's own collective, which passes and torchair know."""
-        group = get_tp_group()
-        if group_name == group.unique_name:
-            node.replace_all_uses_with(self.call(all_reduce, x, group.device_group.group_name))
+        if group_name == get_tp_group().unique_name:
+            node.replace_all_uses_with(self._functional_all_reduce(x))
             self.graph.erase_node(node)
+
+    def _functional_all_reduce(self, x: Node) -> Node:
+        return self.call(all_reduce, x, get_tp_group().device_group.group_name)
 
     def _lift_attention(
         self,
@@ -166,8 +170,14 @@ class Lifter(GraphEditor):
         )
 
     def _layer(self, layer_name: Any) -> AttentionLayer:
-        name = self.given.get(layer_name, layer_name)
-        return self._adapter.layer(name if isinstance(name, str) else name.value)
+        return self._adapter.layer(self._layer_name(layer_name))
+
+    def _layer_name(self, operand: Any) -> str:
+        name = self.given.get(operand, operand)
+        return name if isinstance(name, str) else str(name.value)
+
+    def _results(self, call: Node) -> list[Node]:
+        return [self.call(operator.getitem, call, index) for index in range(len(example(call)))]
 
     def _group(self, layer: AttentionLayer) -> int:
         """Layers of one cache group are handed the same metadata object."""

@@ -268,6 +268,20 @@ def npu_moe_token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, pro
 
 
 @_declare()
+def npu_moe_finalize_routing(
+    rows: Tensor,
+    skip1: Tensor | None,
+    skip2: Tensor | None,
+    bias: Tensor | None,
+    scales: Tensor,
+    places: Tensor,
+    experts: Tensor | None,
+    drop_pad_mode: int,
+) -> Tensor:
+    return rows.new_empty(scales.shape[0], rows.shape[-1])
+
+
+@_declare()
 def npu_apply_rotary_pos_emb(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """It writes both in place, though its schema does not say so."""
     return _like(query), _like(key)

@@ -1,6 +1,5 @@
 """What only vllm-ascend's graphs need when they are lifted: its attention's operands, MLA and collectives."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,8 +17,11 @@ from ascend_compile._torch.distributed import reduce_scatter
 from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm import mla
 from ascend_compile.integrations.vllm.ascend.layers import AscendMlaLayer
+from ascend_compile.integrations.vllm.ascend.lift_experts import ExpertLifter
+from ascend_compile.integrations.vllm.ascend.tracing import trace
 from ascend_compile.integrations.vllm.context_parallel import own_keys_by_token
 from ascend_compile.integrations.vllm.lift import ATTEND, WHOLE_MLA, WRITES, Lifted, Lifter, vllm_op
+from ascend_compile.rewrite.emit import Refused
 from ascend_compile.rewrite.nodes import example
 
 _ATTENTION_OPERAND = "ascend_compile_attention_operand"
@@ -44,7 +46,7 @@ def note_attention_operands(module: GraphModule) -> None:
                 each.meta[_ATTENTION_OPERAND] = number, place
 
 
-class AscendLifter(Lifter):
+class AscendLifter(ExpertLifter):
     def lift(self) -> Lifted:
         note_attention_operands(self._module)
         return super().lift()
@@ -85,6 +87,8 @@ class AscendLifter(Lifter):
         if self._options.graph_mode == "ge" or (
             may_fuse and not get_ascend_config().quantized_all_reduce_config.enable
         ):
+            Lifter._lift_all_reduce(self, node, x, group_name)
+        else:
             super()._lift_all_reduce(node, x, group_name)
 
     def _lift_reduce_scatter(self, node: Node, x: Node, dim: int, world_size: int, group_name: str) -> None:
@@ -112,7 +116,20 @@ class AscendLifter(Lifter):
         else:
             attended = self.call(ops.paged_latent_attention.functional, *queries, *self._latent_pages(layer))
         values = self.call(mla.expanded_values, attended, self._weight(layer, "W_UV"))
-        self._replace(node, output, self.call_layer(f"{layer.name}.o_proj", impl.o_proj, values), None)
+        projected = self._projected(f"{layer.name}.o_proj", impl.o_proj, values)
+        self._replace(node, output, projected, None)
+        if vllm_op(projected) == "all_reduce":
+            with self.graph.inserting_before(projected):
+                self._lift_all_reduce(projected, *projected.args, **projected.kwargs)
+
+    def _projected(self, name: str, projection: Any, x: Node) -> Node:
+        """A projection that ends in an all-reduce is traced if it can be, which shows that all-reduce to the lifter."""
+        if projection.reduce_results and projection.tp_size > 1 and self._adapter.config.lora_config is None:
+            try:
+                return self.inline(name, trace(lambda x: projection(x)[0], [example(x)], self._variant.most_tokens), x)
+            except Refused as refusal:
+                self._report.note(f"The all-reduce after MLA copies its operand: {refusal}.")
+        return self.call_layer(name, projection, x)
 
     def _prepared_prolog(self, layer: AscendMlaLayer, x: Node, cos: Node, sin: Node) -> list[Node]:
         """The two parts of the query, from the weights that vllm-ascend has prepared."""
@@ -152,6 +169,3 @@ class AscendLifter(Lifter):
 
     def _weight(self, layer: AscendMlaLayer, name: str) -> Node:
         return self.input(f"{layer.name}.{name}", partial(read, layer.module.impl, name))
-
-    def _results(self, call: Node) -> list[Node]:
-        return [self.call(operator.getitem, call, index) for index in range(len(example(call)))]

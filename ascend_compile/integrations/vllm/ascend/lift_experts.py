@@ -1,0 +1,171 @@
+"""vllm-ascend runs a block of experts as one custom op. Its parts take its place, so that passes can fuse them."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from vllm.distributed import get_tp_group
+from vllm_ascend.ascend_config import get_ascend_config
+from vllm_ascend.ascend_forward_context import MoECommType
+
+from ascend_compile._torch.symbolic import expression_of
+from ascend_compile._torch.tensors import storage_id
+from ascend_compile.foreign import read
+from ascend_compile.integrations.vllm.ascend import exchange, expert_parts
+from ascend_compile.integrations.vllm.ascend.tracing import trace
+from ascend_compile.integrations.vllm.lift import Lifter, vllm_op
+from ascend_compile.rewrite.emit import Refused, require
+from ascend_compile.rewrite.nodes import calls, example
+from ascend_compile.targets.npu.runtime import side_stream
+
+_SUM_OF_SHARED, _SUM_OF_BOTH = "maybe_all_reduce_shared_expert", "maybe_all_reduce_tensor_model_parallel"
+
+
+class ExpertLifter(Lifter):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._expected_ops.update(exchange.NAMES)
+        self._summed_at_the_end: set[str] = set()
+        """The layers whose routed and shared results are both this rank's part of a sum, in every step."""
+
+    def lifts(self) -> dict[str, Callable[..., None]]:
+        return super().lifts() | {
+            **dict.fromkeys(("moe_forward", "moe_forward_shared", "ascend_moe_forward_shared_sp"), self._lift_experts),
+            _SUM_OF_SHARED: self._lift_sum_of_shared,
+            _SUM_OF_BOTH: self._lift_sum_of_both,
+            "muls_add": self._lift_scaled_add,
+        }
+
+    def _lift_all_reduce(self, node: Node, x: Node, group_name: str) -> None:
+        """In place, where nothing reads the parts again. A quantised all-reduce makes a new tensor in any case."""
+        is_plain = group_name == get_tp_group().unique_name and not _quantises_sums()
+        if is_plain and example(x).is_contiguous() and _is_last_reader(node, x):
+            self.call(exchange.all_reduce_, x)
+            self._put(x, node)
+
+    def _lift_sum_of_shared(self, node: Node, _shared: Node, layer: str) -> None:
+        if layer in self._summed_at_the_end:
+            self.graph.erase_node(node)
+
+    def _lift_sum_of_both(self, node: Node, x: Node, layer: str) -> None:
+        if layer not in self._summed_at_the_end:
+            return
+        if self._options.graph_mode == "ge":
+            self._write_back(x, self._functional_all_reduce(x))
+        else:
+            self.call(exchange.all_reduce_, x)
+        self.graph.erase_node(node)
+
+    def _lift_scaled_add(self, node: Node, routed: Node, shared: Node, scale: float) -> None:
+        self._put(self.call(operator.add, self.call(operator.mul, routed, scale), shared), node)
+
+    def _put(self, new: Node, old: Node) -> None:
+        old.replace_all_uses_with(new)
+        self.graph.erase_node(old)
+
+    def _lift_experts(self, node: Node, *operands: Any) -> None:
+        if "moe" in self._options.disable_passes:
+            return
+        try:
+            self._open_experts(node, *operands)
+        except Refused as refusal:
+            self._report.note(f"A block of experts stays vllm-ascend's own op: {refusal}.")
+        else:
+            self._report.fused["moe"] += 1
+
+    def _open_experts(
+        self, node: Node, x: Node, logits: Node, shared_x: Node | None, token_ids: Node | None, name: Any, width: int
+    ) -> None:
+        """It refuses before it changes the graph."""
+        layer, config = self._layer_name(name), self._adapter.config
+        require(layer != "from_forward_context", "VLLM_USE_LAYERNAME=0 hides which layer it is")
+        runner = exchange.runner_named(layer)
+        expert_parts.require_separate_parts(runner, config)
+        require(example(x).dim() == 2 and not width, "its tokens are not the rows of an unpadded matrix")
+        shared_x = shared_x or x
+        gate = runner.gate and self._trace(expert_parts.gate, runner, shared_x, logits)
+        shared = runner.ascend_shared_experts and self._trace(expert_parts.shared_experts, runner, shared_x)
+
+        own = self._shared_experts(runner, shared, shared_x) if shared else None
+        logits = self.inline(f"{layer}.gate", gate, shared_x, logits) if gate else logits
+        results = {each.args[1]: each for each in node.users} if own else {1: node}
+        try:
+            require(token_ids is None, "the router reads the tokens' ids")
+            routed = self._open_routed_experts(runner, x, logits)
+        except Refused as refusal:
+            self._report.note(f"Routed experts stay one op of vllm-ascend's code: {refusal}.")
+            if own and self._add_to_shared(results, own, x, logits, token_ids, layer):
+                self.graph.erase_node(node)
+                return
+            routed = self.call(exchange.routed_experts, x, logits, token_ids, layer)
+        if own and read(runner, "_shared_gate_add_enabled"):
+            routed = self.call(operator.add, routed, own)
+        for index, old in results.items():
+            self._put(routed if index or not own else own, old)
+        if own:
+            self.graph.erase_node(node)
+
+    def _trace(self, part: Callable[..., Any], runner: Any, *operands: Node) -> GraphModule:
+        return trace(partial(part, runner), example(operands), self._variant.most_tokens)
+
+    def _shared_experts(self, runner: Any, traced: GraphModule, x: Node) -> Node:
+        """On a second stream where the user asks for that, or where a replayed step would wait for a dispatch."""
+        results = self.inline(f"{runner.layer_name}.shared", traced, x)
+        way, _ = expert_parts.ways_to_exchange(self._adapter.config, self._variant.most_tokens)
+        waits = way is MoECommType.MC2 and self._options.graph_mode == "aclgraph"
+        is_wanted = runner.ascend_shared_experts.multistream_overlap or waits
+        is_possible = self._options.graph_mode != "ge" and "side_stream" not in self._options.disable_passes
+        return self.call(side_stream.independent, results) if is_wanted and is_possible else results
+
+    def _open_routed_experts(self, runner: Any, x: Node, logits: Node) -> Node:
+        config, layer, sizes = self._adapter.config, runner.layer_name, runner.moe_config
+        expert_parts.require_plain_routing(runner, config, self._variant.most_tokens)
+        if sizes.dp_size == 1 and not sizes.is_sequence_parallel:
+            results = self.inline(layer, self._trace(expert_parts.routed_experts, runner, x, logits), x, logits)
+        else:
+            most = (config.scheduler_config.max_num_batched_tokens + sizes.sp_size) * sizes.dp_size
+            with self._fake_mode:
+                gathered = exchange.gather_tokens(*example((x, logits)), most, layer)
+            traced = trace(partial(expert_parts.routed_experts, runner), gathered, most)
+            rows = self.number("gathered_tokens", partial(exchange.gathered_tokens, runner))
+            self._largest_sizes[expression_of(example(rows))] = most
+            results = self.inline(
+                layer, traced, *self._results(self.call(exchange.gather_tokens, x, logits, rows, layer))
+            )
+            results = self.call(exchange.scatter_tokens, results, self.call(torch.ops.aten.sym_size.int, x, 0), layer)
+        if not sizes.is_sequence_parallel:
+            self._summed_at_the_end.add(layer)
+        return results
+
+    def _add_to_shared(self, results: dict[Any, Node], own: Node, *operands: Any) -> bool:
+        """vllm-ascend gathers the routed results and sums the shared ones. One all-reduce of their sum does both."""
+        shared, routed = results.get(0), results.get(1)
+        if shared is None or routed is None or len(routed.users) != 1 or len(shared.users) != 2 or _quantises_sums():
+            return False
+        reduction, total = sorted(shared.users)
+        is_sum = calls(total, operator.add) or (vllm_op(total) == "muls_add" and total.args[0] is routed)
+        if vllm_op(reduction) != _SUM_OF_SHARED or not is_sum or total not in routed.users:
+            return False
+        self.call(exchange.add_routed_experts_, own, total.args[2] if vllm_op(total) else 1.0, *operands)
+        self._put(own, total)
+        for each in (reduction, shared, routed):
+            self.graph.erase_node(each)
+        self._summed_at_the_end.add(operands[-1])
+        return True
+
+
+def _quantises_sums() -> bool:
+    return bool(get_ascend_config().quantized_all_reduce_config.enable)
+
+
+def _is_last_reader(reader: Node, value: Node) -> bool:
+    """Of memory that the graph itself has allocated."""
+    pending, aliases, memory = [value], set[Node](), storage_id(example(value))
+    while pending:
+        aliases.add(node := pending.pop())
+        near = [each for each in (*node.all_input_nodes, *node.users) if each not in aliases and each is not reader]
+        pending += [each for each in near if torch.is_tensor(example(each)) and storage_id(example(each)) == memory]
+    return all(each.op != "placeholder" and max(each.users, default=reader) <= reader for each in aliases)
