@@ -34,6 +34,7 @@ class Step:
     index_dtype: torch.dtype = torch.int32
     longest_query: int | None = None
     cores: int = 5
+    shares_rows: bool = True
     seed: int = 0
 
     def operands(self, dtype):
@@ -84,9 +85,13 @@ class Step:
         pages = pool.split([*page_sizes, self.page_padding], dim=1)[:2]
         return [each.unflatten(1, (self.block_size, self.kv_heads, -1)) for each in pages]
 
+    @property
+    def card(self):
+        return {"cores": self.cores, "vector_cores": 2 * self.cores, "shares_rows": self.shares_rows}
+
     def launch(self, operands):
         with poisoned_allocations():
-            return attend(*operands, self.longest_query, cores=self.cores, vector_cores=2 * self.cores)
+            return attend(*operands, self.longest_query, **self.card)
 
     def check(self, operands, result):
         query, key_cache, value_cache, table, lengths, starts, *rest = operands
@@ -119,9 +124,8 @@ class LatentStep(Step):
     def launch(self, operands):
         query, latents, rotary_cache, *rest, rotary_query = operands
         with poisoned_allocations():
-            cores = {"cores": self.cores, "vector_cores": 2 * self.cores}
             return attend(
-                query, latents, latents, *rest, self.longest_query, **cores, rotary=(rotary_query, rotary_cache)
+                query, latents, latents, *rest, self.longest_query, **self.card, rotary=(rotary_query, rotary_cache)
             )
 
     def check(self, operands, result):
@@ -139,9 +143,7 @@ class PartialStep(LatentStep):
         log_sums = torch.full((*query.shape[:2], 1), -torch.inf)
         with poisoned_allocations():
             extras = {"rotary": (rotary_query, rotary_cache), "out_log_sums": log_sums}
-            return attend(
-                query, latents, latents, *rest, 1, cores=self.cores, vector_cores=2 * self.cores, **extras
-            ), log_sums
+            return attend(query, latents, latents, *rest, 1, **self.card, **extras), log_sums
 
     def check(self, operands, result):
         query, latents, rotary_cache, table, lengths, _, _, scale, *_, rotary_query = operands

@@ -54,8 +54,7 @@ class DecodeStep(Step):
 
     def launch(self, operands):
         with poisoned_allocations():
-            cores = {"cores": self.cores, "vector_cores": 2 * self.cores}
-            return attend(*operands[:-1], self.longest_query, **cores, prolog=operands[-1])
+            return attend(*operands[:-1], self.longest_query, **self.card, prolog=operands[-1])
 
     def check(self, operands, result):
         """Attention is judged by the keys that were cached, since a key may round to either side."""

@@ -8,14 +8,18 @@ from hypothesis import given
 
 from tests.kernels.attention_cases import DECODE, Step, latent_steps, steps
 from tests.kernels.catalogue import CASES, SLOW_CASES, examples
-from tests.kernels.decode_cases import decode_steps
+from tests.kernels.decode_cases import DecodeStep, decode_steps
 from tests.kernels.launches import record_launches
-from tests.kernels.toolchain import CHIPS, CompilerError, linalg_ir, planned_ub_bytes
+from tests.kernels.toolchain import A2, CHIPS, CompilerError, linalg_ir, planned_ub_bytes
 
 each_chip = pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
 
 
-def launches_of(case, dtype=torch.bfloat16):
+def launches_of(case, dtype=torch.bfloat16, chip=A2):
+    if isinstance(case, DecodeStep) and chip.is_a5:
+        pytest.skip("its lowering is not for A5")
+    if isinstance(case, Step):
+        case = replace(case, shares_rows=not chip.is_a5)
     return record_launches(case.launch, case.operands(dtype))[1]
 
 
@@ -23,7 +27,7 @@ def launches_of(case, dtype=torch.bfloat16):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.sweep)], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_each_kernel_fits_on_chip(name, dtype, chip):
-    sizes = [planned_ub_bytes(launch, chip) for launch in launches_of(CASES[name], dtype)]
+    sizes = [planned_ub_bytes(launch, chip) for launch in launches_of(CASES[name], dtype, chip)]
     assert 0 < min(sizes) <= max(sizes) <= chip.ub_bytes
 
 
@@ -31,15 +35,16 @@ def test_each_kernel_fits_on_chip(name, dtype, chip):
 @each_chip
 @pytest.mark.parametrize("name", SLOW_CASES)
 def test_each_slow_case_fits_on_chip(name, chip):
-    assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for launch in launches_of(SLOW_CASES[name]))
+    launches = launches_of(SLOW_CASES[name], chip=chip)
+    assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for launch in launches)
 
 
 @pytest.mark.sweep
 @examples(25)
 @given(steps() | latent_steps() | decode_steps())
 def test_attention_fits_on_chip_for_any_step(step):
-    for launch in launches_of(step):
-        assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for chip in CHIPS)
+    for chip in (each for each in CHIPS if not (each.is_a5 and isinstance(step, DecodeStep))):
+        assert all(planned_ub_bytes(launch, chip) <= chip.ub_bytes for launch in launches_of(step, chip=chip))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -75,6 +75,7 @@ def attend(
     *,
     cores: int,
     vector_cores: int,
+    shares_rows: bool = True,
     rotary: tuple[Tensor, Tensor] | None = None,
     out_log_sums: Tensor | None = None,
     prolog: Prolog | None = None,
@@ -97,7 +98,7 @@ def attend(
         return out
 
     shapes = query.shape, value_cache.shape, block_table.shape
-    narrow, wide, tile_heads, tile_keys, split = plan(*shapes, window, longest_query, cores)
+    narrow, wide, tile_heads, tile_keys, split = plan(*shapes, window, longest_query, cores, shares_rows)
     wide = wide or Tile(0, 0)
     value_columns = triton.next_power_of_2(value_size)
     partials = log_sums = records = None

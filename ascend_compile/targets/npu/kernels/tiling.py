@@ -50,11 +50,16 @@ def plan(
     window: int,
     longest_query: int | None,
     cores: int,
+    shares_rows: bool = True,
 ) -> Plan:
-    """It does not depend on the numbers of tokens and requests, which say little of a padded step's mix."""
+    """It does not depend on the numbers of tokens and requests, which say little of a padded step's mix.
+
+    On A2 and A3 the compiler `shares_rows` between two vector cores. On A5 it does not, so a tile has half as many.
+    """
     (_, heads, key_size), (_, block_size, kv_heads, value_size) = query_shape, value_cache_shape
     columns = _power_of_2(max(key_size, value_size))
     max_rows = LATENT_ROWS if columns > MAX_HEAD_SIZE else min(MAX_TILE_SIZE // columns, MAX_ROWS)
+    max_rows //= 1 if shares_rows else 2
     tile_heads = min(heads // kv_heads, max_rows)
 
     def tile_for(tokens: int) -> Tile:
@@ -66,7 +71,7 @@ def plan(
     else:
         narrow = tile_for(max(CUBE_ROWS // tile_heads, 1))
         wide = widest if widest.tokens > narrow.tokens else None
-    keys = LATENT_KEYS if (wide or narrow).rows * columns > MAX_TILE_SIZE else MAX_KEYS
+    keys = LATENT_KEYS if columns > MAX_HEAD_SIZE and (wide or narrow).rows == max_rows else MAX_KEYS
     max_keys = min(table_shape[1] * block_size, window or math.inf)
     splits = cores > 1 and max_keys * (key_size + value_size) > MAX_UNSPLIT_SIZE
     return Plan(narrow, wide, tile_heads, math.gcd(block_size, keys), splits)

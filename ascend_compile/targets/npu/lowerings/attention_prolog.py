@@ -115,7 +115,8 @@ def _for_longest_query(route: Lowering, longest_query: int) -> Lowering:
     for_longest_query=_for_longest_query,
     trial=_decode_steps,
     note="Attention is our Triton kernel, which reads lengths and block tables on the device.",
-    **triton_ops.DECLARATION,
+    # A5's compiler refuses this form of the kernel.
+    **triton_ops.DECLARATION | {"chips": ("A2", "A3")},
 )
 def triton_attention(longest_query: int = 1, **operands: Any) -> Tensor:
     """It has the name of the attention route whose kernel it is."""

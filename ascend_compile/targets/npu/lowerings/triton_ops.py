@@ -11,6 +11,7 @@ from ascend_compile.ops.attention_prolog import like_heads
 from ascend_compile.ops.context_parallel import partial_result
 from ascend_compile.ops.cost import Cost, Operands, paged_reads
 from ascend_compile.ops.quantized import norm_quant_result
+from ascend_compile.options import chip_of
 from ascend_compile.targets import packages
 from ascend_compile.targets.limits import FLOAT16S
 from ascend_compile.targets.lowering import Lowering
@@ -60,7 +61,7 @@ def vector_cores(operand: Tensor) -> int:
 def _attend(query: Tensor, *operands: Any, **extras: Any) -> Tensor:
     from ascend_compile.targets.npu.kernels import paged_attention
 
-    settings = extras | _core_counts(query.device.index)
+    settings = extras | _core_counts(query.device.index) | {"shares_rows": chip_of(card_name() or "") != "A5"}
     return paged_attention.attend(query, *operands, **settings)
 
 
