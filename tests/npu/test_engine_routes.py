@@ -181,6 +181,15 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
         assert "wrong numbers" in Engine.of(config).dropped_routes["decode_attention"]
         assert not (adapter := AscendAdapter(config)).target(adapter.replayed).has_lowering(ops.decode_attention)
 
+        def uncompilable_for_prompts(*args, **named):
+            return (uncompilable(attend) if args[11] > 1 else attend)(*args, **named)
+
+        assert verdict(uncompilable_for_prompts) is None
+        assert "ub overflow" in Engine.of(config).dropped_routes["triton_attention for prompts"]
+        plans = {(each.step, each.is_ours) for each in Engine.of(config).plans.values()}
+        assert {(adapter.replayed.label, True), (adapter.mixed.label, False)} <= plans
+        assert (adapter.mixed.label, True) not in plans
+
         prolog = attention_prolog.rope_kv_write
         attention_prolog.rope_kv_write = lambda **operands: 1.2 * prolog(**operands)
         startup_check.drop_bad_kernels(config)

@@ -91,15 +91,19 @@ class NpuTarget(Target):
             return False
         return any(each.package not in self.missing_packages for each in self.lowerings(op))
 
+    @property
+    def is_for_decode(self) -> bool:
+        return self.longest_query is not None and self.longest_query <= tiling.MAX_DECODE_TOKENS
+
+    def name_of_form(self, route: str) -> str:
+        """A route's form for prompts is another kernel, which start-up may withhold while decode steps keep theirs."""
+        return route if self.is_for_decode else f"{route} for prompts"
+
     def _decodes_by_our_kernel(self) -> bool:
         """Only then may attention take in its KV write. Start-up withholds that fusion under its op's name."""
-        is_decode = self.longest_query is not None and self.longest_query <= tiling.MAX_DECODE_TOKENS
         others = set(attention_routes(ops.paged_attention)) - {each.name for each in self.routes(ops.decode_attention)}
-        return (
-            is_decode
-            and others.isdisjoint(self.planned_routes or ())
-            and ops.decode_attention.name not in self.withheld
-        )
+        is_ours = others.isdisjoint(self.planned_routes or ())
+        return self.is_for_decode and is_ours and ops.decode_attention.name not in self.withheld
 
     def _forced_route(self, op: Op) -> str | None:
         """The one that the attention_route option names, if it is this op's."""
@@ -112,6 +116,8 @@ class NpuTarget(Target):
         return super().refusals(call)
 
     def _refusal(self, lowering: Lowering, call: Call) -> str | None:
+        if reason := self.withheld.get(form := self.name_of_form(lowering.name)):
+            return f"{form} {reason}"
         if lowering.package in self.missing_packages:
             return f"{lowering.name} {self.missing_packages[lowering.package]}"
         if self.cards and any(isinstance(each, torch.Tensor) and each.is_cpu for each in tree_leaves(call.args)):

@@ -94,11 +94,17 @@ def drop_bad_routes(config: VllmConfig) -> None:
     engine, verdicts = Engine.of(config), dict[str, str | None]()
     while True:
         engine.plans.clear()
-        for name, (forms, layers) in _planned_routes(config).items():
-            if name not in verdicts:
-                sizes = _served(config, layers.values()), len(layers), race.timed_sizes(config), [*forms]
-                judge = partial(_judge, [*forms.values()], [*layers.values()], config)
-                verdicts[name] = _verdict(config, name, sizes, judge)
+        for route, (forms, layers) in _planned_routes(config).items():
+            for name, form in forms.items():
+                if name not in verdicts and not verdicts.get(route):
+                    model, races = _served(config, layers.values()), name == route
+                    sizes = model, len(layers), race.timed_sizes(config), getattr(form.trial, "__name__", None)
+                    judge = (
+                        partial(_judge, form, [*layers.values()], config)
+                        if races
+                        else partial(wrong_numbers, [form], model)
+                    )
+                    verdicts[name] = _verdict(config, name, sizes, judge)
         failed = {name: why for name, why in _of_all_ranks(verdicts).items() if name not in engine.dropped_routes}
         if not failed:
             break
@@ -128,11 +134,11 @@ def _served(config: VllmConfig, layers: Iterable[AscendLayer]) -> ServedModel:
     return ServedModel(config.model_config.dtype, device, heads, kinds, *settings)
 
 
-def _judge(forms: list[Lowering], layers: list[AscendLayer], config: VllmConfig) -> str | None:
-    reason = wrong_numbers(forms, _served(config, layers))
+def _judge(route: Lowering, layers: list[AscendLayer], config: VllmConfig) -> str | None:
+    reason = wrong_numbers([route], _served(config, layers))
     # A wrong result is no rival, and the race has none for a part of the context.
     has_rival = not any(each.platform_fault() or each.op is ops.partial_latent_attention for each in layers)
-    return reason or (race.lost_race(forms[0], layers, config) if has_rival and not is_emulated() else None)
+    return reason or (race.lost_race(route, layers, config) if has_rival and not is_emulated() else None)
 
 
 def _drop(config: VllmConfig, name: str, reason: str, message: str) -> None:
@@ -143,7 +149,7 @@ def _drop(config: VllmConfig, name: str, reason: str, message: str) -> None:
 
 
 def _planned_routes(config: VllmConfig) -> dict[str, tuple[dict[str, Lowering], dict[str, AscendLayer]]]:
-    """Each with its form for each kind of step, decode's first, and the layers that take it in some kind."""
+    """Each with its forms by name, of which the first has the route's, and the layers that take it in some step."""
     routes: dict[str, tuple[dict[str, Lowering], dict[str, AscendLayer]]] = {}
     # A draft model's routes may differ from the main model's, and nothing here tells their layers apart.
     for is_main_model in (False, True) if config.speculative_config else (True,):
@@ -154,9 +160,12 @@ def _planned_routes(config: VllmConfig) -> dict[str, tuple[dict[str, Lowering], 
                 and variant.options.graph_mode != "ge"
                 and (plan := plan_of(adapter, variant, layer)).is_ours
             ):
-                named = (each for each in adapter.target(variant).lowerings(layer.op) if each.name == plan.route)
-                forms, layers = routes.setdefault(plan.route, ({}, {}))
-                forms[variant.label], layers[layer.name] = next(named), layer
+                target = adapter.target(variant)
+                form = next(each for each in target.lowerings(layer.op) if each.name == plan.route)
+                forms, layers = routes.setdefault(plan.route, ({plan.route: form}, {}))
+                layers[layer.name] = layer
+                if form.trial is not forms[plan.route].trial:
+                    forms.setdefault(target.name_of_form(plan.route), form)
     return routes
 
 
