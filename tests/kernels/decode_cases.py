@@ -74,7 +74,8 @@ def decode_steps(draw):
     rope_style = draw(st.sampled_from([ops.NEOX, ops.NEOX, ops.INTERLEAVED]))
     requests = tuple((min(count, longest), length) for count, length in step.requests)
     return DecodeStep(
-        **vars(step) | {"requests": requests, "longest_query": longest, "causal": True, "group": min(step.group, 8)},
+        **vars(step)
+        | {"requests": requests, "longest_query": longest, "causal": True, "group": min(step.group, 16 // longest)},
         rotary_dim=32 * draw(st.integers(1, step.head_size // 32)),
         rope_style=rope_style,
         normed=draw(st.booleans()),
@@ -98,6 +99,6 @@ SLOW_CASES = {
     "mha_head_64": DecodeStep(ONE_TOKEN, group=1, head_size=64, index_dtype=torch.int64, looked_up=False),
     "window_of_one": DecodeStep(ONE_TOKEN, window=1, lent=(2, 3)),
     "four_tokens_of_8_heads": DecodeStep(DRAFTS, longest_query=4, group=8, **EVERY_OPTION),
-    "largest_tile": DecodeStep(DRAFTS, longest_query=4, group=16, kv_heads=1),
+    "four_tokens_of_wide_heads": DecodeStep(DRAFTS, longest_query=4, head_size=256, kv_heads=1, biased=True),
     "more_tokens_than_the_tile": DecodeStep(DRAFTS, longest_query=2, window=2),
 }

@@ -58,7 +58,6 @@ def test_each_case_agrees_with_the_reference(name):
     assert_agrees_with_reference(ALL_CASES[name])
 
 
-@pytest.mark.xfail(raises=AssertionError, strict=True, reason="a strided load leaves stale UB past its last column")
 def test_a_norm_of_interleaved_pairs_that_do_not_fill_their_tile():
     pairs = {"head_size": 96, "rotary_dim": 96, "rope_style": ops.INTERLEAVED}
     assert_agrees_with_reference(Prolog(heads=4, kv_heads=2, normed=True, **pairs))

@@ -1,6 +1,7 @@
 """RoPE with the KV write is fused on the NPU alone. These plan for it, and run the plan's ops as their references."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 from ascend_compile import ops
 from ascend_compile.ops.paged import sample_step
+from ascend_compile.targets.npu.kernels import tiling
 from tests.support import planned_for_npu, with_longest_query, with_triton_ascend
 
 HEAD_SIZE = 64
@@ -105,6 +107,13 @@ def test_attention_stays_apart_in_a_mixed_step_or_if_it_is_not_causal(longest_qu
         result = plan_and_check(layer(causal=causal), inputs())
     assert result.ops == {"triton_rope_kv_write": 1, "triton_attention": 1}
     assert result.refusals("decode_attention") == refusals
+
+
+def test_attention_stays_apart_where_the_drafts_would_not_fit_its_tile():
+    with with_longest_query(8), mock.patch.object(tiling, "MAX_FUSED_ROWS", 8):
+        result = plan_and_check(layer(), inputs())
+    assert result.ops == {"triton_rope_kv_write": 1, "triton_attention": 1}
+    assert "at most 8 query rows" in result.refusals("decode_attention")[0]
 
 
 def test_norms_that_differ_in_eps_are_refused():

@@ -25,7 +25,11 @@ def _load_channels(
 ) -> tl.tensor:  # fmt: skip
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     mask = (row < count) & (column < SIZE)
-    return tl.load(start + (row * HEAD_STRIDE + column * STEP), mask=mask, other=0.0).to(tl.float32)
+    channels = tl.load(start + (row * HEAD_STRIDE + column * STEP), mask=mask, other=0.0).to(tl.float32)
+    if STEP > 1 and SIZE < COLUMNS:
+        # As compiled, a strided load leaves stale UB past its last column, which a norm would add up.
+        channels = tl.where(column.to(tl.float32) < SIZE * 1.0, channels, 0.0)
+    return channels
 
 
 @triton.jit

@@ -16,7 +16,7 @@ MAX_HEAD_SIZE = 256
 LATENT_ROWS = 64
 LATENT_KEYS = 64
 # With QK-norm and RoPE in the kernel, the queries take more of UB.
-MAX_FUSED_TILE_SIZE = 32 * 128
+MAX_FUSED_ROWS = 32
 # A5's compiler crashes on a matmul with 16 keys, so such a tile is padded.
 MIN_SLOTS = 32
 # A step in which no request has more tokens than this is taken for a decode step, with or without drafts.
@@ -75,6 +75,11 @@ def plan(
     max_keys = min(table_shape[1] * block_size, window or math.inf)
     splits = cores > 1 and max_keys * (key_size + value_size) > MAX_UNSPLIT_SIZE
     return Plan(narrow, wide, tile_heads, math.gcd(block_size, keys), splits)
+
+
+def most_fused_rows(head_size: int) -> int:
+    """The most that a request's tokens times a KV head's query heads may be, where attention takes in its KV write."""
+    return MAX_FUSED_ROWS if head_size <= MAX_HEAD_SIZE // 2 else MAX_FUSED_ROWS // 2
 
 
 def _power_of_2(least: int) -> int:

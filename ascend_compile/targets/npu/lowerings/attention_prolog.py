@@ -19,7 +19,7 @@ from ascend_compile.targets.npu.limits import DENSE_PAGES
 from ascend_compile.targets.npu.lowerings import triton_ops
 from ascend_compile.targets.served import ServedModel
 
-N, H, D, Dv, R, blocks, block = size_symbols("N H D Dv R blocks block")
+D, Dv, R, blocks, block = size_symbols("D Dv R blocks block")
 
 _HEAD_LIMITS = [D <= 1024, Dv <= 1024]
 _LIMITS = [*_HEAD_LIMITS, blocks * block < 2**31]
@@ -67,9 +67,7 @@ def _decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
     """A request that is split over cores, a new one, and padding. A layer does not say whether it norms its heads."""
     tokens, layers = model.query_length, [each for each in model.layers if each.op is ops.paged_attention]
     for layer, normed in itertools.product(layers, (False, True)):
-        if any(
-            tokens * layer.heads * size > tiling.MAX_FUSED_TILE_SIZE * heads for (_, heads, size), _ in layer.caches
-        ):
+        if any(tokens * layer.heads > tiling.most_fused_rows(size) * heads for (_, heads, size), _ in layer.caches):
             continue
         requests = [
             (tokens, max(tokens, min(layer.block_size + 2, layer.longest_context))),
@@ -92,8 +90,14 @@ def _decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
 
 def _for_longest_query(route: Lowering, longest_query: int) -> Lowering:
     run = route.op.by_name(functools.partial(triton_attention, longest_query=longest_query))
-    limits = [*route.limits, *(longest_query * N * each <= tiling.MAX_FUSED_TILE_SIZE * H for each in (D, Dv))]
-    return dataclasses.replace(route, run=run, limits=limits)
+
+    def fits(call: ops.Call) -> Any:
+        heads = call["key"], call["value"]
+        rows = longest_query * call["query"].shape[1] // heads[0].shape[1]
+        return all(rows <= tiling.most_fused_rows(each.shape[-1]) for each in heads)
+
+    most = f"at most {tiling.MAX_FUSED_ROWS} query rows for a request's KV head, or half that for heads over 128"
+    return dataclasses.replace(route, run=run, needs=[*route.needs, need(most, fits)])
 
 
 @lowering(
