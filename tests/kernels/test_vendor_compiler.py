@@ -57,7 +57,7 @@ def test_every_load_and_store_is_a_block_copy(name):
 def test_an_oversized_tile_is_refused(chip):
     launch = launches_of(Step(DECODE, longest_query=1))[0]
     with pytest.raises(CompilerError, match="ub overflow"):
-        planned_ub_bytes(replace(launch, arguments={**launch.arguments, "ROWS": 512}), chip)
+        planned_ub_bytes(replace(launch, arguments={**launch.arguments, "ROWS": 256}), chip)
 
 
 def test_attention_compiles_one_variant_over_all_batch_sizes():

@@ -108,7 +108,7 @@ def attend_task(
     With `new_keys`, the part that has the last keys also attends to the step's own, and caches those of its tokens.
     """
     # UB has room for the sums of MLA's widest tile only if each step updates them in two halves of the channels.
-    HALF: tl.constexpr = VALUE_COLUMNS // 2 if ROWS * VALUE_COLUMNS > MAX_SUMS else 0
+    HALF: tl.constexpr = VALUE_COLUMNS // 2 if ROTARY_SIZE > 0 and ROWS * VALUE_COLUMNS > MAX_SUMS else 0
     row = tl.arange(0, ROWS)
     row_token, row_head = tokens_and_heads(ROWS, TILE_TOKENS, TILE_HEADS)
     keys_of_head = key_cache + (head // GROUP).to(tl.int64) * KEY_HEAD_STRIDE
