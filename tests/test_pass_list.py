@@ -61,7 +61,7 @@ def test_dump_dir_gets_the_graph_after_each_pass_even_if_the_cache_has_it(tmp_pa
     dumps = [(path.stem.partition("_")[2], path.read_text()) for path in sorted(folder.iterdir())]
     only_on_the_npu = ("matmul_reduce_scatter", "moe_router", "rope_kv_write", "scaled_add", "dense_heads")
     only_on_the_npu += ("decode_attention", "qkv_rope", "copy_unfused_heads", "look_up_angles")
-    only_on_the_npu += ("expert_combine", "router_scale", "side_stream")
+    only_on_the_npu += ("expert_combine", "router_input", "router_scale", "side_stream")
     skipped = ("rope", "split_projections", "rotate_together", *only_on_the_npu)
     ran = [each.name for each in pass_list.pass_list() if each.name not in skipped]
     assert [name for name, _ in dumps] == ["dynamo", *ran[:3], "aot_autograd", *ran[3:]]

@@ -86,6 +86,17 @@ def test_a_combine_that_is_wrong_on_this_card_is_dropped(tmp_path):
     assert [each["op"] for each in report["fallbacks"]] == ["finalize_routing"] and report["routes"]["token_unpermute"]
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("make", [qwen3_moe, deepseek_v3])
+@in_a_process
+def test_a_ge_graph_holds_the_opened_block(tmp_path, make):
+    settings = {"options": {"graph_mode": "ge"}, "num_gpu_blocks_override": 16, "max_num_seqs": 2, "max_model_len": 256}
+    with engine(model := make(), tmp_path, **settings) as llm:
+        served, (report,) = generate(llm, ROUNDS), llm.collective_rpc("ascend_report")
+    assert errors(served, model).max() < TOLERANCE < errors(served, with_the_ranks_experts_swapped(model)).max()
+    assert report["fused"]["moe"] == 2 and report["fallbacks"] == [], report
+
+
 _ON_TWO_RANKS = """
 import json, sys, torch
 from pathlib import Path
@@ -143,7 +154,7 @@ ALL_REDUCE = "hccl::all_reduce"
             "A2",
             {**EP, "additional_config": {"enable_shared_expert_dp": True}},
             None,
-            "collectives of their own",
+            None,
             name="replicated shared experts",
         ),
     ],

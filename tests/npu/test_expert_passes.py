@@ -38,6 +38,19 @@ def test_the_router_scales_its_weights_unless_something_else_reads_them(keeps, m
     )
 
 
+def normed_for_a_router(x, residual, gains, router):
+    normed, _, total = torch_npu.npu_add_rms_norm(x, residual, gains, 1e-6)
+    return torch.nn.functional.linear(normed.float(), router), normed, total
+
+
+def test_the_norm_gives_the_router_its_float32_input():
+    args = on_card([*torch.randn(2, 5, 64).bfloat16(), torch.randn(64).bfloat16(), torch.randn(8, 64)])
+    (compiled := Compiled(normed_for_a_router))(*args)
+    results, events = launched(compiled, *args)
+    assert [each.name for each in events if each.law != "matmul"] == ["npu::npu_add_rms_norm_cast"]
+    torch.testing.assert_close(*([each.cpu() for each in found] for found in (results, normed_for_a_router(*args))))
+
+
 def two_branches(x, first, second):
     x = x.tanh()
     aside = side_stream.independent((x @ first).relu() @ first)

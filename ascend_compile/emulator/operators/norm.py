@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ascend_compile.emulator.operators.registry import require, require_floats, stand_in
+from ascend_compile.emulator.operators.registry import FLOAT16S, require, require_floats, stand_in
 
 
 def normalised(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
@@ -43,6 +43,13 @@ def add_rms_norm_bias(
 @stand_in()
 def npu_add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, ...]:
     return add_rms_norm_bias(x, residual, gamma, None, epsilon)
+
+
+@stand_in()
+def npu_add_rms_norm_cast(x: Tensor, residual: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, ...]:
+    require(x.dtype in FLOAT16S, "float16 or bfloat16")
+    results = add_rms_norm_bias(x, residual, gamma, None, epsilon)
+    return results[0].float(), *results
 
 
 @stand_in()

@@ -120,6 +120,13 @@ def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> t
 
 
 @_declare()
+def npu_add_rms_norm_cast(
+    x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return _like(x1, dtype=torch.float32), _like(x1), _like(x1, 1, dtype=torch.float32), _like(x1)
+
+
+@_declare()
 def npu_rotary_mul(x: Tensor, cos: Tensor, sin: Tensor, rotary_mode: str) -> Tensor:
     return _like(x)
 

@@ -13,7 +13,9 @@ from torch import Tensor
 from vllm.distributed import get_ep_group
 from vllm.forward_context import get_forward_context
 from vllm.utils.torch_utils import direct_register_custom_op
+from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.ascend_forward_context import MoECommType
+from vllm_ascend.ops.fused_moe.dataclass.shared_experts import PreparedSharedExpertInput, RoutedMoEMilestones
 from vllm_ascend.ops.fused_moe.moe_comm_method import get_moe_comm_method
 from vllm_ascend.quantization.quant_type import QuantType
 
@@ -46,6 +48,19 @@ def all_reduce_(x: Tensor) -> None:
     from vllm_ascend.ops import register_custom_ops
 
     read(register_custom_ops, "_tensor_model_parallel_all_reduce_inplace")(x)
+
+
+def sum_a_projection(sum_a_copy: Original, parts: Tensor) -> Tensor:
+    """Where the layer runs by itself. One that is traced keeps vLLM's op, which the lifter knows."""
+    if torch.compiler.is_compiling() or type(parts) is not Tensor or not parts.is_contiguous() or quantises_sums():
+        total: Tensor = sum_a_copy(parts)
+        return total
+    all_reduce_(parts)
+    return parts
+
+
+def quantises_sums() -> bool:
+    return bool(get_ascend_config().quantized_all_reduce_config.enable)
 
 
 def all_gather_method(runner: Any) -> Any:
@@ -91,6 +106,14 @@ def scatter_tokens(results: Tensor, rows: int, layer: str) -> Tensor:
     with read(runner, "_sequence_parallel_context")():
         own: Tensor = all_gather_method(runner).finalize(results, True)
     return own
+
+
+@_op(lambda x, _: x.new_empty(x.shape))
+def shared_experts(x: Tensor, layer: str) -> Tensor:
+    """With the collectives that share their tokens or their weights among the tensor-parallel ranks."""
+    shared = runner_named(layer).ascend_shared_experts
+    results: Tensor = shared.forward(PreparedSharedExpertInput(x), RoutedMoEMilestones())
+    return results
 
 
 class _Share(NamedTuple):

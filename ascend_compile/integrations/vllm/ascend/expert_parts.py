@@ -12,6 +12,7 @@ from vllm_ascend.ascend_forward_context import MoECommType, select_moe_comm_meth
 from vllm_ascend.ops.fused_moe.dataclass.shared_experts import PreparedSharedExpertInput, RoutedMoEMilestones
 from vllm_ascend.ops.fused_moe.dataclass.token_dispatcher import MoETokenDispatchOutput
 from vllm_ascend.ops.fused_moe.fused_moe import AscendMoERunner
+from vllm_ascend.ops.fused_moe.moe_utils import enable_fusion_gmmswigluquant
 from vllm_ascend.ops.fused_moe.shared_experts import SharedExpertParallelMode
 from vllm_ascend.ops.fused_moe.token_dispatcher import DeviceOperator
 from vllm_ascend.quantization.quant_type import QuantType
@@ -46,7 +47,13 @@ def require_separate_parts(runner: Any, config: VllmConfig) -> None:
     require(not read(runner, "_use_latent_moe_overlap")(), "it overlaps its latent projection with the router")
     if shared := runner.ascend_shared_experts:
         require(not shared.megamoe_shared_weights_ready, "MegaMoe runs its shared experts with the routed ones")
-        require(shared.parallel_mode() in _WITHOUT_COLLECTIVES, "its shared experts have collectives of their own")
+        require(shared.finegrained_tp_group is None, "its shared experts span data-parallel ranks")
+        is_entwined = shared.multistream_overlap or read(runner, "_shared_gate_add_enabled")
+        require(not (is_entwined and shared_experts_communicate(runner)), "it overlaps its shared experts' collectives")
+
+
+def shared_experts_communicate(runner: Any) -> bool:
+    return runner.ascend_shared_experts.parallel_mode() not in _WITHOUT_COLLECTIVES
 
 
 def ways_to_exchange(config: VllmConfig, most_tokens: int) -> list[MoECommType]:
@@ -138,6 +145,12 @@ def routed_experts(runner: Any, x: Tensor, logits: Tensor, scales: Tensor | None
 def clipped_swiglu(_written_out: Original, x: Tensor, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
     results: Tensor = vendor.load_torch_npu().npu_clipped_swiglu(x, alpha=alpha, limit=limit)
     return results
+
+
+def kind_of_counts(ask_vllm_ascend: Original, given: Any) -> int:
+    """Without the fused matmul, the int8 SwiGLU takes each expert's own count, and would derive it in two launches."""
+    is_unfused = given.quant.quant_type == QuantType.W8A8 and not enable_fusion_gmmswigluquant()
+    return _COUNTS if is_unfused else int(ask_vllm_ascend(given))
 
 
 def widen_biases(prepare_weights: Original, method: Any, layer: Any) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from vllm.distributed import get_tp_group
-from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.ascend_forward_context import MoECommType
 
 from ascend_compile._torch.symbolic import expression_of
 from ascend_compile._torch.tensors import storage_id
+from ascend_compile.errors import AscendCompileError
 from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.ascend import exchange, expert_parts
 from ascend_compile.integrations.vllm.ascend.tracing import trace
@@ -28,6 +28,7 @@ class ExpertLifter(Lifter):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._expected_ops.update(exchange.NAMES)
+        self._is_for_ge = self._options.graph_mode == "ge"
         self._summed_at_the_end: set[str] = set()
         """The layers whose routed and shared results are both this rank's part of a sum, in every step."""
 
@@ -41,7 +42,7 @@ class ExpertLifter(Lifter):
 
     def _lift_all_reduce(self, node: Node, x: Node, group_name: str) -> None:
         """In place, where nothing reads the parts again. A quantised all-reduce makes a new tensor in any case."""
-        is_plain = group_name == get_tp_group().unique_name and not _quantises_sums()
+        is_plain = group_name == get_tp_group().unique_name and not exchange.quantises_sums()
         if is_plain and example(x).is_contiguous() and _is_last_reader(node, x):
             self.call(exchange.all_reduce_, x)
             self._put(x, node)
@@ -53,7 +54,7 @@ class ExpertLifter(Lifter):
     def _lift_sum_of_both(self, node: Node, x: Node, layer: str) -> None:
         if layer not in self._summed_at_the_end:
             return
-        if self._options.graph_mode == "ge":
+        if self._is_for_ge:
             self._write_back(x, self._functional_all_reduce(x))
         else:
             self.call(exchange.all_reduce_, x)
@@ -67,14 +68,18 @@ class ExpertLifter(Lifter):
         self.graph.erase_node(old)
 
     def _lift_experts(self, node: Node, *operands: Any) -> None:
-        if "moe" in self._options.disable_passes:
-            return
         try:
+            require("moe" not in self._options.disable_passes, "disable_passes names moe")
             self._open_experts(node, *operands)
         except Refused as refusal:
-            self._report.note(f"A block of experts stays vllm-ascend's own op: {refusal}.")
+            self._keep_closed("A block of experts stays vllm-ascend's own op", refusal)
         else:
             self._report.fused["moe"] += 1
+
+    def _keep_closed(self, what: str, refusal: Refused) -> None:
+        if self._is_for_ge:
+            raise AscendCompileError(f'A GE graph cannot hold these experts: {refusal}. Use graph_mode "aclgraph".')
+        self._report.note(f"{what}: {refusal}.")
 
     def _open_experts(
         self, node: Node, x: Node, logits: Node, shared_x: Node | None, token_ids: Node | None, name: Any, width: int
@@ -87,16 +92,14 @@ class ExpertLifter(Lifter):
         require(example(x).dim() == 2 and not width, "its tokens are not the rows of an unpadded matrix")
         shared_x = shared_x or x
         gate = runner.gate and self._trace(expert_parts.gate, runner, shared_x, logits)
-        shared = runner.ascend_shared_experts and self._trace(expert_parts.shared_experts, runner, shared_x)
-
-        own = self._shared_experts(runner, shared, shared_x) if shared else None
+        own = self._shared_experts(runner, shared_x) if runner.ascend_shared_experts else None
         logits = self.inline(f"{layer}.gate", gate, shared_x, logits) if gate else logits
         results = {each.args[1]: each for each in node.users} if own else {1: node}
         try:
             require(token_ids is None, "the router reads the tokens' ids")
             routed = self._open_routed_experts(runner, x, logits)
         except Refused as refusal:
-            self._report.note(f"Routed experts stay one op of vllm-ascend's code: {refusal}.")
+            self._keep_closed("Routed experts stay one op of vllm-ascend's code", refusal)
             if own and self._add_to_shared(results, own, x, logits, token_ids, layer):
                 self.graph.erase_node(node)
                 return
@@ -109,15 +112,21 @@ class ExpertLifter(Lifter):
             self.graph.erase_node(node)
 
     def _trace(self, part: Callable[..., Any], runner: Any, *operands: Node) -> GraphModule:
-        return trace(partial(part, runner), example(operands), self._variant.most_tokens)
+        traced = trace(partial(part, runner), example(operands), self._variant.most_tokens)
+        for node in traced.graph.nodes if self._is_for_ge else ():
+            require(not str(node.target).startswith("_C_ascend."), f"torchair cannot convert {node.target}")
+        return traced
 
-    def _shared_experts(self, runner: Any, traced: GraphModule, x: Node) -> Node:
+    def _shared_experts(self, runner: Any, x: Node) -> Node:
         """On a second stream where the user asks for that, or where a replayed step would wait for a dispatch."""
-        results = self.inline(f"{runner.layer_name}.shared", traced, x)
+        if expert_parts.shared_experts_communicate(runner):
+            require(not self._is_for_ge, "the shared experts have collectives of their own")
+            return self.call(exchange.shared_experts, x, runner.layer_name)
+        results = self.inline(f"{runner.layer_name}.shared", self._trace(expert_parts.shared_experts, runner, x), x)
         way, _ = expert_parts.ways_to_exchange(self._adapter.config, self._variant.most_tokens)
         waits = way is MoECommType.MC2 and self._options.graph_mode == "aclgraph"
         is_wanted = runner.ascend_shared_experts.multistream_overlap or waits
-        is_possible = self._options.graph_mode != "ge" and "side_stream" not in self._options.disable_passes
+        is_possible = not self._is_for_ge and "side_stream" not in self._options.disable_passes
         return self.call(side_stream.independent, results) if is_wanted and is_possible else results
 
     def _open_routed_experts(self, runner: Any, x: Node, logits: Node) -> Node:
@@ -126,6 +135,7 @@ class ExpertLifter(Lifter):
         if sizes.dp_size == 1 and not sizes.is_sequence_parallel:
             results = self.inline(layer, self._trace(expert_parts.routed_experts, runner, x, logits), x, logits)
         else:
+            require(not self._is_for_ge, "their tokens are gathered from other ranks")
             most = (config.scheduler_config.max_num_batched_tokens + sizes.sp_size) * sizes.dp_size
             with self._fake_mode:
                 gathered = exchange.gather_tokens(*example((x, logits)), most, layer)
@@ -143,7 +153,13 @@ class ExpertLifter(Lifter):
     def _add_to_shared(self, results: dict[Any, Node], own: Node, *operands: Any) -> bool:
         """vllm-ascend gathers the routed results and sums the shared ones. One all-reduce of their sum does both."""
         shared, routed = results.get(0), results.get(1)
-        if shared is None or routed is None or len(routed.users) != 1 or len(shared.users) != 2 or _quantises_sums():
+        if (
+            shared is None
+            or routed is None
+            or len(routed.users) != 1
+            or len(shared.users) != 2
+            or exchange.quantises_sums()
+        ):
             return False
         reduction, total = sorted(shared.users)
         is_sum = calls(total, operator.add) or (vllm_op(total) == "muls_add" and total.args[0] is routed)
@@ -155,10 +171,6 @@ class ExpertLifter(Lifter):
             self.graph.erase_node(each)
         self._summed_at_the_end.add(operands[-1])
         return True
-
-
-def _quantises_sums() -> bool:
-    return bool(get_ascend_config().quantized_all_reduce_config.enable)
 
 
 def _is_last_reader(reader: Node, value: Node) -> bool:

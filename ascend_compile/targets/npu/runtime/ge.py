@@ -89,5 +89,6 @@ _CONVERTIBLE_FORMS = {
     aten.index_copy.default: _index_copy,
     aten.index_put.default: _index_put,
     aten.bitwise_xor.Scalar: _xor,
+    aten.mm.dtype: lambda x, weight, dtype: x.to(dtype) @ weight.to(dtype),
     aten.all.dim: lambda x, dim, keepdim=False: x.logical_not().any(dim, keepdim).logical_not(),
 }
