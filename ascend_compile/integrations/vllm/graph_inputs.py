@@ -44,12 +44,20 @@ class GraphEditor:
 
         return self.call(through_layer, x, *(self.input(f"{name}.{key}", partial(weights.get, key)) for key in weights))
 
-    def inline(self, name: str, traced: GraphModule, *args: Node) -> Node:
-        """The result of a traced function of one result. The tensors that it has as attributes become inputs."""
+    def inline(self, name: str, layer: torch.nn.Module, traced: GraphModule, *args: Node) -> Node:
+        """The one result of a traced part of a layer. Its weights become inputs, read from the layer at each step."""
+        owners = {
+            id(value): (".".join(filter(None, (name, path, key))), partial(getattr, module, key))
+            for path, module in layer.named_modules()
+            for key, value in (*module.named_parameters(recurse=False), *vars(module).items())
+        }
         copies = dict(zip(traced.graph.find_nodes(op="placeholder"), args, strict=True))
         for node in traced.graph.nodes:
             if node.op == "get_attr":
-                copies[node] = self.input(f"{name}.{node.target}", partial(getattr, traced, node.target))
+                constant = partial(getattr, traced, node.target)
+                copies[node] = self.input(
+                    *owners.get(id(constant()), (f"{name}.constant_{len(self._inputs)}", constant))
+                )
             elif node.op == "call_function":
                 operands, keywords = map_arg((node.args, node.kwargs), copies.__getitem__)
                 copies[node] = self.call(node.target, *operands, **keywords)

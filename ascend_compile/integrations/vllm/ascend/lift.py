@@ -126,7 +126,8 @@ class AscendLifter(ExpertLifter):
         """A projection that ends in an all-reduce is traced if it can be, which shows that all-reduce to the lifter."""
         if projection.reduce_results and projection.tp_size > 1 and self._adapter.config.lora_config is None:
             try:
-                return self.inline(name, trace(lambda x: projection(x)[0], [example(x)], self._variant.most_tokens), x)
+                traced = trace(lambda x: projection(x)[0], [example(x)], self._variant.most_tokens)
+                return self.inline(name, projection, traced, x)
             except Refused as refusal:
                 self._report.note(f"The all-reduce after MLA copies its operand: {refusal}.")
         return self.call_layer(name, projection, x)

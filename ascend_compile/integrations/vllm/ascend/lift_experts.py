@@ -84,7 +84,7 @@ class ExpertLifter(Lifter):
     def _open_experts(
         self, node: Node, x: Node, logits: Node, shared_x: Node | None, token_ids: Node | None, name: Any, width: int
     ) -> None:
-        """It refuses before it changes the graph."""
+        """It refuses the whole block before it changes the graph."""
         layer, config = self._layer_name(name), self._adapter.config
         require(layer != "from_forward_context", "VLLM_USE_LAYERNAME=0 hides which layer it is")
         runner = exchange.runner_named(layer)
@@ -93,7 +93,7 @@ class ExpertLifter(Lifter):
         shared_x = shared_x or x
         gate = runner.gate and self._trace(expert_parts.gate, runner, shared_x, logits)
         own = self._shared_experts(runner, shared_x) if runner.ascend_shared_experts else None
-        logits = self.inline(f"{layer}.gate", gate, shared_x, logits) if gate else logits
+        logits = self.inline(layer, runner, gate, shared_x, logits) if gate else logits
         results = {each.args[1]: each for each in node.users} if own else {1: node}
         try:
             require(token_ids is None, "the router reads the tokens' ids")
@@ -122,7 +122,7 @@ class ExpertLifter(Lifter):
         if expert_parts.shared_experts_communicate(runner):
             require(not self._is_for_ge, "the shared experts have collectives of their own")
             return self.call(exchange.shared_experts, x, runner.layer_name)
-        results = self.inline(f"{runner.layer_name}.shared", self._trace(expert_parts.shared_experts, runner, x), x)
+        results = self.inline(runner.layer_name, runner, self._trace(expert_parts.shared_experts, runner, x), x)
         way, _ = expert_parts.ways_to_exchange(self._adapter.config, self._variant.most_tokens)
         waits = way is MoECommType.MC2 and self._options.graph_mode == "aclgraph"
         is_wanted = runner.ascend_shared_experts.multistream_overlap or waits
@@ -133,7 +133,7 @@ class ExpertLifter(Lifter):
         config, layer, sizes = self._adapter.config, runner.layer_name, runner.moe_config
         expert_parts.require_plain_routing(runner, config, self._variant.most_tokens)
         if sizes.dp_size == 1 and not sizes.is_sequence_parallel:
-            results = self.inline(layer, self._trace(expert_parts.routed_experts, runner, x, logits), x, logits)
+            results = self.inline(layer, runner, self._trace(expert_parts.routed_experts, runner, x, logits), x, logits)
         else:
             require(not self._is_for_ge, "their tokens are gathered from other ranks")
             most = (config.scheduler_config.max_num_batched_tokens + sizes.sp_size) * sizes.dp_size
@@ -142,9 +142,8 @@ class ExpertLifter(Lifter):
             traced = trace(partial(expert_parts.routed_experts, runner), gathered, most)
             rows = self.number("gathered_tokens", partial(exchange.gathered_tokens, runner))
             self._largest_sizes[expression_of(example(rows))] = most
-            results = self.inline(
-                layer, traced, *self._results(self.call(exchange.gather_tokens, x, logits, rows, layer))
-            )
+            operands = self._results(self.call(exchange.gather_tokens, x, logits, rows, layer))
+            results = self.inline(layer, runner, traced, *operands)
             results = self.call(exchange.scatter_tokens, results, self.call(torch.ops.aten.sym_size.int, x, 0), layer)
         if not sizes.is_sequence_parallel:
             self._summed_at_the_end.add(layer)
@@ -153,13 +152,7 @@ class ExpertLifter(Lifter):
     def _add_to_shared(self, results: dict[Any, Node], own: Node, *operands: Any) -> bool:
         """vllm-ascend gathers the routed results and sums the shared ones. One all-reduce of their sum does both."""
         shared, routed = results.get(0), results.get(1)
-        if (
-            shared is None
-            or routed is None
-            or len(routed.users) != 1
-            or len(shared.users) != 2
-            or exchange.quantises_sums()
-        ):
+        if not shared or not routed or (len(routed.users), len(shared.users)) != (1, 2) or exchange.quantises_sums():
             return False
         reduction, total = sorted(shared.users)
         is_sum = calls(total, operator.add) or (vllm_op(total) == "muls_add" and total.args[0] is routed)
