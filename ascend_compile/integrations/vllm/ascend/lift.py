@@ -22,7 +22,7 @@ from ascend_compile.integrations.vllm.ascend.tracing import trace
 from ascend_compile.integrations.vllm.context_parallel import own_keys_by_token
 from ascend_compile.integrations.vllm.lift import ATTEND, WHOLE_MLA, WRITES, Lifted, Lifter, vllm_op
 from ascend_compile.rewrite.emit import Refused
-from ascend_compile.rewrite.nodes import example
+from ascend_compile.rewrite.nodes import arguments, example
 
 _ATTENTION_OPERAND = "ascend_compile_attention_operand"
 
@@ -120,7 +120,7 @@ class AscendLifter(ExpertLifter):
         self._replace(node, output, projected, None)
         if vllm_op(projected) == "all_reduce":
             with self.graph.inserting_before(projected):
-                self._lift_all_reduce(projected, *projected.args, **projected.kwargs)
+                self._lift_all_reduce(projected, *arguments(projected))
 
     def _projected(self, name: str, projection: Any, x: Node) -> Node:
         """A projection that ends in an all-reduce is traced if it can be, which shows that all-reduce to the lifter."""

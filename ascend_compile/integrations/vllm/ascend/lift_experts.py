@@ -1,7 +1,7 @@
 """vllm-ascend runs a block of experts as one custom op. Its parts take its place, so that passes can fuse them."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from ascend_compile._torch.symbolic import expression_of
 from ascend_compile._torch.tensors import storage_id
 from ascend_compile.errors import AscendCompileError
 from ascend_compile.foreign import read
+from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.ascend import exchange, expert_parts
 from ascend_compile.integrations.vllm.ascend.tracing import trace
 from ascend_compile.integrations.vllm.lift import Lifter, vllm_op
@@ -25,8 +26,8 @@ _SUM_OF_SHARED, _SUM_OF_BOTH = "maybe_all_reduce_shared_expert", "maybe_all_redu
 
 
 class ExpertLifter(Lifter):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, module: GraphModule, args: Sequence[Any], adapter: PlatformAdapter, variant: Variant) -> None:
+        super().__init__(module, args, adapter, variant)
         self._expected_ops.update(exchange.NAMES)
         self._is_for_ge = self._options.graph_mode == "ge"
         self._summed_at_the_end: set[str] = set()

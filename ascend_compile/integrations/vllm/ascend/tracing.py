@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from ascend_compile._torch.aot import make_fx
 from ascend_compile._torch.foreign_tracing import symbolic_fake_mode
 from ascend_compile._torch.operators import TorchDispatchMode, outside_dispatch_modes
-from ascend_compile._torch.symbolic import expression_of, holds_over_range, new_symbolic_size
+from ascend_compile._torch.symbolic import expression_of, holds_over_range, new_symbolic_size, shape_env_of
 from ascend_compile._torch.tensors import FakeTensor, FakeTensorMode, tree_map_only, without_logging_fake_errors
 from ascend_compile.rewrite.emit import Refused, require
 from ascend_compile.rewrite.nodes import base_of, written_operands
@@ -61,9 +61,9 @@ def trace(function: Callable[..., Tensor], operands: Sequence[Tensor], most_rows
             # Another package's code raises errors of many classes. The caller reports this one.
             cause = " ".join(str(error).split())[:200]
             raise Refused(f"the code cannot be traced ({type(error).__name__}: {cause})") from error
-    largest = {expression_of(rows): most_rows}
-    for condition in (each.expr for each in mode.shape_env.guards):
-        holds = holds_over_range(condition, mode.shape_env, largest)
+    sizes, largest = shape_env_of(rows), {expression_of(rows): most_rows}
+    for condition in (each.expr for each in sizes.guards):
+        holds = holds_over_range(condition, sizes, largest)
         require(holds, f"the code depends on the number of tokens ({condition})")
     for node in list(module.graph.nodes):
         # vllm-ascend frees a tensor early by emptying it. A graph frees each after its last use.

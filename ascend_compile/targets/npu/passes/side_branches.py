@@ -17,7 +17,7 @@ def overlap_branches(context: Context) -> bool:
         branch, result = _needed_only_by(mark), operand(mark)
         launches = sorted(filter(_launches, branch))
         # A branch whose launches do not follow each other stays on the main stream.
-        if launches and branch.issuperset(filter(_launches, nodes_between(launches[0], mark))):
+        if launches and all(each in branch for each in nodes_between(launches[0], mark) if _launches(each)):
             given = sorted({each for node in branch for each in node.all_input_nodes if is_tensor(each)} - branch)
             _call_before(launches[0], side_stream.enter)
             _call_before(mark, side_stream.leave)
