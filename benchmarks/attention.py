@@ -27,12 +27,14 @@ class Rivals(NamedTuple):
     """Those that ours reads."""
 
 
-def rivals(requests: Sequence[tuple[int, int]], heads: int, kv_heads: int, cores: int) -> Rivals:
+def rivals(
+    requests: Sequence[tuple[int, int]], heads: int, kv_heads: int, cores: int, longest_context: int = 0
+) -> Rivals:
     """Each request is its number of tokens and its length."""
     from ascend_compile.targets.npu.kernels.paged_attention import attend
 
     counts, lengths = zip(*requests, strict=True)
-    starts, blocks = torch.tensor([0, *counts]).cumsum(0), -(-max(lengths) // _BLOCK)
+    starts, blocks = torch.tensor([0, *counts]).cumsum(0), -(-max(*lengths, longest_context) // _BLOCK)
     query = torch.zeros(sum(counts), heads, _HEAD_SIZE, dtype=torch.bfloat16, device="npu")
     keys, values = query.new_zeros(2, blocks, _BLOCK, kv_heads, _HEAD_SIZE)
     table = torch.arange(blocks, dtype=torch.int32, device="npu").repeat(len(requests), 1)
@@ -66,5 +68,5 @@ def kernel_microseconds(step: Callable[[], Any]) -> list[float]:
 if __name__ == "__main__":
     print("Modelled for an A2 with 20 cores, in microseconds. Nothing was run on a card.")
     for name, step in STEPS.items():
-        vendor_s, ours = (kernel_microseconds(each) for each in rivals(*step, cores=20)[:2])
+        vendor_s, ours = (kernel_microseconds(each) for each in rivals(*step, cores=20, longest_context=32768)[:2])
         print(f"{name}: the vendor's {sum(vendor_s):.0f}, ours {' + '.join(f'{each:.0f}' for each in ours)}")
