@@ -49,8 +49,8 @@ def rivals(
         )  # fmt: skip
 
     def ours() -> Any:
-        scalars = 1.0, True, 0, 0.0, max(counts)
-        return attend(query, keys, values, *metadata, None, *scalars, cores=cores, vector_cores=2 * cores)
+        pages = keys, values, *metadata
+        return attend(query, *pages, None, 1.0, True, 0, 0.0, max(counts), cores=cores, vector_cores=2 * cores)
 
     return Rivals(vendor_s, ours, metadata[1])
 

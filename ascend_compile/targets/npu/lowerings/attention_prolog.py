@@ -41,6 +41,8 @@ def _with_the_model_s_heads(op: ops.Op, model: ServedModel) -> Iterator[tuple[An
 
 
 _ROTATING: dict[str, Any] = triton_ops.DECLARATION | {"trial": _with_the_model_s_heads}
+# A5's compiler refuses that form of the attention kernel.
+_WITH_ATTENTION: dict[str, Any] = triton_ops.DECLARATION | {"chips": ("A2", "A3")}
 
 
 @lowering(
@@ -119,8 +121,7 @@ def _for_longest_query(route: Lowering, longest_query: int) -> Lowering:
     for_longest_query=_for_longest_query,
     trial=_decode_steps,
     note="Attention is our Triton kernel, which reads lengths and block tables on the device.",
-    # A5's compiler refuses this form of the kernel.
-    **triton_ops.DECLARATION | {"chips": ("A2", "A3")},
+    **_WITH_ATTENTION,
 )
 def triton_attention(longest_query: int = 1, **operands: Any) -> Tensor:
     """It has the name of the attention route whose kernel it is."""

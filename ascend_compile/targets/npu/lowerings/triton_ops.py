@@ -42,7 +42,7 @@ def _for_longest_query(route: Lowering, longest_query: int) -> Lowering:
     return dataclasses.replace(route, run=run, trial=trial)
 
 
-ATTENTION = DECLARATION | {"for_longest_query": _for_longest_query, "trial": mixed_steps}
+ATTENTION: dict[str, Any] = DECLARATION | {"for_longest_query": _for_longest_query, "trial": mixed_steps}
 """What an attention route declares whose function takes `longest_query`."""
 
 
@@ -61,8 +61,8 @@ def vector_cores(operand: Tensor) -> int:
 def _attend(query: Tensor, *operands: Any, **extras: Any) -> Tensor:
     from ascend_compile.targets.npu.kernels import paged_attention
 
-    settings = extras | _core_counts(query.device.index) | {"shares_rows": chip_of(card_name() or "") != "A5"}
-    return paged_attention.attend(query, *operands, **settings)
+    settings = extras | _core_counts(query.device.index)
+    return paged_attention.attend(query, *operands, shares_rows=chip_of(card_name() or "") != "A5", **settings)
 
 
 def _attention(
