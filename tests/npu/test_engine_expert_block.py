@@ -163,7 +163,7 @@ def test_two_tensor_parallel_ranks(tmp_path, monkeypatch, make, chip, settings, 
     monkeypatch.setenv(EMULATED_CHIP_VARIABLE, chip)
     monkeypatch.setenv("ASCEND_COMPILE_EMULATED_SOC", SOC_NAMES[chip])
     assert len(on_two_ranks(_ON_TWO_RANKS, tmp_path, json.dumps([make.__name__, settings]))) == 2
-    notes = [each for each in json.loads((tmp_path / "notes.json").read_text()) if "experts" in each]
+    notes = [each for each in json.loads((tmp_path / "notes.json").read_text()) if "experts stay" in each]
     assert [note in each for each in notes] == [True] * bool(note), notes
     if collectives:
         launches = last_replay(tmp_path / "record.jsonl")
