@@ -17,10 +17,12 @@ logger = init_logger(f"vllm.{__name__}")
 
 BATCH_INVARIANCE = "VLLM_BATCH_INVARIANT is set, and our kernels sum in an order that depends on the batch"
 _LEFT_TO_US = "ascend_chooses"
-_GRAPH_SIZES = (
-    *("cudagraph_capture_sizes", "max_cudagraph_capture_size"),
-    *("prefill_cudagraph_capture_token_sizes", "max_prefill_cudagraph_capture_tokens"),
-)
+_SIZES = ("cudagraph_capture_sizes", "prefill_cudagraph_capture_token_sizes")
+_GRAPH_SETTINGS = {
+    "mode": ("cudagraph_mode",),
+    "sizes": _SIZES,
+    "largest size": (*_SIZES, "max_cudagraph_capture_size", "max_prefill_cudagraph_capture_tokens"),
+}
 
 
 def wants_ascend(config: VllmConfig | None) -> bool:
@@ -50,15 +52,14 @@ def note_what_is_left_to_us(config: VllmConfig) -> None:
     """Before any default is filled in. The note must reach the workers, and only that dictionary takes a new key."""
     compilation = config.compilation_config
     if wants_ascend(config) and compilation.cudagraph_mode is None:
-        has_sizes = any(getattr(compilation, name) is not None for name in _GRAPH_SIZES)
-        compilation.inductor_compile_config = {
-            **compilation.inductor_compile_config,
-            _LEFT_TO_US: ["mode"] if has_sizes else ["mode", "sizes"],
-        }
+        unset = [
+            key for key, names in _GRAPH_SETTINGS.items() if all(vars(compilation)[each] is None for each in names)
+        ]
+        compilation.inductor_compile_config = {**compilation.inductor_compile_config, _LEFT_TO_US: unset}
 
 
 def left_to_us(config: VllmConfig) -> list[str]:
-    """Of the graphs' "mode" and "sizes", those that the user has not set."""
+    """Of the graphs' "mode", "sizes" and "largest size", those that the user has not set. A mode settles all."""
     return list(config.compilation_config.inductor_compile_config.get(_LEFT_TO_US, ()))
 
 

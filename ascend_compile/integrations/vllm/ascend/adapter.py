@@ -65,7 +65,8 @@ class AscendAdapter(PlatformAdapter):
         cannot = self.replayed.keeps_platform_attention or config.model_config.is_hybrid or config.lora_config
         if "mode" not in left_to_us(config) or not is_in_pieces or cannot or has_sparse_attention(config):
             return None
-        largest = _LARGEST_MIXED_STEP if "sizes" in left_to_us(config) else compilation.max_cudagraph_capture_size
+        given = max(compilation.prefill_cudagraph_capture_token_sizes or [0])
+        largest = _LARGEST_MIXED_STEP if "largest size" in left_to_us(config) else given
         fitting = config.scheduler_config.max_num_seqs * config.model_config.max_model_len
         return Variant("replayed mixed steps", self.options, min(largest, fitting, self.every_step.most_tokens))
 

@@ -55,7 +55,9 @@ def _captures_steps(runner: Any) -> bool:
 def leave_room_for_graphs(measure: Original, worker: Any) -> int:
     """vllm-ascend sizes the KV cache before it captures, and counts nothing for its graphs."""
     available, runner = int(measure(worker)), worker.model_runner
-    if not _captures_steps(runner) or worker.cache_config.kv_cache_memory_bytes or obstacles.of_the_engine(runner):
+    if not _captures_steps(runner) or worker.cache_config.kv_cache_memory_bytes:
+        return available
+    if obstacles.of_the_model(runner) or obstacles.of_the_engine(runner):
         return available
     adapter = AscendAdapter(worker.vllm_config)
     tokens = max([adapter.replayed.most_tokens, *_mixed_sizes(runner, adapter)])
@@ -78,11 +80,13 @@ def capture_model(capture: Original, runner: Any, **kwargs: Any) -> int:
     if not _captures_steps(runner):
         return int(capture(runner, **kwargs))
     adapter, state = AscendAdapter(runner.vllm_config), _state(runner)
-    # This compiles the graphs of replayed steps, and so shows which layers have our attention.
-    read(runner, "_dummy_run")(runner.decode_query_len, uniform_decode=True, skip_eplb=True)
-    _add_mixed_steps(runner, adapter)
+    if not (reason := obstacles.of_the_model(runner)):
+        # This compiles the graphs of replayed steps, and so shows which layers have our attention.
+        read(runner, "_dummy_run")(runner.decode_query_len, uniform_decode=True, skip_eplb=True)
+    if not (reason := reason or obstacles.of_the_layers(runner, adapter.replayed.label)):
+        _add_mixed_steps(runner, adapter)
     size = capture(runner, **kwargs)
-    if reason := obstacles.of_the_model(runner, adapter.replayed.label) or obstacles.of_the_engine(runner):
+    if reason := reason or obstacles.of_the_engine(runner):
         _note(adapter, f"Inputs and sampling are launched from Python, because {reason}.")
         return int(size)
     free = torch.accelerator.get_memory_info()[0]
@@ -96,9 +100,9 @@ def capture_model(capture: Original, runner: Any, **kwargs: Any) -> int:
 def _add_mixed_steps(runner: Any, adapter: AscendAdapter) -> None:
     estimates = _estimates(runner, adapter)
     if not adapter.mixed:
-        if not obstacles.of_the_model(runner, adapter.replayed.label) and (advice := mixed.advice(runner, estimates)):
+        if advice := mixed.advice(runner, estimates):
             _note(adapter, advice)
-    elif reason := obstacles.of_the_model(runner, adapter.mixed.label):
+    elif reason := obstacles.of_the_layers(runner, adapter.mixed.label):
         _note(adapter, f"Mixed steps are replayed in pieces, because {reason}.")
     elif sizes := _mixed_sizes(runner, adapter):
         for manager in managers(runner)[:2]:

@@ -29,7 +29,7 @@ def sizes(runner: Any, estimates: Estimates, most_tokens: int) -> list[int]:
         wanted = config.compilation_config.prefill_cudagraph_capture_token_sizes
         return sorted(each for each in wanted if each <= most_tokens and not _waits_for_the_host(config, each))
     busy = next((each for each in _SIZES if each >= _ALWAYS and estimates.card(each) > estimates.host), _SIZES[-1])
-    largest = min(busy, most_tokens)
+    largest = min(busy, most_tokens) if "largest size" in left_to_us(config) else most_tokens
     if _waits_for_the_host(config, largest):
         largest = get_standard_mc2_capacity(ranks)
         Engine.of(config).report.note(

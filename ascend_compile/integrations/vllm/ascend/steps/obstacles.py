@@ -22,19 +22,24 @@ def _first(reasons: Mapping[str, Any]) -> str | None:
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def of_the_model(runner: Any, step_label: str) -> str | None:
+def of_the_layers(runner: Any, step_label: str) -> str | None:
     """A graph that is replayed without vllm-ascend's metadata must hold no layer that reads it."""
-    plan, speculator = Engine.of(runner.vllm_config).report.plan, runner.speculator
-    groups = [*runner.attn_groups, *vars(speculator or runner).get("attn_groups", ())]
-    for name in (name for some in groups for group in some for name in group.layer_names):
-        if not ((name, step_label) in plan and plan[name, step_label].is_ours):
-            return f"{name} keeps vllm-ascend's implementation"
+    plan = Engine.of(runner.vllm_config).report.plan
+    groups = [*runner.attn_groups, *vars(runner.speculator or runner).get("attn_groups", ())]
+    names = (name for some in groups for group in some for name in group.layer_names)
+    ours = {name for (name, step), each in plan.items() if step == step_label and each.is_ours}
+    return next((f"{name} keeps vllm-ascend's implementation" for name in names if name not in ours), None)
+
+
+def of_the_model(runner: Any) -> str | None:
+    if type(runner.model_state) is not AscendModelState or hasattr(runner.model, "prepare_engram_inputs"):
+        return "the model keeps a state of its own between steps"
     return _first(
         {
-            "the model keeps a state of its own between steps": type(runner.model_state) is not AscendModelState
-            or hasattr(runner.model, "prepare_engram_inputs"),
+            "its projections are divided among replicas": read(runner, "_finegrained_tp_requires_graph"),
             "its context is sharded": runner.dcp_size > 1 or runner.pcp_manager,
             "it has LoRA": runner.lora_config,
+            "an image's tokens attend to later ones": read(runner.model_state, "mm_prefix_ranges") is not None,
             "its experts are offloaded": expert_offload_utils.get_manager(runner.model),
             "its verification is adaptive": runner.adaptive_verification,
         }
