@@ -1,9 +1,8 @@
 """Capture whole steps beside vLLM's graphs of the model alone, which remain for steps with rare options."""
 
 import copy
-import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +17,10 @@ from ascend_compile.integrations.vllm.ascend.steps.inputs import StepInputs, Ste
 from ascend_compile.integrations.vllm.ascend.steps.program import ROWS_FILTERED_AT_ONCE, Results, StepProgram
 from ascend_compile.integrations.vllm.engine import Engine
 
-# A mixed step computes logits for its padding requests too, so one with few requests has a graph of its own.
-_FEW_REQUESTS = 64
+# A graph computes logits and drafts for its padding requests too, so each mixed size has graphs for fewer requests.
+_FEW_LOGITS, _REQUESTS = 64, (64, 128, 256)
+# vLLM's largest decode graph has as many. The pool keeps their memory for good.
+_MOST_LOGITS = 512
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,12 @@ class CapturedStep:
     prepares_itself: bool
 
 
-def shape_of(graph: BatchExecutionDescriptor, requests: int, *, is_filtered: bool = False) -> StepShape:
-    has_few = not graph.uniform_token_count and requests <= _FEW_REQUESTS
-    requests = min(graph.num_reqs, _FEW_REQUESTS) if has_few else graph.num_reqs
-    return StepShape(graph.cg_mode, graph.num_tokens, requests, graph.uniform_token_count, is_filtered=is_filtered)
+def shapes_of(graph: BatchExecutionDescriptor, query_length: int) -> list[StepShape]:
+    """Of the steps that run the model at that size, with the fewest requests first."""
+    fewer = () if graph.uniform_token_count else (_FEW_LOGITS // query_length, *_REQUESTS)
+    requests = sorted({*(each for each in fewer if 0 < each < graph.num_reqs), graph.num_reqs})
+    shapes = (StepShape(graph.cg_mode, graph.num_tokens, each, graph.uniform_token_count) for each in requests)
+    return [each for each in shapes if each.logits(query_length) <= _MOST_LOGITS]
 
 
 def managers(runner: Any) -> list[Any]:
@@ -44,9 +47,7 @@ def managers(runner: Any) -> list[Any]:
 
 def bytes_of_logits(runner: Any, most_tokens: int) -> int:
     """The most that a step's graph holds at once. Under tensor parallelism they are gathered, and then transposed."""
-    rows = StepShape(CUDAGraphMode.FULL, most_tokens, min(most_tokens, runner.max_num_reqs)).logits(
-        runner.decode_query_len
-    )
+    rows = min(min(most_tokens, runner.max_num_reqs) * runner.decode_query_len, _MOST_LOGITS)
     filtered = rows if runner.speculator else min(rows, ROWS_FILTERED_AT_ONCE)
     copies = 1 if runner.parallel_config.tensor_parallel_size == 1 else 3
     return int(runner.vocab_size * (copies * rows * runner.dtype.itemsize + 2 * filtered * torch.float32.itemsize))
@@ -55,8 +56,8 @@ def bytes_of_logits(runner: Any, most_tokens: int) -> int:
 def capture_steps(runner: Any, inputs: StepInputs) -> dict[StepShape, CapturedStep]:
     model, engine = runner.cudagraph_manager, Engine.of(runner.vllm_config)
     captured: dict[StepShape, CapturedStep] = {}
-    kinds = itertools.product(model.graphs, (runner.max_num_reqs, 1), (True, False))
-    shapes = dict.fromkeys(shape_of(graph, requests, is_filtered=is_filtered) for graph, requests, is_filtered in kinds)
+    plain = [each for graph in model.graphs for each in shapes_of(graph, runner.decode_query_len)]
+    shapes = [replace(each, is_filtered=is_filtered) for each in plain for is_filtered in (True, False)]
     # The largest logits come first, so that the others fit in their memory.
     ordered = sorted(shapes, key=lambda each: -each.logits(runner.decode_query_len))
     parts = {shape: found for shape in ordered if (found := _parts(runner, shape))}

@@ -11,9 +11,8 @@ from vllm.logger import init_logger
 from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.steps import mixed, obstacles
-from ascend_compile.integrations.vllm.ascend.steps.capture import bytes_of_logits, managers, shape_of
+from ascend_compile.integrations.vllm.ascend.steps.capture import bytes_of_logits, managers
 from ascend_compile.integrations.vllm.ascend.steps.estimates import Estimates, pairs_of_prompts
-from ascend_compile.integrations.vllm.ascend.steps.inputs import StepShape
 from ascend_compile.integrations.vllm.ascend.steps.serving import WholeSteps, is_filtered
 from ascend_compile.integrations.vllm.config import chooses_our_compiler, uses_our_compiler
 from ascend_compile.integrations.vllm.hooks import Original
@@ -143,25 +142,19 @@ def dispatch(choose: Original, manager: Any, *args: Any, need_eager: bool = Fals
         most_pairs = next((each for size, each in state.most_pairs.items() if size >= batch.num_tokens), torch.inf)
         need_eager |= pairs_of_prompts(batch) > most_pairs
     graph, agreed = choose(manager, *args, need_eager=need_eager, **kwargs)
-    if steps and graph.cg_mode == CUDAGraphMode.FULL:
-        shape = shape_of(graph, agreed.num_reqs if agreed else args[0])
+    requests = agreed.num_reqs if agreed else args[0]
+    if steps and graph.cg_mode == CUDAGraphMode.FULL and (shape := steps.shape_for(graph, requests)):
         # Ranks that take vLLM's own graphs must draft for as many requests as those that take ours.
-        if agreed and shape in steps.captured:
-            agreed = dataclasses.replace(agreed, num_reqs=shape.num_reqs)
-        if batch and not (agreed and agreed.skip_drafts and runner.speculator):
-            _replay_if_captured(runner, steps, shape)
+        agreed = agreed and dataclasses.replace(agreed, num_reqs=shape.num_reqs)
+        skips_drafts = agreed and agreed.skip_drafts and runner.speculator
+        if batch and not skips_drafts and not obstacles.has_rare_options(runner, state.scheduled, batch):
+            shape = dataclasses.replace(shape, is_filtered=is_filtered(runner, batch.idx_mapping_np))
+            state.output = steps.replay(runner, state.scheduled, batch, shape)
+            state.host_lacks_lengths = runner.speculator is not None
+            raise _Replayed
     if steps:
         steps.uploads.send()
     return graph, agreed
-
-
-def _replay_if_captured(runner: Any, steps: WholeSteps, shape: StepShape) -> None:
-    state = _state(runner)
-    shape = dataclasses.replace(shape, is_filtered=is_filtered(runner, state.batch.idx_mapping_np))
-    if shape in steps.captured and not obstacles.has_rare_options(runner, state.scheduled, state.batch):
-        state.output = steps.replay(runner, state.scheduled, state.batch, shape)
-        state.host_lacks_lengths = runner.speculator is not None
-        raise _Replayed
 
 
 def prepare_inputs(prepare: Original, runner: Any, scheduled: Any, batch: Any, graph: Any, loras: int) -> Any:

@@ -8,12 +8,12 @@ import torch
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.gpu import input_batch
 from vllm.v1.worker.gpu.async_utils import AsyncOutput
-from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager, make_cudagraph_stats
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, CudaGraphManager, make_cudagraph_stats
 from vllm.v1.worker.gpu.sample import sampler
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from ascend_compile.foreign import read
-from ascend_compile.integrations.vllm.ascend.steps.capture import CapturedStep, capture_steps
+from ascend_compile.integrations.vllm.ascend.steps.capture import CapturedStep, capture_steps, shapes_of
 from ascend_compile.integrations.vllm.ascend.steps.inputs import StepInputs, StepShape
 from ascend_compile.integrations.vllm.ascend.steps.program import Results
 from ascend_compile.integrations.vllm.ascend.steps.uploads import Uploads
@@ -27,10 +27,15 @@ class WholeSteps:
         self.uploads = Uploads(runner.device)
         self.uploads.take_over(runner)
         self._inputs = StepInputs(self.uploads, runner.max_num_reqs, runner.decode_query_len)
+        self._query_length = runner.decode_query_len
         self.captured: dict[StepShape, CapturedStep] = {}
 
     def capture(self, runner: Any) -> None:
         self.captured = capture_steps(runner, self._inputs)
+
+    def shape_for(self, graph: BatchExecutionDescriptor, requests: int) -> StepShape | None:
+        fitting = (each for each in shapes_of(graph, self._query_length) if each.num_reqs >= requests)
+        return next((each for each in fitting if each in self.captured), None)
 
     def replay(self, runner: Any, scheduled: Any, batch: Any, shape: StepShape) -> AsyncOutput:
         """vLLM has noted what the scheduler sent, and `batch` is its `BatchReqState`."""
