@@ -18,7 +18,7 @@ from ascend_compile.integrations.vllm.ascend.steps.program import ROWS_FILTERED_
 from ascend_compile.integrations.vllm.engine import Engine
 
 # A graph computes logits and drafts for its padding requests too, so each mixed size has graphs for fewer requests.
-_FEW_LOGITS, _REQUESTS = 64, (64, 128, 256)
+_REQUESTS = (16, 64, 128, 256)
 # vLLM's largest decode graph has as many. The pool keeps their memory for good.
 _MOST_LOGITS = 512
 
@@ -33,8 +33,8 @@ class CapturedStep:
 
 def shapes_of(graph: BatchExecutionDescriptor, query_length: int) -> list[StepShape]:
     """Of the steps that run the model at that size, with the fewest requests first."""
-    fewer = () if graph.uniform_token_count else (_FEW_LOGITS // query_length, *_REQUESTS)
-    requests = sorted({*(each for each in fewer if 0 < each < graph.num_reqs), graph.num_reqs})
+    fewer = () if graph.uniform_token_count else _REQUESTS
+    requests = sorted({*(each for each in fewer if each < graph.num_reqs), graph.num_reqs})
     shapes = (StepShape(graph.cg_mode, graph.num_tokens, each, graph.uniform_token_count) for each in requests)
     return [each for each in shapes if each.logits(query_length) <= _MOST_LOGITS]
 
