@@ -3,9 +3,10 @@
 After an upstream rename, a read with a default would silently choose wrongly, and an assignment would patch nothing.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -37,6 +38,16 @@ def original(owner: Any, name: str) -> Any:
 def replace(owner: Any, name: str, value: Any) -> None:
     original(owner, name)
     setattr(owner, name, value)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: read(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -39,6 +39,7 @@ class Options:
     ge_dump_dir: Path | None = None
     cache_dir: Path | None = field(default_factory=lambda: platformdirs.user_cache_path("ascend_compile"))
     attention_route: str = "auto"
+    race: bool = True
     dump_dir: Path | None = None
 
     @classmethod

@@ -96,7 +96,7 @@ class CompileCache:
             own_sources(),
             extensions,
             torch.__version__,
-            dataclasses.replace(options, cache_dir=None, ge_dump_dir=None, strict=False),
+            dataclasses.replace(options, cache_dir=None, ge_dump_dir=None, strict=False, race=True),
             target.identity(),
             request.caller_captures,
             request.counts,

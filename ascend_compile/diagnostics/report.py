@@ -44,6 +44,24 @@ class LayerPlan:
 
 
 @dataclass(frozen=True)
+class Race:
+    """How long one kind and size of step took on this card in each way to run it, and the way that is served."""
+
+    step: str
+    tokens: int
+    requests: int
+    contexts: list[int]
+    milliseconds: dict[str, list[float]]
+    """By contender, at each of the contexts."""
+    kept: str
+
+    def __str__(self) -> str:
+        times = (f"{name} {' and '.join(f'{each:.2f}' for each in ms)} ms" for name, ms in self.milliseconds.items())
+        contexts = f" behind {' and '.join(map(str, self.contexts))}" * any(self.contexts)
+        return f"{self.step} of {self.tokens} tokens{contexts}: {'; '.join(times)}. Kept: {self.kept}"
+
+
+@dataclass(frozen=True)
 class Unfused:
     """The launches of one ATen operator that come from one source line."""
 
@@ -67,6 +85,7 @@ class Report:
     routes: Counter[str] = field(default_factory=Counter)
     plan: dict[tuple[str, str], LayerPlan] = field(default_factory=dict)
     """By layer and kind of step."""
+    races: list[Race] = field(default_factory=list)
     unfused: list[Unfused] = field(default_factory=list)
     launches_before: int = 0
     launches_after: int = 0
@@ -138,6 +157,7 @@ class Report:
             "fallbacks": [asdict(fallback) for fallback in self.fallbacks],
             "routes": dict(self.routes),
             "plan": [asdict(each) for each in self.plan.values()],
+            "races": [asdict(each) for each in self.races],
             "aten_ops": dict(self.aten_ops),
             "unfused": [asdict(each) for each in self.ranked_unfused()],
             "launches": {"before": self.launches_before, "after": self.launches_after},
@@ -199,6 +219,7 @@ class Report:
             "Refused": _counted(refusals),
             "Left unfused, by bytes moved": self._unfused_rows(),
             "Plan of attention": [(each,) for each in self.plan_lines()],
+            "Races at start-up": [(str(each),) for each in self.races],
             "Lowered to": _counted(self.routes),
             "Notes": [(each,) for each in self.notes],
         }

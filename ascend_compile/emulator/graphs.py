@@ -63,6 +63,8 @@ _unfinished: deque[tuple[_Step, int]] = deque()
 """Each with the stream of its replay."""
 _set_events: dict[int, float] = {}
 """When each was set."""
+LEFT_OUT_OF_REPLAYS: list[bool] = []
+"""While it is not empty, a replay takes its time and computes nothing."""
 
 
 def is_recording() -> bool:
@@ -128,7 +130,7 @@ def _execute(kind: activity.Kind, kernel: _Kernel, stream: Hashable, on_host: Sp
     on_card = CLOCK.run(stream, price.microseconds)
     if kernel.cost.is_counted:
         activity.note(Event(kind, kernel.name, on_host, on_card, price.law, price.bytes_moved, kernel.cost.origin))
-    return kernel.run()
+    return None if kind == "replayed_launch" and LEFT_OUT_OF_REPLAYS else kernel.run()
 
 
 def _in_graph(stream: int) -> int:

@@ -94,8 +94,9 @@ def keep_partial_rotary_factor(_platform: ModuleType) -> None:
 def shorten_start_up(worker_module: Any) -> None:
     from vllm.forward_context import is_forward_context_available
     from vllm_ascend.worker.v2.aclgraph_utils import AscendGraphManagerMixin
+    from vllm_ascend.worker.v2.model_runner import NPUModelRunner
 
-    from ascend_compile.emulator import warm_up
+    from ascend_compile.emulator import graphs, warm_up
 
     def with_dummy_steps(start: Callable[[Any], Any], worker: Any) -> Any:
         # That warm-up is there to compile Triton kernels, and the interpreter compiles nothing. V1 has none.
@@ -114,6 +115,15 @@ def shorten_start_up(worker_module: Any) -> None:
         finally:
             capturing.pop()
 
+    def only_timed(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A dummy step at start-up may replay a graph, as our races do."""
+        graphs.LEFT_OUT_OF_REPLAYS[:] = [True] * warm_up.is_under_way()
+        try:
+            return run(*args, **kwargs)
+        finally:
+            graphs.LEFT_OUT_OF_REPLAYS.clear()
+
+    foreign.wrap(NPUModelRunner, "_dummy_run", only_timed)
     capturing: list[bool] = []
     foreign.wrap(AscendGraphManagerMixin, "_warmup_for_capture", while_capturing)
 

@@ -2,7 +2,8 @@
 
 With vLLM's default sizes they hold tens of thousands of tokens, which would take the emulator many minutes. Their
 kernels are still launched and allocate their results. Copies and elementwise ATen operators still run, since
-weights and masks may be derived with them at a first call. A captured kernel is never left out.
+weights and masks may be derived with them at a first call. A captured kernel is left out only of a dummy
+step's replay.
 """
 
 import contextlib

@@ -86,7 +86,8 @@ def engine(model, folder, *, options=None, compilation=None, **settings):
     model.float()
     # vllm-ascend writes files where it runs.
     os.chdir(folder)
-    options = {"cache_dir": str(folder / "cache"), **(options or {})}
+    # The race has its own tests, and its host updates would be in the card's record.
+    options = {"cache_dir": str(folder / "cache"), "race": False, **(options or {})}
     defaults = {
         "skip_tokenizer_init": True,
         "max_model_len": 32768,

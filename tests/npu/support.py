@@ -64,10 +64,10 @@ def environment_of_a_user():
     return environment_without_a_card() | {"XDG_CACHE_HOME": str(Path(torch_npu.__file__).parents[4])}
 
 
-def counted(side, workload, chip="A2", task="count"):
+def counted(side, workload, chip="A2", task="count", slow_kernels=None):
     """One engine of `compare`, or with the task "check" only its refusal of a bad command."""
     with mock.patch.dict(os.environ, environment_of_a_user(), clear=True):
         # Engines of one environment share their imports.
         del os.environ["PYTEST_CURRENT_TEST"]
-        emulated = installation.environment(chip, None, shapes_only=True)
+        emulated = installation.environment(chip, None, shapes_only=True, slow_kernels=slow_kernels)
     return process.run(task, side, workload, emulated)

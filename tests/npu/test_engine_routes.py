@@ -2,7 +2,6 @@
 
 import re
 import sys
-import time
 from unittest import mock
 
 import pytest
@@ -130,20 +129,9 @@ def uncompilable(_):
     return mock.Mock(side_effect=RuntimeError("MLIRCompilationError: ub overflow"))
 
 
-def delayed(function, seconds):
-    """The delay is a launch, so a replay has it too."""
-    from ascend_compile.emulator import costs, graphs
-
-    def run(*args, **kwargs):
-        graphs.launch("delay", lambda: time.sleep(seconds), costs.cost_of("delay", {}))
-        return function(*args, **kwargs)
-
-    return run
-
-
 @in_a_process
-def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_slow(tmp_path):
-    from ascend_compile.integrations.vllm.ascend import race, startup_check
+def test_the_start_up_check_drops_a_kernel_that_is_wrong_or_does_not_compile(tmp_path):
+    from ascend_compile.integrations.vllm.ascend import startup_check
     from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
     from ascend_compile.integrations.vllm.engine import Engine
     from ascend_compile.targets.npu.kernels import attention_prolog, elementwise, paged_attention
@@ -200,16 +188,6 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_does_not_compile_or_is_
             assert Engine.of(config).dropped_routes.keys() >= {"triton_elementwise", "triton_gate"}
             with mock.patch.dict(options, strict=True), pytest.raises(FallbackError, match="dropped at start-up"):
                 startup_check.drop_bad_kernels(config)
-
-        # As on a card, where the times count. Each delay is far longer than the emulated work beside it.
-        startup_check.is_emulated, race._LONG_CONTEXT, race._TIMED_REPLAYS = lambda: False, 384, 1
-        figures = r"[\d.]+ ms against [\d.]+ for 2 requests of 256 positions, and [\d.]+ ms against .* of 384 positions"
-        assert re.search(
-            f"slower than vllm-ascend's attention with its host updates: {figures}", verdict(delayed(attend, 0.3))
-        )
-        update = torch.npu.graph_task_update_end
-        torch.npu.graph_task_update_end = lambda stream: time.sleep(1.5) or update(stream)
-        assert verdict(attend) is None
 
 
 @in_a_process

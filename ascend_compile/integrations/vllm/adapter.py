@@ -26,6 +26,8 @@ class Variant:
     """Whether MLA stays the platform's, which expands the keys of a prefill. Ours is always absorbed."""
     keeps_platform_attention: bool = False
     """Whether other attention stays the platform's too, wherever that computes it rightly."""
+    is_rival: bool = False
+    """It has none of our kernels on purpose, so nothing that it lacks is reported."""
 
 
 class PlatformAdapter(ABC):
@@ -45,6 +47,10 @@ class PlatformAdapter(ABC):
 
     def variant_of_this_step(self) -> Variant:
         return self.every_step
+
+    def in_place_of(self, variant: Variant) -> Variant:
+        """A rival is compiled only once a step takes it."""
+        return variant
 
     def variant_without_metadata(self) -> Variant | None:
         """For the step by which vLLM sizes the KV cache, if any can be compiled before there is a cache."""

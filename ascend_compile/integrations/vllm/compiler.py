@@ -82,7 +82,8 @@ class DeferredGraph:
         if (variant := self._variant_of_this_step()) is None:
             return self._module(*args)
         # A step with metadata compiles every variant, so that none is compiled while serving.
-        for each in [variant] if self._lacks_metadata() else self._variants:
+        variant = self._adapter.in_place_of(variant)
+        for each in [variant] if self._lacks_metadata() else [*self._variants, variant]:
             if each not in self._compiled:
                 self._compiled[each] = self._compile(
                     each, args, reported=self.is_reported and each is self._variants[0]
@@ -128,7 +129,8 @@ class DeferredGraph:
         else:
             report.follow(lifted.report)
             report.follow(compilation.report)
-        self._publish(report, variant, is_counted=counts, from_cache=compilation.from_cache)
+        if not variant.is_rival:
+            self._publish(report, variant, is_counted=counts, from_cache=compilation.from_cache)
         compiled, arrange = compilation.run, lifted.arrange
 
         def run(args: Sequence[Any]) -> Any:

@@ -16,6 +16,9 @@ from ascend_compile.targets.npu.runtime.schedules import Schedules
 
 logger = init_logger(f"vllm.{__name__}")
 
+OURS, STOCK_ATTENTION, STOCK_KERNELS = "ours", "stock's attention", "stock's attention and kernels"
+"""The contenders of the start-up race. Each has less of ours than the one before."""
+
 _engines: dict[int, "Engine"] = {}
 
 
@@ -32,6 +35,10 @@ class Engine:
     """Of any graph that was really captured, which also covers attention that we were never shown."""
     is_in_a_ge_step: bool = False
     replays_mixed_steps: bool = False
+    contender: str | None = None
+    """The way in which steps run while they are raced, or captured for a size that ours has lost."""
+    launched_contenders: dict[int, str] = field(default_factory=dict)
+    """For the steps that no graph replays, by the most tokens that each verdict stands for, smallest first."""
     is_capturing: bool = False
     """A capture's warm-up is a part of it."""
 

@@ -89,7 +89,8 @@ class NpuTarget(Target):
     def has_lowering(self, op: Op) -> bool:
         if op is ops.decode_attention and not self._decodes_by_our_kernel():
             return False
-        return any(each.package not in self.missing_packages for each in self.lowerings(op))
+        usable = (each for each in self.lowerings(op) if each.name not in self.withheld)
+        return any(each.package not in self.missing_packages for each in usable)
 
     @property
     def is_for_decode(self) -> bool:
@@ -154,7 +155,7 @@ class NpuTarget(Target):
 
     def notes(self) -> list[str]:
         missing = next((each.package for each in self.routes(ops.elementwise)), None)
-        if missing is None or self.has_lowering(ops.elementwise):
+        if missing not in self.missing_packages or self.has_lowering(ops.elementwise):
             return []
         return [
             f"No chain of elementwise ops is fused, since that {self.missing_packages[missing]}. "

@@ -25,6 +25,8 @@ def capture_only_what_serves(steps: Sequence[Step], *, drafts_vary: bool) -> lis
         # Our whole steps come second, at the sizes that were kept.
         if manager.graphs:
             _keep_the_fewest_requests(manager, steps)
+        # A race captures some of those sizes again.
+        if vars(manager).get("_graphs_captured"):
             capture(manager, *args, **kwargs)
             return
         foreign.replace(manager, "_graphs_captured", True)

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 from ascend_compile import foreign
+from ascend_compile.emulator.activity import SLOW_KERNELS_VARIABLE
 from ascend_compile.tools.compare.flags import engine_arguments, engine_config
 from ascend_compile.tools.compare.steps import Step, checked_steps
 from ascend_compile.tools.compare.workload import Side, Workload
@@ -59,9 +60,13 @@ def _size_the_cache_for(steps: Sequence[Step]) -> None:
 def _trust_our_kernels() -> None:
     """The start-up check would find every kernel wrong, since none computes."""
     from ascend_compile.integrations.vllm.ascend import startup_check
+    from ascend_compile.integrations.vllm.ascend.steps import startup
 
     for check in ("drop_bad_kernels", "drop_bad_routes"):
         foreign.replace(startup_check, check, lambda _: None)
+    # It compiles the model once more, so it is for a card whose kernels of ours were made slow.
+    if SLOW_KERNELS_VARIABLE not in os.environ:
+        foreign.replace(startup, "race", lambda *_: [])
 
 
 def _do_without_media(arguments: Any) -> None:

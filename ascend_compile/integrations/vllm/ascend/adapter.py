@@ -19,8 +19,11 @@ from ascend_compile.integrations.vllm.ascend.layers import attention_layers, lay
 from ascend_compile.integrations.vllm.ascend.lift import AscendLifter
 from ascend_compile.integrations.vllm.compiler import Compiler
 from ascend_compile.integrations.vllm.config import has_sparse_attention, left_to_us
+from ascend_compile.integrations.vllm.engine import OURS, STOCK_KERNELS
 from ascend_compile.integrations.vllm.layers import AttentionLayer
 from ascend_compile.runtime.prologue import call_now
+from ascend_compile.targets import packages
+from ascend_compile.targets.lowering import LOWERINGS
 from ascend_compile.targets.npu import NpuTarget
 from ascend_compile.targets.npu.lowerings import collectives, flash
 from ascend_compile.targets.npu.lowerings import paged_attention as paged
@@ -57,6 +60,8 @@ class AscendAdapter(PlatformAdapter):
         other_route = route if forced or route == "platform" else "auto"
         eager = dataclasses.replace(self.options, graph_mode="eager", attention_route=other_route)
         self._others = Variant("other steps", eager, self.every_step.most_tokens, True, not forced)
+        lenient = dataclasses.replace(eager, strict=False)
+        self._rival = dataclasses.replace(self._others, label=STOCK_KERNELS, options=lenient, is_rival=True)
 
     def _variant_of_mixed_steps(self) -> Variant | None:
         """They are replayed whole in place of vllm-ascend's pieces, unless the user has chosen a mode."""
@@ -83,7 +88,8 @@ class AscendAdapter(PlatformAdapter):
         """A warm-up takes the variant of the capture that follows it."""
         if self.options.graph_mode == "ge":
             return self.replayed if self.engine.is_in_a_ge_step else self._others
-        if get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE:
+        is_in_pieces = get_forward_context().cudagraph_runtime_mode == CUDAGraphMode.PIECEWISE
+        if is_in_pieces or self.engine.contender not in (None, OURS):
             return self._others
         step = metadata.of_this_step()
         fits = step and step.padded_tokens <= self.replayed.most_tokens and step.longest_query <= self._longest_query
@@ -91,7 +97,14 @@ class AscendAdapter(PlatformAdapter):
             return self.mixed
         if torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
             return self.variants()[0]
-        return self.replayed if fits else self._others
+        has_lost = self.engine.launched_contenders and not self.engine.is_capturing
+        return self.replayed if fits and not has_lost else self._others
+
+    def in_place_of(self, variant: Variant) -> Variant:
+        contender, by_size = self.engine.contender, self.engine.launched_contenders
+        if variant is self._others and by_size and not contender and (step := metadata.of_this_step()):
+            contender = next(each for size, each in by_size.items() if step.padded_tokens <= size)
+        return self._rival if variant is self._others and contender == STOCK_KERNELS else variant
 
     def variant_without_metadata(self) -> Variant | None:
         """Its derived weights are then in memory when that is measured, and the other variant shares them."""
@@ -102,6 +115,8 @@ class AscendAdapter(PlatformAdapter):
         if variant.options.target == "cpu":
             raise AscendCompileError('The option target is "cpu", and under vllm-ascend the model is on the NPU.')
         withheld = dict(self.engine.dropped_routes)
+        if variant.is_rival:
+            withheld |= {each.name: "is ours" for each in LOWERINGS if each.package == packages.TRITON}
         if not self.is_main_model:
             reason = "makes its schedule outside the graph, and a draft model takes several steps in one graph"
             withheld.setdefault(paged.flash_attn_with_kvcache.__name__, reason)
@@ -109,9 +124,11 @@ class AscendAdapter(PlatformAdapter):
             withheld[collectives.mm_all_reduce.__name__] = "is for prefills"
         elif self.config.parallel_config.enable_expert_parallel:
             withheld[collectives.mm_all_reduce.__name__] = "must share its group with the experts' fused collectives"
-        longest_query = {self.replayed.label: self._longest_query, self._others.label: None}.get(
-            variant.label, variant.most_tokens
-        )
+        longest_query = {
+            self.replayed.label: self._longest_query,
+            self._others.label: None,
+            self._rival.label: None,
+        }.get(variant.label, variant.most_tokens)
         return NpuTarget(variant.options, guarded=False, withheld=withheld, longest_query=longest_query)
 
     def report_of_kept(self, layers: Sequence[AttentionLayer], target: Target) -> Report:

@@ -1,29 +1,21 @@
-"""Never be worse than vllm-ascend: try each attention route and Triton kernel on this card before a graph takes it.
+"""Try each attention route and Triton kernel on this card before a graph takes it.
 
-A route that fails to run, gives wrong numbers or is slower is dropped, and the next one is tried. Verdicts are kept in
-the compile cache's folder. A route that one rank drops is dropped by all.
+A route that fails to run or gives wrong numbers is dropped, and the next one is tried. Speed is for `steps/race.py`.
 """
 
-import hashlib
 import itertools
-import json
-import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import torch
 from vllm.config import VllmConfig
-from vllm.distributed import get_world_group
 from vllm.logger import init_logger
 
 from ascend_compile import ops
-from ascend_compile.compiler.cache import own_sources
 from ascend_compile.diagnostics.verify_ops import wrong_numbers
 from ascend_compile.foreign import read
-from ascend_compile.integrations.vllm.ascend import race
+from ascend_compile.integrations.vllm.ascend import verdicts
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
 from ascend_compile.integrations.vllm.config import (
@@ -37,11 +29,8 @@ from ascend_compile.integrations.vllm.engine import Engine, fall_back
 from ascend_compile.integrations.vllm.hooks import Original
 from ascend_compile.integrations.vllm.layers import wrong_results
 from ascend_compile.integrations.vllm.plan import plan_of
-from ascend_compile.registration import extensions_key
 from ascend_compile.targets import packages
 from ascend_compile.targets.lowering import LOWERINGS, Lowering
-from ascend_compile.targets.npu.lowerings import flash
-from ascend_compile.targets.npu.runtime.device import card_name, is_emulated
 from ascend_compile.targets.served import PAGED_ATTENTIONS, ServedModel
 
 logger = init_logger(f"vllm.{__name__}")
@@ -82,8 +71,7 @@ def drop_bad_kernels(config: VllmConfig) -> None:
     model, kernels = _served(config, ()), defaultdict(list)
     for each in (each for each in LOWERINGS if each.package == packages.TRITON and each.op not in _NEED_CACHES):
         kernels[each.name].append(each)
-    verdicts = {name: _verdict(config, name, model, partial(wrong_numbers, kernels[name], model)) for name in kernels}
-    for name, reason in _of_all_ranks(verdicts).items():
+    for name, reason in _failures(config, {name: (forms, model) for name, forms in kernels.items()}).items():
         _drop(config, name, reason, f"The kernel {name} is not used: it {reason}.")
 
 
@@ -91,21 +79,20 @@ def drop_bad_routes(config: VllmConfig) -> None:
     """Plan every layer, and plan again without each route that fails, until all that the plan names have passed."""
     if not uses_our_compiler(config) or options_of(config).attention_route != "auto":
         return
-    engine, verdicts = Engine.of(config), dict[str, str | None]()
+    engine, tried = Engine.of(config), set[str]()
     while True:
         engine.plans.clear()
-        for route, (forms, layers) in _planned_routes(config).items():
-            for name, form in forms.items():
-                if name not in verdicts and not verdicts.get(route):
-                    model, races = _served(config, layers.values()), name == route
-                    sizes = model, len(layers), race.timed_sizes(config), getattr(form.trial, "__name__", None)
-                    judge = (
-                        partial(_judge, form, [*layers.values()], config)
-                        if races
-                        else partial(wrong_numbers, [form], model)
-                    )
-                    verdicts[name] = _verdict(config, name, sizes, judge)
-        failed = {name: why for name, why in _of_all_ranks(verdicts).items() if name not in engine.dropped_routes}
+        routes, failed = _planned_routes(config), dict[str, str]()
+        # A route's other forms are worth trying only once its first has passed.
+        for is_first in (True, False):
+            trials = {
+                name: ([form], _served(config, layers.values()))
+                for route, (forms, layers) in routes.items()
+                for name, form in forms.items()
+                if (name == route) == is_first and name not in tried and route not in failed
+            }
+            tried |= trials.keys()
+            failed |= _failures(config, trials)
         if not failed:
             break
         for name, reason in failed.items():
@@ -116,13 +103,13 @@ def drop_bad_routes(config: VllmConfig) -> None:
 
 def _drop_bad_fusion(config: VllmConfig) -> None:
     """If attention fails with the KV write inside it, the two stay apart."""
-    op, adapter, verdicts = ops.decode_attention, AscendAdapter(config), {}
+    op, adapter, trials = ops.decode_attention, AscendAdapter(config), {}
     target = adapter.target(adapter.replayed)
     if target.has_lowering(op) and op.name not in target.options.disable_passes:
         form = target.lowerings(op)[0]
         model = _served(config, _planned_routes(config).get(form.name, ({}, {}))[1].values())
-        verdicts[op.name] = _verdict(config, op.name, model, partial(wrong_numbers, [form], model))
-    for name, reason in _of_all_ranks(verdicts).items():
+        trials[op.name] = [form], model
+    for name, reason in _failures(config, trials).items():
         _drop(config, name, reason, f"Attention and its KV write stay two kernels: as one, it {reason}.")
 
 
@@ -132,13 +119,6 @@ def _served(config: VllmConfig, layers: Iterable[AscendLayer]) -> ServedModel:
     kinds, device = tuple(dict.fromkeys(each.kind() for each in layers)), str(config.device_config.device)
     settings = bool(config.quant_config), config.uniform_decode_query_len
     return ServedModel(config.model_config.dtype, device, heads, kinds, *settings)
-
-
-def _judge(route: Lowering, layers: list[AscendLayer], config: VllmConfig) -> str | None:
-    reason = wrong_numbers([route], _served(config, layers))
-    # A wrong result is no rival, and the race has none for a part of the context.
-    has_rival = not any(each.platform_fault() or each.op is ops.partial_latent_attention for each in layers)
-    return reason or (race.lost_race(route, layers, config) if has_rival and not is_emulated() else None)
 
 
 def _drop(config: VllmConfig, name: str, reason: str, message: str) -> None:
@@ -169,45 +149,9 @@ def _planned_routes(config: VllmConfig) -> dict[str, tuple[dict[str, Lowering], 
     return routes
 
 
-def _of_all_ranks(verdicts: dict[str, str | None]) -> dict[str, str]:
-    world = get_world_group()
-    gathered = [verdicts] * world.world_size
-    if world.world_size > 1:
-        torch.distributed.all_gather_object(gathered, verdicts, group=world.cpu_group)
-    return {name: reason for rank in reversed(gathered) for name, reason in rank.items() if reason}
-
-
-def _verdict(config: VllmConfig, name: str, sizes: Any, trial: Callable[[], str | None]) -> str | None:
-    """Why the route must be dropped, if it must. `sizes` is all of the model that the trial depends on."""
-    versions = [each.installed_version() for each in (packages.TORCH_NPU, packages.TRITON, flash.PACKAGE)]
-    key = repr((own_sources(), extensions_key(), card_name(), is_emulated(), versions, name, sizes))
-    folder = None if extensions_key() is None else options_of(config).cache_dir
-    path = folder and folder / "attention_routes" / hashlib.sha256(key.encode()).hexdigest()
-    try:
-        if path and path.exists():
-            verdict: str | None = json.loads(path.read_bytes())
-            return verdict
-    except (OSError, ValueError) as error:
-        logger.warning("ascend_compile checks %s again, since its verdict cannot be read: %s", name, error)
-    try:
-        with torch.inference_mode():
-            verdict = trial()
-    except torch.OutOfMemoryError:
-        # That says nothing lasting about the route.
-        return "could not be checked, because the card's memory is full"
-    except Exception as error:
-        # Triton's compiler and the card raise errors of many classes. The caller reports this one.
-        verdict = f"failed to compile or run ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
-    if path:
-        _store(path, verdict)
-    return verdict
-
-
-def _store(path: Path, verdict: str | None) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(verdict, file)
-        Path(file.name).replace(path)
-    except OSError as error:
-        logger.warning("ascend_compile will check its kernels again at the next start: %s", error)
+def _failures(config: VllmConfig, trials: Mapping[str, tuple[list[Lowering], ServedModel]]) -> dict[str, str]:
+    runs = {
+        name: ((model, [getattr(each.trial, "__name__", None) for each in forms]), partial(wrong_numbers, forms, model))
+        for name, (forms, model) in trials.items()
+    }
+    return verdicts.failures(options_of(config).cache_dir, runs)

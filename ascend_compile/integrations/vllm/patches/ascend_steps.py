@@ -9,7 +9,7 @@ _HOOKS, _SPECULATOR = f"{_STEPS}.hooks", f"{_DRAFT}.target_dependent_ar.speculat
 
 STEPS: Group = {
     "The runner captures the model alone, and launches its inputs, logits, sampling and drafts from Python.": [
-        Wrap(f"{_BASE}.capture_model(self, profile_only)", f"{_HOOKS}:capture_model"),
+        Wrap(f"{_BASE}.capture_model(self, profile_only)", f"{_STEPS}.startup:capture_model"),
         Wrap(
             f"{_BASE}.execute_model(self, scheduler_output, intermediate_tensors, dummy_run, skip_attn_for_dummy_run, "
             "is_profile, context_len, valid_dummy_state_slots, randomize_inputs)",
@@ -28,7 +28,10 @@ STEPS: Group = {
         Wrap(f"{_BASE}.sample_tokens(self, grammar_output)", f"{_HOOKS}:sample_tokens"),
     ],
     "It counts no memory for graphs, and ours also hold the logits.": [
-        Wrap("vllm_ascend.worker.worker:NPUWorker.determine_available_memory(self)", f"{_HOOKS}:leave_room_for_graphs")
+        Wrap(
+            "vllm_ascend.worker.worker:NPUWorker.determine_available_memory(self)",
+            f"{_STEPS}.startup:leave_room_for_graphs",
+        )
     ],
     "Its MLA refuses to describe a prompt to a graph, since its own attention could not replay one.": [
         Wrap(

@@ -1,7 +1,7 @@
 """Capture whole steps beside vLLM's graphs of the model alone, which remain for steps with rare options."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -53,10 +53,13 @@ def bytes_of_logits(runner: Any, most_tokens: int) -> int:
     return int(runner.vocab_size * (copies * rows * runner.dtype.itemsize + 2 * filtered * torch.float32.itemsize))
 
 
-def capture_steps(runner: Any, inputs: StepInputs) -> dict[StepShape, CapturedStep]:
+@torch.inference_mode()
+def capture_steps(runner: Any, inputs: StepInputs, lost: Collection[tuple[int, int]]) -> dict[StepShape, CapturedStep]:
+    """For each of vLLM's graphs but those whose tokens and requests have lost their race."""
     model, engine = runner.cudagraph_manager, Engine.of(runner.vllm_config)
     captured: dict[StepShape, CapturedStep] = {}
-    plain = [each for graph in model.graphs for each in shapes_of(graph, runner.decode_query_len)]
+    won = [each for each in model.graphs if (each.num_tokens, each.num_reqs) not in lost]
+    plain = [each for graph in won for each in shapes_of(graph, runner.decode_query_len)]
     shapes = [replace(each, is_filtered=is_filtered) for each in plain for is_filtered in (True, False)]
     # The largest logits come first, so that the others fit in their memory.
     ordered = sorted(shapes, key=lambda each: -each.logits(runner.decode_query_len))

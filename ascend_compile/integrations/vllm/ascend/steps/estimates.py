@@ -31,6 +31,7 @@ class Estimates:
     reductions: int
     ranks: int
     bytes_of_a_token: int
+    bytes_of_the_head: int
     attention_widths: dict[str, int]
     """The multiply-adds of one query with one key, under each law."""
 
@@ -54,13 +55,18 @@ class Estimates:
             )
         reductions, launches = 2 * len(layers) * (ranks > 1), _LAUNCHES_OF_A_LAYER + _MORE_WITH_EXPERTS * model.is_moe
         host = len(layers) * launches * HOST["vendor"] + reductions * HOST["collective"]
-        return cls(chip, host, weights, reductions, ranks, model.get_hidden_size() * model.dtype.itemsize, widths)
+        token = model.get_hidden_size() * model.dtype.itemsize
+        return cls(chip, host, weights, reductions, ranks, token, token * runner.vocab_size // ranks, widths)
 
     def card(self, tokens: int) -> float:
         """Without attention."""
         matmuls = (Work("matmul", size, 2 * tokens * each, is_int8) for size, each, is_int8 in self.weights)
         reduction = card_microseconds(Work("all_reduce", tokens * self.bytes_of_a_token, ranks=self.ranks), self.chip)
         return sum(card_microseconds(each, self.chip) for each in matmuls) + self.reductions * reduction
+
+    def logits(self, requests: int) -> float:
+        work = Work("matmul", self.bytes_of_the_head, self.bytes_of_the_head * requests)
+        return card_microseconds(work, self.chip)
 
     def most_pairs(self, tokens: int) -> float:
         """Of a prompt's token and a key, for which our attention takes no more than a replay saves."""

@@ -4,6 +4,7 @@ vLLM has no mode with whole graphs both for decodes and for mixed steps, so its 
 """
 
 import itertools
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from vllm.config import CUDAGraphMode
@@ -17,6 +18,7 @@ from ascend_compile.integrations.vllm.config import left_to_us
 from ascend_compile.integrations.vllm.engine import Engine
 from ascend_compile.integrations.vllm.hooks import Original
 
+PIECEWISE, FULL = CUDAGraphMode.PIECEWISE, CUDAGraphMode.FULL
 # Up to this size a replay also wins where the card is the limit, and padding must then waste little.
 _ALWAYS = 512
 _SIZES = (*range(32, 577, 32), 640, 768, 896, 1024, 1280, 1536, 2048)
@@ -45,16 +47,31 @@ def _waits_for_the_host(config: Any, tokens: int) -> bool:
     return select_moe_comm_method(tokens, config) == MoECommType.ALLTOALL
 
 
-def replace_pieces(manager: Any, sizes: list[int]) -> None:
-    to_capture, full = foreign.read(manager, "_capture_descs"), CUDAGraphMode.FULL
-    if to_capture.pop(CUDAGraphMode.PIECEWISE, None) is None:
-        return
-    graphs = [BatchExecutionDescriptor(full, each, min(each, manager.max_num_reqs)) for each in sizes]
-    # The largest comes first, so that the others fit in its memory.
-    to_capture[full] = sorted([*to_capture.get(full, ()), *graphs], key=lambda each: -each.num_tokens)
-    spans = zip(graphs, itertools.pairwise([0, *sizes]), strict=True)
-    by_tokens = {(tokens + 1, 0): [each] for each, span in spans for tokens in range(*span)}
-    foreign.replace(manager, "_candidates", by_tokens)
+class Pieces:
+    """What one of vLLM's graph managers would capture for mixed steps, and how it would choose among them."""
+
+    def __init__(self, manager: Any) -> None:
+        self.manager, self.by_tokens = manager, foreign.read(manager, "_candidates")
+        self._to_capture = dict(foreign.read(manager, "_capture_descs"))
+
+    def replace(self, sizes: list[int], lost: Collection[int] = ()) -> None:
+        """The steps that would be padded to a lost size keep their pieces."""
+        if PIECEWISE not in self._to_capture or not sizes:
+            return
+        by_tokens = {}
+        for smaller, size in itertools.pairwise([0, *sizes]):
+            whole = [BatchExecutionDescriptor(FULL, size, min(size, self.manager.max_num_reqs))]
+            for key in itertools.product(range(smaller + 1, size + 1), [0]):
+                by_tokens[key] = self.by_tokens.get(key, []) if size in lost else whole
+        graphs = {*self._to_capture.get(FULL, ()), *itertools.chain(*by_tokens.values())}
+        foreign.replace(self.manager, "_candidates", by_tokens)
+        foreign.replace(self.manager, "_capture_descs", by_mode(graphs))
+
+
+def by_mode(graphs: Iterable[BatchExecutionDescriptor]) -> dict[CUDAGraphMode, list[BatchExecutionDescriptor]]:
+    """The largest comes first, so that the others fit in its memory. Every rank has the same order."""
+    ordered = sorted(set(graphs), key=lambda each: (-each.num_tokens, repr(each)))
+    return {mode: found for mode in (PIECEWISE, FULL) if (found := [each for each in ordered if each.cg_mode == mode])}
 
 
 def advice(runner: Any, estimates: Estimates) -> str | None:

@@ -7,11 +7,13 @@ import numpy as np
 from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector, KVConnector
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm_ascend.ascend_config import get_ascend_config
 from vllm_ascend.distributed.expert_transfer import expert_offload_utils
 from vllm_ascend.utils import lmhead_tp_enable
 from vllm_ascend.worker.v2.model_states.default import AscendModelState
 
 from ascend_compile.foreign import read
+from ascend_compile.integrations.vllm.ascend.layers import attention_layers
 from ascend_compile.integrations.vllm.engine import Engine
 
 _SPECULATORS = ("AscendEagleSpeculator", "AscendMTPSpeculator")
@@ -67,6 +69,23 @@ def of_the_engine(runner: Any) -> str | None:
             "its drafts are not those of EAGLE or MTP": runner.num_speculative_steps
             and type(speculator).__name__ not in _SPECULATORS,
             "its number of drafts varies": speculator and runner.speculative_config.uses_dynamic_speculative_decoding(),
+        }
+    )
+
+
+def of_the_race(runner: Any) -> str | None:
+    config, model = runner.vllm_config, runner.model_state
+    return _first(
+        {
+            "vllm-ascend's attention would be wrong": any(each.platform_fault() for each in attention_layers(config)),
+            "its context is sharded": runner.dcp_size > 1 or runner.pcp_manager,
+            "it has LoRA": runner.lora_config,
+            "its verification is adaptive": runner.adaptive_verification,
+            "its projections are divided among replicas": read(runner, "_finegrained_tp_requires_graph"),
+            "it has an encoder's graphs or cache": runner.is_encoder_decoder
+            or (model.supports_mm_inputs and model.encoder_runner.has_cudagraph()),
+            "static kernels would be built for each rival": get_ascend_config().ascend_compilation_config.enable_static_kernel,
+            "its graphs are breakable": runner.cudagraph_manager.use_breakable_cg,
         }
     )
 

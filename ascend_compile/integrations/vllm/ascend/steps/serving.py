@@ -1,5 +1,6 @@
 """Serve a step with one replay, and hand its tokens to vLLM."""
 
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,8 +31,8 @@ class WholeSteps:
         self._query_length = runner.decode_query_len
         self.captured: dict[StepShape, CapturedStep] = {}
 
-    def capture(self, runner: Any) -> None:
-        self.captured = capture_steps(runner, self._inputs)
+    def capture(self, runner: Any, lost: Collection[tuple[int, int]]) -> None:
+        self.captured = capture_steps(runner, self._inputs, lost)
 
     def shape_for(self, graph: BatchExecutionDescriptor, requests: int) -> StepShape | None:
         fitting = (each for each in shapes_of(graph, self._query_length) if each.num_reqs >= requests)
