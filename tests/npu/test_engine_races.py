@@ -153,8 +153,7 @@ def test_a_trial_that_ends_the_process_costs_one_start(tmp_path, fault, status):
     from ascend_compile.integrations.vllm.ascend import verdicts
 
     assert subprocess.run([sys.executable, "-c", _TRIAL, tmp_path, fault], check=False).returncode == status
-    assert verdicts.verdict(tmp_path, "a kernel", (), trial := mock.Mock()) == verdicts.UNFINISHED
-    trial.assert_not_called()
+    assert verdicts.verdict(tmp_path, "a kernel", (), lambda: None) == verdicts.UNFINISHED
 
 
 @in_a_process

@@ -74,7 +74,7 @@ def of_the_engine(runner: Any) -> str | None:
 
 
 def of_the_race(runner: Any) -> str | None:
-    config, model = runner.vllm_config, runner.model_state
+    config, model, kernels = runner.vllm_config, runner.model_state, get_ascend_config().ascend_compilation_config
     return _first(
         {
             "vllm-ascend's attention would be wrong": any(each.platform_fault() for each in attention_layers(config)),
@@ -84,7 +84,7 @@ def of_the_race(runner: Any) -> str | None:
             "its projections are divided among replicas": read(runner, "_finegrained_tp_requires_graph"),
             "it has an encoder's graphs or cache": runner.is_encoder_decoder
             or (model.supports_mm_inputs and model.encoder_runner.has_cudagraph()),
-            "static kernels would be built for each rival": get_ascend_config().ascend_compilation_config.enable_static_kernel,
+            "static kernels would be built for each rival": kernels.enable_static_kernel,
             "its graphs are breakable": runner.cudagraph_manager.use_breakable_cg,
         }
     )

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from vllm.config.utils import hash_config
 from vllm.logger import init_logger
 
 from ascend_compile import foreign
@@ -115,7 +116,7 @@ def race(adapter: AscendAdapter, racer: Racer, runner: Any) -> list[Race]:
         _note(adapter, f"Our plan is served without a race against stock's, because {reason}.")
         return []
     graphs = sorted(map(repr, runner.cudagraph_manager.graphs))
-    sizes = config.compute_hash(), graphs, repr(adapter.options), sorted(engine.dropped_routes), runner.max_model_len
+    sizes = hash_config(config), graphs, repr(adapter.options), sorted(engine.dropped_routes), runner.max_model_len
     with foreign.replaced(engine, most_host_updates=0):
         found = verdicts.verdict_of_the_first_rank(
             adapter.options.cache_dir, "its plan against stock's", sizes, lambda: list(map(asdict, racer.run()))
