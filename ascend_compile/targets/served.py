@@ -113,3 +113,4 @@ class ServedModel:
     is_quantised: bool = True
     query_length: int = 1
     """The new tokens of each request in a decode step."""
+    most_requests: int = 9

@@ -25,12 +25,13 @@ def if_quantised(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
 
 
 def decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
-    """A batch and a lone long request take different paths through a kernel that splits requests over cores."""
+    """The largest batch and a lone long request take different paths through a kernel that splits requests."""
     tokens = 1 if op is ops.partial_latent_attention else model.query_length
     for layer in (each for each in model.layers if each.op is op):
         block_size, caches = layer.block_size, layer.scratch_caches(6, model.device)
         longest = max(tokens, min(4 * block_size + 3, layer.longest_context))
-        batch = [(tokens, max(tokens, min(length, longest))) for length in (1, 7, block_size, block_size + 2)] * 2
+        lengths = (1, 7, block_size, block_size + 2, *[2] * (model.most_requests - 4))[: model.most_requests]
+        batch = [(tokens, max(tokens, min(length, longest))) for length in lengths]
         yield from (layer.step(caches, requests) for requests in ([(tokens, longest)], [*batch, (tokens, 0)]))
 
 

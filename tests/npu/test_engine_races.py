@@ -67,10 +67,8 @@ def with_attention_slow_for_two_requests(folder):
 
 def test_only_the_size_at_which_our_attention_is_slow_goes_to_stock(tmp_path):
     kept, seen, _ = with_attention_slow_for_two_requests(tmp_path)
-    lost = {step: name for step, name in kept.items() if name != "ours"}
-    assert (
-        lost == dict.fromkeys([("a decode step", 2), ("a launched step", 64)], "stock's attention") and len(kept) == 6
-    )
+    lost = {step for step, name in kept.items() if name != "ours"}
+    assert lost == {("a decode step", 2), ("a launched step", 64)} and len(kept) == 6
     assert seen["host_update"] == 2 * 2 and seen["triton::attend_tiles"] == 2 * (seen["replay"] - 2)
 
 

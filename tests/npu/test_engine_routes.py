@@ -162,6 +162,22 @@ def test_the_start_up_check_drops_a_kernel_that_is_wrong_or_does_not_compile(tmp
             uncompilable(attend)
         )
 
+        def wrong_in_a_full_batch(query, *rest, **named):
+            return (wrong(attend) if len(query) > 40 else attend)(query, *rest, **named)
+
+        def wrong_on_replay(query, key_cache, value_cache, table, lengths, *rest, **named):
+            if not torch.npu.is_current_stream_capturing():
+                wrong_on_replay.lengths = lengths.clone()
+            return attend(query, key_cache, value_cache, table, wrong_on_replay.lengths, *rest, **named)
+
+        def reading_too_much(query, key_cache, *rest, **named):
+            return attend(query, key_cache, *rest, **named) + 0 * key_cache.sum()
+
+        assert verdict(wrong_in_a_full_batch) is None
+        with mock.patch.object(config.scheduler_config, "max_num_seqs", 48):
+            assert "wrong numbers" in verdict(wrong_in_a_full_batch)
+        assert "wrong numbers" in verdict(wrong_on_replay) and "wrong numbers" in verdict(reading_too_much)
+
         def wrong_with_a_prolog(*args, **named):
             return (wrong(attend) if "prolog" in named else attend)(*args, **named)
 

@@ -13,10 +13,10 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
 from ascend_compile import ops
-from ascend_compile.diagnostics.verify_ops import wrong_numbers
 from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.ascend import verdicts
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
+from ascend_compile.integrations.vllm.ascend.kernel_trials import wrong_in_a_graph
 from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
 from ascend_compile.integrations.vllm.config import (
     BATCH_INVARIANCE,
@@ -117,7 +117,7 @@ def _served(config: VllmConfig, layers: Iterable[AscendLayer]) -> ServedModel:
     modules = [each.module for each in attention_layers(config) if each.op is ops.paged_attention]
     heads = tuple(sorted({(each.num_heads, each.num_kv_heads, each.head_size) for each in modules}))
     kinds, device = tuple(dict.fromkeys(each.kind() for each in layers)), str(config.device_config.device)
-    settings = bool(config.quant_config), config.uniform_decode_query_len
+    settings = bool(config.quant_config), config.uniform_decode_query_len, config.scheduler_config.max_num_seqs
     return ServedModel(config.model_config.dtype, device, heads, kinds, *settings)
 
 
@@ -150,8 +150,8 @@ def _planned_routes(config: VllmConfig) -> dict[str, tuple[dict[str, Lowering], 
 
 
 def _failures(config: VllmConfig, trials: Mapping[str, tuple[list[Lowering], ServedModel]]) -> dict[str, str]:
-    runs = {
-        name: ((model, [getattr(each.trial, "__name__", None) for each in forms]), partial(wrong_numbers, forms, model))
-        for name, (forms, model) in trials.items()
-    }
+    runs = {}
+    for name, (forms, model) in trials.items():
+        kinds = [getattr(each.trial, "__name__", None) for each in forms]
+        runs[name] = (model, kinds), partial(wrong_in_a_graph, forms, model)
     return verdicts.failures(options_of(config).cache_dir, runs)
