@@ -22,13 +22,13 @@ ROUNDS = [[(9, 8), (3, 6), (5, 4), (7, 4)], [(40, 2)]]
 
 
 def slow_down(is_slow):
-    """Each launch of a Triton kernel that `is_slow` picks by its name and operands takes 200 times as long."""
+    """Each launch of a Triton kernel that `is_slow` picks by its name and operands takes 2,000 times as long."""
     from ascend_compile.emulator import costs
 
     cost_of = costs.cost_of
 
     def slower(name, operands, *args, **kwargs):
-        with mock.patch.object(costs, "_SLOWDOWN", 200 if is_slow(name, operands) else 1):
+        with mock.patch.object(costs, "_SLOWDOWN", 2000 if is_slow(name, operands) else 1):
             return cost_of(name, operands, *args, **kwargs)
 
     costs.cost_of = slower
