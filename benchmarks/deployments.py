@@ -44,7 +44,9 @@ def measure(names: Iterable[str] = DEPLOYMENTS) -> Iterator[dict[str, Any]]:
         model, w8a8, chip, flags, batch = DEPLOYMENTS[name]
         with tempfile.TemporaryDirectory() as folder:
             engine_flags = [write_configuration(Path(folder), model, w8a8), *shlex.split(flags)]
-            steps = modelled(Workload(engine_flags, batch, more_steps=("mixed", "prefill")), chip)
+            workload = Workload(engine_flags, batch, more_steps=("mixed", "prefill"))
+            # As our start-up advises.
+            steps = modelled(workload, chip, our_flags=[each for each in engine_flags if each != _DECODE_ONLY])
         yield from ({"case": f"{name} on {chip}", **_row(sides)} for sides in steps)
 
 

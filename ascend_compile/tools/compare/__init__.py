@@ -42,7 +42,7 @@ def compare(workload: Workload, chip: str, *, on_card: bool) -> dict[str, Figure
     return sides | {"baseline": baseline, "ours": ours}
 
 
-def modelled(workload: Workload, chip: str) -> list[dict[str, Figures]]:
+def modelled(workload: Workload, chip: str, our_flags: list[str] | None = None) -> list[dict[str, Figures]]:
     """The three sides of the workload's step, and of each further one."""
     emulated = installation.environment(chip, None, shapes_only=True)
 
@@ -59,7 +59,7 @@ def modelled(workload: Workload, chip: str) -> list[dict[str, Figures]]:
 
     run("check", "baseline", workload, emulated)
     with ThreadPoolExecutor() as threads:
-        with_ours = threads.submit(count, "ours")
+        with_ours = threads.submit(count, "ours", engine_flags=our_flags or workload.engine_flags)
         baselines = count("baseline")
         bests = [_stock_at_its_best(each, count_best, index) for index, each in enumerate(baselines)]
     return [
