@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks import (
+    captures,
     clock_error,
     contention,
     decode,
@@ -32,6 +33,7 @@ _PARTS = (
     "warm-start",
     "pretrained",
     "npu",
+    "captures",
     "clock",
 )
 
@@ -78,6 +80,7 @@ def main() -> None:
         "warm-start": warm_start.measure(),
         "pretrained": pretrained.measure(given.rounds),
         "npu": deployments.measure(),
+        "captures": captures.measure(),
         "clock": clock_error.measure(),
     }
     for part in given.parts:

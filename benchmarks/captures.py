@@ -15,8 +15,6 @@ from ascend_compile.emulator import installation
 from ascend_compile.tools.compare.workload import Side, Workload
 from benchmarks.configurations import write_configuration
 
-# The pool does not grow with the layers. With few of them, logits and sampling weigh more than in the real model.
-_LAYERS = 8
 CASES = {
     "Qwen3-8B": ("Qwen3-8B", ""),
     "Qwen3-8B, FULL_DECODE_ONLY": ("Qwen3-8B", "-cc.cudagraph_mode=FULL_DECODE_ONLY"),
@@ -29,7 +27,7 @@ def measure(names: Iterable[str] = CASES) -> Iterator[dict[str, Any]]:
     for name in names:
         model, flags = CASES[name]
         with tempfile.TemporaryDirectory() as folder:
-            command = [write_configuration(Path(folder), model, num_hidden_layers=_LAYERS), *shlex.split(flags)]
+            command = [write_configuration(Path(folder), model), *shlex.split(flags)]
             stock, ours = (_in_a_process(side, command, Path(folder)) for side in ("baseline", "ours"))
         ratios = {f"{key}, ours over stock": ours[key] / stock[key] for key in ("launches", "seconds", "MiB")}
         yield {"case": name, **ratios, "MiB, ours": ours["MiB"], "MiB kept from the KV cache": ours["reserved MiB"]}
@@ -46,7 +44,10 @@ def _start_an_engine(side: Any, folder: str, *command: str) -> None:
     from ascend_compile.emulator import graphs
     from ascend_compile.tools.compare.weightless import config_without_weights
 
-    config, figures = config_without_weights(Workload(list(command), 1, step="mixed"), side, Path(folder)), {}
+    config, figures = (
+        config_without_weights(Workload(list(command), 1, step="mixed"), side, Path(folder)),
+        dict[str, float](),
+    )
 
     def measured(capture: Callable[..., int], runner: Any) -> int:
         foreign.wrap(graphs, "launch", counted)

@@ -84,7 +84,7 @@ def capture_steps(runner: Any, inputs: StepInputs, lost: Collection[tuple[int, i
                 program.prepare()
             run_part(0, mode)
             results = program.finish(*(partial(run_part, number, mode) for number in range(1, len(forwards))))
-            weak = Results(*(each if each is None else weak_ref_tensor(each) for each in results))
+            weak = Results._make(each if each is None else weak_ref_tensor(each) for each in results)
             captured[shape] = CapturedStep(program, weak, prepares_itself)
 
         return step

@@ -79,7 +79,9 @@ class WholeSteps:
         logprobs = self._logprobs(runner, batch.idx_mapping_np, results.logits, tokens, counts)
         if not runner.speculator:
             counts = self._inputs.ends_its_prompt.cpu[:requests].clone()
-        of_drafts = [None if batch.num_draft_tokens_np is None else each[:requests] for each in results[3:]]
+        of_drafts = [
+            each[:requests] for each in results[3:] if each is not None and batch.num_draft_tokens_np is not None
+        ]
         sampled = SamplerOutput(tokens, logprobs, num_nans=None, num_sampled=counts, num_rejected=None)
         # The next replay overwrites the results, so they are copied on its stream.
         return AsyncOutput(
