@@ -29,9 +29,12 @@ def soak(llm, steps, *, seed=0, options=({},), shared=128):
         served[name] = prompt, []
         running.add(name)
 
-    # The second has the first's prefix, and finds no free block as it crosses into its next.
+    # The second has the first's prefix.
     add(True, 1, 3), add(True, 127, 6), add(False, 7, 9), add(False, 2, 9)
-    for _ in range(steps):
+    for step in range(steps):
+        if step % 50 == 9:
+            # This preempts every request that is running.
+            engine.reset_prefix_cache(reset_running_requests=True)
         while draw.random() < (0.3 if len(running) < 5 else 0.05):
             add(draw.random() < 0.4, draw.choice([1, 2, 7, 7, 40, 124]), draw.randint(1, 14))
         if running and draw.random() < 0.06:

@@ -43,7 +43,7 @@ def test_one_rank_of_a_dense_model_is_counted_and_modelled_on_three_sides(tmp_pa
     (baseline, best, ours), page = sides.values(), (tmp_path / "page.html").read_text()
     assert list(sides) == ["baseline", "best", "ours"] and baseline["host_updates"] == 2
     assert best["changes"] == ["its QK-norm pass matching"] and len(best["layer"]) < len(baseline["layer"])
-    assert len([name for name in ours["layer"] if not name.startswith(("hccl::", "aten::clone"))]) == 10
+    assert len([name for name in ours["layer"] if not name.startswith("hccl::")]) == 9
     # This rank's half of each layer's weights and cache.
     assert ours["bytes_moved"] == pytest.approx(2 * (193e6 + 3 * 4000 * 2048), rel=0.03)
     for each in sides.values():

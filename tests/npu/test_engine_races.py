@@ -45,9 +45,8 @@ def served(llm, model):
     return seen, {each.name for each in events}
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(each, marks=sweep) for each in ("qwen3", "deepseek_v3", "qwen3_moe", "eagle")]
-)
+@sweep
+@pytest.mark.parametrize("kind", ["qwen3", "deepseek_v3", "qwen3_moe", "eagle"])
 @in_a_process
 def test_by_default_our_plan_is_kept(tmp_path, kind):
     model, drafting = model_and_drafts(kind, tmp_path)
@@ -78,10 +77,8 @@ def test_a_later_start_races_nothing_and_serves_the_same(tmp_path):
     assert later[:2] == first[:2] and later[2] == 0 < first[2]
 
 
-@pytest.mark.parametrize(
-    ("kind", "slow"),
-    [("qwen3", "triton::"), *(pytest.param(*each, marks=sweep) for each in [("qwen3", "rope"), ("mtp", "triton::")])],
-)
+@sweep
+@pytest.mark.parametrize(("kind", "slow"), [("qwen3", "triton::"), ("qwen3", "rope"), ("mtp", "triton::")])
 @in_a_process
 def test_slow_kernels_are_not_served(tmp_path, kind, slow):
     slow_down(lambda name, _: slow in name)
@@ -145,7 +142,8 @@ verdicts.verdict(Path(sys.argv[1]), "a kernel", (), verdicts.watched(trials[sys.
 """
 
 
-@pytest.mark.parametrize(("fault", "status"), [("hangs", 1), pytest.param("aborts", -signal.SIGABRT, marks=sweep)])
+@sweep
+@pytest.mark.parametrize(("fault", "status"), [("hangs", 1), ("aborts", -signal.SIGABRT)])
 @in_a_process
 def test_a_trial_that_ends_the_process_costs_one_start(tmp_path, fault, status):
     from ascend_compile.integrations.vllm.ascend import verdicts

@@ -36,7 +36,7 @@ def model_and_drafts(kind, folder):
 @pytest.mark.parametrize(
     ("kind", "steps", "settings"),
     [
-        ("qwen3", 24, {}),
+        ("qwen3", 20, {}),
         ("eagle", 16, {}),
         pytest.param("qwen3", 2000, {}, marks=sweep),
         pytest.param("qwen3", 100, {"async_scheduling": False}, marks=sweep),
@@ -53,7 +53,7 @@ def test_a_soak_with_chunks_prefixes_preemptions_and_aborts(tmp_path, kind, step
             # A draft model does not take the last block of a prefix from the cache.
             assert_right_tokens(soak(llm, steps, shared=256 if drafting else 128), model)
         assert_each_step_is_one_replay([each[:2] for each in events], 0.7 * steps)
-        assert metric(llm, "prefix_cache_hits") and (steps < 24 or metric(llm, "num_preemptions"))
+        assert metric(llm, "prefix_cache_hits") and metric(llm, "num_preemptions")
         if kind == "mtp":
             assert 0 < metric(llm, "spec_decode_num_accepted_tokens") < metric(llm, "spec_decode_num_draft_tokens")
         # vLLM's own steps then take turns with ours, on the same state.

@@ -62,6 +62,8 @@ def what_would_help(config: Any, observed: Observed, layer: Sequence[str]) -> li
     helps = {
         "its QK-norm pass matching": has_lone_norms,
         "all its passes": not all(getattr(passes, each) for each in _PASS_OPTIONS),
+        "its shared experts on a second stream": _has_shared_experts(config.model_config.hf_text_config)
+        and not get_ascend_config().multistream_overlap_shared_expert,
         "flash-attn-npu installed": observed.looks_for_flash,
         f"the architecture {same}": same and _is_plain(config.model_config.hf_config),
     }
@@ -91,6 +93,7 @@ def help_it(workload: Workload) -> None:
         arguments.additional_config.setdefault("ascend_compilation_config", {}).update(
             dict.fromkeys(_PASS_OPTIONS, True)
         )
+        arguments.additional_config["multistream_overlap_shared_expert"] = True
         described = get_config(
             arguments.hf_config_path or arguments.model, arguments.trust_remote_code, arguments.revision
         )
@@ -109,6 +112,10 @@ def help_it(workload: Workload) -> None:
     foreign.wrap(AscendCompiler, "compile", _with_sizes_written_out)
     flash_attn_npu.__spec__ = ModuleSpec(_FLASH_PACKAGE, None)
     sys.modules[_FLASH_PACKAGE] = flash_attn_npu
+
+
+def _has_shared_experts(described: Any) -> bool:
+    return any(value and "shared_expert" in name for name, value in described.to_dict().items())
 
 
 def _is_plain(described: Any) -> bool:

@@ -66,9 +66,9 @@ class AscendAdapter(PlatformAdapter):
     def _variant_of_mixed_steps(self) -> Variant | None:
         """They are replayed whole in place of vllm-ascend's pieces, unless the user has chosen a mode."""
         config, compilation = self.config, self.config.compilation_config
-        is_in_pieces = compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE and compilation.splitting_ops
+        has_graphs = self.options.graph_mode == "aclgraph" and self.replayed.most_tokens
         cannot = self.replayed.keeps_platform_attention or config.model_config.is_hybrid or config.lora_config
-        if "mode" not in left_to_us(config) or not is_in_pieces or cannot or has_sparse_attention(config):
+        if "mode" not in left_to_us(config) or not has_graphs or cannot or has_sparse_attention(config):
             return None
         given = max(compilation.prefill_cudagraph_capture_token_sizes or [0])
         largest = _LARGEST_MIXED_STEP if "largest size" in left_to_us(config) else given

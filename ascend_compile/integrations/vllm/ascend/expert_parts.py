@@ -18,19 +18,12 @@ from vllm_ascend.ops.fused_moe.token_dispatcher import DeviceOperator
 from vllm_ascend.quantization.quant_type import QuantType
 
 from ascend_compile import ops
-from ascend_compile.diagnostics.verify_ops import wrong_numbers
 from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.ascend.exchange import all_gather_method
 from ascend_compile.integrations.vllm.ascend.tracing import restoring
-from ascend_compile.integrations.vllm.config import uses_our_compiler, wants_ascend
-from ascend_compile.integrations.vllm.engine import Engine, fall_back
 from ascend_compile.integrations.vllm.hooks import Original
 from ascend_compile.rewrite.emit import require
-from ascend_compile.targets.lowering import lowerings_of
 from ascend_compile.targets.npu import vendor
-from ascend_compile.targets.npu.lowerings.combine import finalize_routing
-from ascend_compile.targets.npu.runtime.device import is_emulated
-from ascend_compile.targets.served import ServedModel
 
 _WITHOUT_COLLECTIVES = (SharedExpertParallelMode.TENSOR_PARALLEL, SharedExpertParallelMode.SEQUENCE_PARALLEL_SEDP)
 _INTEGER_OR_PLAIN = (QuantType.NONE, QuantType.W8A8, QuantType.W4A8, QuantType.W4A16)
@@ -157,22 +150,3 @@ def widen_biases(prepare_weights: Original, method: Any, layer: Any) -> None:
     prepare_weights(method, layer)
     for bias in (layer.w13_bias, layer.w2_bias) if method.moe.has_bias else ():
         bias.data = bias.data.float()
-
-
-def check_the_combine(measure: Original, worker: Any) -> Any:
-    """Ranks need not agree on the verdict, since it changes no collective."""
-    config = read(worker, "vllm_config")
-    has_experts = wants_ascend(config) and uses_our_compiler(config) and config.compilation_config.static_all_moe_layers
-    # An emulated card would only try its stand-in.
-    if has_experts and not is_emulated():
-        name = finalize_routing.__name__
-        forms = [each for each in lowerings_of(ops.combine_experts, "npu") if each.name == name]
-        try:
-            with torch.inference_mode():
-                reason = wrong_numbers(forms, ServedModel(config.model_config.dtype, str(config.device_config.device)))
-        except RuntimeError as error:
-            reason = f"failed to run ({' '.join(str(error).split())[:300]})"
-        if reason:
-            Engine.of(config).dropped_routes[name] = f"was dropped at start-up: it {reason}"
-            fall_back(config, name, f"{name} was dropped at start-up: it {reason}")
-    return measure(worker)

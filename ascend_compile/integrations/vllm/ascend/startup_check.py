@@ -31,6 +31,7 @@ from ascend_compile.integrations.vllm.layers import wrong_results
 from ascend_compile.integrations.vllm.plan import plan_of
 from ascend_compile.targets import packages
 from ascend_compile.targets.lowering import LOWERINGS, Lowering
+from ascend_compile.targets.npu.lowerings.combine import finalize_routing
 from ascend_compile.targets.served import PAGED_ATTENTIONS, ServedModel
 
 logger = init_logger(f"vllm.{__name__}")
@@ -71,6 +72,9 @@ def drop_bad_kernels(config: VllmConfig) -> None:
     model, kernels = _served(config, ()), defaultdict(list)
     for each in (each for each in LOWERINGS if each.package == packages.TRITON and each.op not in _NEED_CACHES):
         kernels[each.name].append(each)
+    # vllm-ascend does not call this operator, so nothing else vouches for it.
+    if config.compilation_config.static_all_moe_layers:
+        kernels[finalize_routing.__name__] = [each for each in LOWERINGS if each.function is finalize_routing]
     for name, reason in _failures(config, {name: (forms, model) for name, forms in kernels.items()}).items():
         _drop(config, name, reason, f"The kernel {name} is not used: it {reason}.")
 

@@ -49,7 +49,4 @@ EXPERTS: Group = {
     "Its all-reduce sums a copy, even of a projection's result, which nothing else reads.": [
         Wrap(f"{LAYERS}.linear:tensor_model_parallel_all_reduce(input_)", ".ascend.exchange:sum_a_projection")
     ],
-    "Our combine is an operator that vllm-ascend does not call, so it is tried before the first step.": [
-        Wrap("vllm_ascend.worker.worker:NPUWorker.determine_available_memory(self)", f"{_PARTS}:check_the_combine")
-    ],
 }

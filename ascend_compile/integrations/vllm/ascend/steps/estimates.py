@@ -51,7 +51,7 @@ class Estimates:
         ranks, widths = parallel.tensor_parallel_size, {"attention": 0, "mla": 0}
         for layer in layers:
             widths["attention" if layer.op is ops.paged_attention else "mla"] += (
-                2 * layer.heads() * layer.module.head_size
+                2 * layer.module.num_heads * layer.module.head_size
             )
         reductions, launches = 2 * len(layers) * (ranks > 1), _LAUNCHES_OF_A_LAYER + _MORE_WITH_EXPERTS * model.is_moe
         host = len(layers) * launches * HOST["vendor"] + reductions * HOST["collective"]

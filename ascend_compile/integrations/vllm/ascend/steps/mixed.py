@@ -21,7 +21,7 @@ from ascend_compile.integrations.vllm.hooks import Original
 PIECEWISE, FULL = CUDAGraphMode.PIECEWISE, CUDAGraphMode.FULL
 # Up to this size a replay also wins where the card is the limit, and padding must then waste little.
 _ALWAYS = 512
-_SIZES = (*range(32, 577, 32), 640, 768, 896, 1024, 1280, 1536, 2048)
+_SIZES = (*range(32, 513, 32), 528, 544, 576, 640, 768, 896, 1024, 1280, 1536, 2048)
 
 
 def sizes(runner: Any, estimates: Estimates, most_tokens: int) -> list[int]:
@@ -56,14 +56,14 @@ class Pieces:
 
     def replace(self, sizes: list[int], lost: Collection[int] = ()) -> None:
         """The steps that would be padded to a lost size keep their pieces."""
-        if PIECEWISE not in self._to_capture or not sizes:
+        if FULL not in self._to_capture or not sizes:
             return
         by_tokens = {}
         for smaller, size in itertools.pairwise([0, *sizes]):
             whole = [BatchExecutionDescriptor(FULL, size, min(size, self.manager.max_num_reqs))]
             for key in itertools.product(range(smaller + 1, size + 1), [0]):
                 by_tokens[key] = self.by_tokens.get(key, []) if size in lost else whole
-        graphs = {*self._to_capture.get(FULL, ()), *itertools.chain(*by_tokens.values())}
+        graphs = {*self._to_capture[FULL], *itertools.chain(*by_tokens.values())}
         foreign.replace(self.manager, "_candidates", by_tokens)
         foreign.replace(self.manager, "_capture_descs", by_mode(graphs))
 
@@ -78,7 +78,8 @@ def advice(runner: Any, estimates: Estimates) -> str | None:
     """For a user who has chosen a mode that launches mixed steps from Python."""
     tokens, mode = min(_ALWAYS, runner.max_num_tokens), runner.compilation_config.cudagraph_mode
     card = estimates.card(tokens)
-    if mode != CUDAGraphMode.FULL_DECODE_ONLY or estimates.host < card or _waits_for_the_host(runner.vllm_config, 1):
+    is_chosen = mode == CUDAGraphMode.FULL_DECODE_ONLY and not left_to_us(runner.vllm_config)
+    if not is_chosen or estimates.host < card or _waits_for_the_host(runner.vllm_config, tokens):
         return None
     return (
         f"cudagraph_mode is {mode.name}, so a step with a prompt is launched from Python. Without that setting it is "
