@@ -60,16 +60,18 @@ def test_lora_adapters_share_a_batch(tmp_path):
 @pytest.mark.sweep
 @in_a_process
 def test_qwen3_next(tmp_path):
+    """The race's dummy steps write recurrent states, which no request may then see."""
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     model = model_of("qwen3_next", **sizes)
     # vllm-ascend looks for it where the published checkpoints have it.
     factor = {"partial_rotary_factor": model.config.rope_parameters["partial_rotary_factor"]}
-    with engine(model, tmp_path, max_num_seqs=2, hf_overrides=factor) as llm:
+    settings = {"max_num_seqs": 2, "max_model_len": 512, "max_num_batched_tokens": 64, "hf_overrides": factor}
+    with engine(model, tmp_path, options={"race": True}, **settings) as llm:
         with counted() as seen:
             assert (error := worst_error(generate(llm, ROUNDS), model)) < TOLERANCE, error
         (report,) = llm.collective_rpc("ascend_report")
     assert seen["host_update"] == 0 and seen["fla_npu::recurrent_gated_delta_rule"] >= 5, seen
-    assert report["fused"]["rope_kv_write"] == 1, report
+    assert report["fused"]["rope_kv_write"] == 1 and report["races"], report
     assert all("Triton" in each["op"] for each in report["fallbacks"]), report["fallbacks"]
 
 
