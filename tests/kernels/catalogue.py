@@ -1,4 +1,4 @@
-"""The corner cases of every Triton kernel. Each is interpreted, compiled for each chip, and run after lowering.
+"""The corner cases of every Triton kernel. Each is interpreted, compiled for each chip, and simulated as compiled.
 
 A case has `operands(dtype)`, `launch(operands)`, which calls the real launcher, and `check(operands, result)`.
 """
