@@ -52,7 +52,9 @@ def test_by_default_our_plan_is_kept(tmp_path, kind):
     model, drafting = model_and_drafts(kind, tmp_path)
     with engine(model, tmp_path, speculative_config=drafting, **SMALL) as llm:
         kept = winners(llm)
-        assert kept.pop(("a launched step", 64)) == "stock's attention" and set(kept.values()) == {"ours"}, kept
+        # A launched step of MLA has no kernel of ours, and the tie goes to stock.
+        launched = "stock's attention and kernels" if kind == "deepseek_v3" else "stock's attention"
+        assert kept.pop(("a launched step", 64)) == launched and set(kept.values()) == {"ours"}, kept
         assert served(llm, model)[0]["host_update"] == 0
 
 

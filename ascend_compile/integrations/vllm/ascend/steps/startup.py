@@ -145,7 +145,7 @@ def _serve_the_winners(adapter: AscendAdapter, contenders: Contenders, races: li
                 contenders.runner.decode_query_len, uniform_decode=True, skip_eplb=True
             )
     if count_lost := sum(each.kept != next(iter(each.milliseconds)) for each in races):
-        _note(adapter, f"Stock's own calls were faster in {count_lost} of {len(races)} races, and serve those steps.")
+        _note(adapter, f"Stock's own calls won or tied {count_lost} of {len(races)} races, and serve those steps.")
     return lost
 
 
