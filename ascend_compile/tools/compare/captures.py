@@ -16,26 +16,33 @@ def capture_only_what_serves(steps: Sequence[Step], *, drafts_vary: bool) -> lis
 
     Gives a list that receives each graph which the engine wanted and did not have.
     """
+    from vllm.config import CUDAGraphMode
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
     missed: list[Any] = []
     of_drafts: list[_Batch] = []
+    wanted_of: dict[Any, list[Any]] = {}
 
     def capture_fewer(capture: Callable[..., None], manager: Any, *args: Any, **kwargs: Any) -> None:
         # Our whole steps come second, at the sizes that were kept.
         if manager.graphs:
             _keep_the_fewest_requests(manager, steps)
-        # A race captures some of those sizes again.
+        # A race captures some of those sizes again, and the pieces that would take a mixed step's place.
         if vars(manager).get("_graphs_captured"):
+            if pieces := foreign.read(manager, "_capture_descs").get(CUDAGraphMode.PIECEWISE):
+                tokens = [*(each.num_tokens for each in wanted_of[manager]), *(each.all_tokens for each in steps)]
+                sizes = {min((each.num_tokens for each in pieces if each.num_tokens >= n), default=0) for n in tokens}
+                pieces[:] = [each for each in pieces if each.num_tokens in sizes]
+                wanted_of[manager] += pieces
             capture(manager, *args, **kwargs)
             return
         foreign.replace(manager, "_graphs_captured", True)
         batches = [*(each for step in steps for each in _batches(step, drafts_vary)), *of_drafts]
-        wanted = [manager.dispatch(*each) for each in batches]
+        wanted = wanted_of[manager] = [manager.dispatch(*each) for each in batches]
         if not of_drafts:
             of_drafts.extend(_padded_drafts(wanted, steps))
-        for sizes in foreign.read(manager, "_capture_descs").values():
-            sizes[:] = [each for each in sizes if each in wanted]
+        for graphs in foreign.read(manager, "_capture_descs").values():
+            graphs[:] = [each for each in graphs if each in wanted]
         foreign.replace(manager, "_graphs_captured", False)
         capture(manager, *args, **kwargs)
 
