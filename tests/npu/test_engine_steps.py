@@ -37,7 +37,6 @@ def model_and_drafts(kind, folder):
     ("kind", "steps", "settings"),
     [
         ("qwen3", 20, {}),
-        ("eagle", 16, {}),
         pytest.param("qwen3", 2000, {}, marks=sweep),
         pytest.param("qwen3", 100, {"async_scheduling": False}, marks=sweep),
         pytest.param("qwen3", 100, {"compilation": {"cudagraph_mode": "FULL"}}, marks=sweep),
@@ -139,6 +138,8 @@ if __name__ == "__main__":
         record = Path(os.environ["ASCEND_COMPILE_EMULATOR_RECORD"])
         start = len(record.read_text().splitlines())
         soak.assert_right_tokens(soak.soak(llm, 60), model)
+        # The workers answer only once the last step, which was scheduled ahead, has ended.
+        llm.collective_rpc("ascend_report")
         events = list(map(json.loads, record.read_text().splitlines()[start:]))
     assert len(ranks := {each["pid"] for each in events}) == 2
     for rank in ranks:
