@@ -97,11 +97,9 @@ class Uploads:
 
     def _add(self, states: Any, add: Any, **request: Any) -> None:
         """vLLM would clear the request's drafts with a launch of its own."""
-        drafts, states.num_speculative_steps = states.num_speculative_steps, 0
-        try:
+        with foreign.replaced(states, num_speculative_steps=0):
             add(**request)
-        finally:
-            states.num_speculative_steps = drafts
+        drafts = states.num_speculative_steps
         self.write(states.draft_tokens, states.req_id_to_index[request["req_id"]] * drafts, np.zeros(drafts, np.int64))
 
 
