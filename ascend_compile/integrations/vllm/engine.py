@@ -34,7 +34,8 @@ class Engine:
     most_host_updates: int = 0
     """Of any graph that was really captured, which also covers attention that we were never shown."""
     is_in_a_ge_step: bool = False
-    replays_mixed_steps: bool = False
+    mixed_sizes: set[int] = field(default_factory=set)
+    """Those that our graphs replay whole."""
     contender: str | None = None
     """The way in which steps run while they are raced, or captured for a size that ours has lost."""
     launched_contenders: dict[int, str] = field(default_factory=dict)

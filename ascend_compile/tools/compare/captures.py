@@ -51,7 +51,8 @@ def capture_only_what_serves(steps: Sequence[Step], *, drafts_vary: bool) -> lis
             if chosen in wanted or not chosen.cg_mode:
                 return chosen
             missed.append(chosen)
-            return _uncaptured(manager, dispatch, *args, **kwargs)
+            with foreign.replaced(manager, _graphs_captured=False):
+                return dispatch(*args, **kwargs)
 
         foreign.wrap(manager, "dispatch", among_captured)
 
@@ -82,11 +83,3 @@ def _keep_the_fewest_requests(manager: Any, steps: Sequence[Step]) -> None:
         if shape.num_reqs >= step.requests and not shape.is_filtered:
             kept.setdefault((step, shape.num_tokens, shape.uniform_token_count), shape)
     shapes[:] = dict.fromkeys(kept.values())
-
-
-def _uncaptured(manager: Any, dispatch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    foreign.replace(manager, "_graphs_captured", False)
-    try:
-        return dispatch(*args, **kwargs)
-    finally:
-        foreign.replace(manager, "_graphs_captured", True)

@@ -29,7 +29,7 @@ from ascend_compile.targets.npu.lowerings import collectives, flash
 from ascend_compile.targets.npu.lowerings import paged_attention as paged
 from ascend_compile.targets.target import Target
 
-_LARGEST_MIXED_STEP = 2048
+MIXED_SIZES = (*range(32, 513, 32), 528, 544, 576, 640, 768, 896, 1024, 1280, 1536, 2048)
 
 
 class AscendAdapter(PlatformAdapter):
@@ -71,7 +71,7 @@ class AscendAdapter(PlatformAdapter):
         if "mode" not in left_to_us(config) or not has_graphs or cannot or has_sparse_attention(config):
             return None
         given = max(compilation.prefill_cudagraph_capture_token_sizes or [0])
-        largest = _LARGEST_MIXED_STEP if "largest size" in left_to_us(config) else given
+        largest = MIXED_SIZES[-1] if "largest size" in left_to_us(config) else given
         fitting = config.scheduler_config.max_num_seqs * config.model_config.max_model_len
         return Variant("replayed mixed steps", self.options, min(largest, fitting, self.every_step.most_tokens))
 
@@ -93,7 +93,7 @@ class AscendAdapter(PlatformAdapter):
             return self._others
         step = metadata.of_this_step()
         fits = step and step.padded_tokens <= self.replayed.most_tokens and step.longest_query <= self._longest_query
-        if self.mixed and self.engine.replays_mixed_steps and self.engine.is_capturing and not fits:
+        if self.mixed and self.engine.mixed_sizes and self.engine.is_capturing and not fits:
             return self.mixed
         if torch.npu.is_current_stream_capturing():  # type: ignore[attr-defined]
             return self.variants()[0]

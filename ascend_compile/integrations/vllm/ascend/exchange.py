@@ -19,11 +19,13 @@ from vllm_ascend.ops.fused_moe.dataclass.shared_experts import PreparedSharedExp
 from vllm_ascend.ops.fused_moe.moe_comm_method import get_moe_comm_method
 from vllm_ascend.quantization.quant_type import QuantType
 
-from ascend_compile.foreign import read
+from ascend_compile.foreign import read, replaced
 from ascend_compile.integrations.vllm.hooks import Original
 from ascend_compile.targets.npu.runtime import side_stream
 
 NAMES: list[str] = []
+DISPATCHER = "ascend_compile_dispatcher"
+"""Of a block that stays one op. It sorts and sums the tokens in those steps that gather them."""
 
 
 def _op(fake: Callable[..., Any], *writes: str) -> Callable[[Callable[..., Any]], Any]:
@@ -140,8 +142,9 @@ def finalize(gather_by_copies: Original, method: Any, rows: Tensor, reduces: boo
 
 
 def _routed(x: Tensor, logits: Tensor, token_ids: Tensor | None, layer: str) -> Any:
-    runner = runner_named(layer)
-    with read(runner, "_sequence_parallel_context")():
+    runner, method = runner_named(layer), all_gather_method(runner_named(layer))
+    dispatcher = vars(runner).get(DISPATCHER, method.token_dispatcher)
+    with read(runner, "_sequence_parallel_context")(), replaced(method, token_dispatcher=dispatcher):
         found = runner.routed_experts.forward_impl(hidden_states=x, router_logits=logits, input_ids=token_ids)
     return found[0] if runner.routed_experts.return_with_event else found
 

@@ -1,5 +1,6 @@
 """The parts of vllm-ascend's block of experts, as functions to trace, and what keeps each from being traced."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -56,10 +57,9 @@ def ways_to_exchange(config: VllmConfig, most_tokens: int) -> list[MoECommType]:
     return [select_moe_comm_method(tokens, config) for tokens in (1, most_tokens)]
 
 
-def require_plain_routing(runner: Any, config: VllmConfig, most_tokens: int) -> None:
-    """Every step must gather its tokens, and nothing may follow or change the router's choices."""
-    layer, router, ways = runner.routed_experts, runner.router, ways_to_exchange(config, most_tokens)
-    require(ways == [MoECommType.ALLGATHER] * 2, "vllm-ascend chooses at each step how to dispatch their tokens")
+def require_plain_routing(runner: Any, config: VllmConfig) -> None:
+    """Nothing may follow or change the router's choices."""
+    layer, router = runner.routed_experts, runner.router
     require(not config.parallel_config.enable_eplb, "their load is balanced dynamically")
     require(not get_ascend_config().enable_force_eplb, "their load is forced to be even")
     require(not config.aux_output_config.enable_return_routed_experts, "the router's choices are recorded")
@@ -89,15 +89,17 @@ def shared_experts(runner: Any, x: Tensor) -> Tensor:
     return results
 
 
-class _Dispatcher(NamedTuple):
+class Dispatcher(NamedTuple):
     """In place of vllm-ascend's, which fixes the number of tokens, and masks the weights of other ranks' experts."""
 
-    held: int
+    runner: Any
+    combine: Callable[..., Tensor] = ops.combine_experts
 
     def token_dispatch(self, token_dispatch_input: Any) -> Any:
         given, routing = token_dispatch_input, token_dispatch_input.routing
         x, is_int8, has_gaps = given.hidden_states, given.quant.dispatch_with_quant, routing.expert_map is not None
-        first = get_ep_group().rank_in_group * self.held if has_gaps else 0
+        held = _held(self.runner)
+        first = get_ep_group().rank_in_group * held if has_gaps else 0
         # The int8 matmul with SwiGLU takes running totals, which would else be a launch of their own.
         counting = _RUNNING_TOTALS if given.quant.quant_type == QuantType.W8A8 else _COUNTS
         rows, places, counts, scales = DeviceOperator.npu_moe_init_routing(
@@ -105,9 +107,9 @@ class _Dispatcher(NamedTuple):
             given.topk_ids,
             scale=routing.pertoken_scale,
             active_num=_ALL_ROWS,
-            expert_num=len(routing.expert_map) + routing.global_redundant_expert_num if has_gaps else self.held,
+            expert_num=len(routing.expert_map) + routing.global_redundant_expert_num if has_gaps else held,
             expert_tokens_num_type=counting,
-            active_expert_range=[first, first + self.held],
+            active_expert_range=[first, first + held],
             quant_mode=_PER_TOKEN if is_int8 and x.dtype != torch.int8 else _AS_THEY_ARE,
         )
         return MoETokenDispatchOutput(
@@ -119,7 +121,7 @@ class _Dispatcher(NamedTuple):
         )
 
     def token_combine(self, hidden_states: Tensor, combine_metadata: Any) -> Any:
-        return ops.combine_experts(hidden_states, *combine_metadata, 1.0, None)
+        return self.combine(hidden_states, *combine_metadata, 1.0, None)
 
 
 def routed_experts(runner: Any, x: Tensor, logits: Tensor, scales: Tensor | None = None) -> Tensor:
@@ -127,7 +129,7 @@ def routed_experts(runner: Any, x: Tensor, logits: Tensor, scales: Tensor | None
     layer, method, step = runner.routed_experts, all_gather_method(runner), get_forward_context().additional_kwargs
     with restoring(step, vars(method), vars(layer), vars(runner.router)):
         step.update(moe_comm_type=MoECommType.ALLGATHER, moe_comm_method=method)
-        method.token_dispatcher, layer.ascend_pertoken_scale = _Dispatcher(_held(runner)), scales
+        method.token_dispatcher, layer.ascend_pertoken_scale = Dispatcher(runner), scales
         weights, ids = read(layer, "_select_experts")(x, logits, False)
         results: Tensor = layer.quant_method.apply(
             layer=layer, x=x, topk_weights=weights, topk_ids=ids, shared_experts=None, shared_experts_input=None

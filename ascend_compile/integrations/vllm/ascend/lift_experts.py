@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from vllm.distributed import get_tp_group
 from vllm_ascend.ascend_forward_context import MoECommType
 
+from ascend_compile import ops
 from ascend_compile._torch.symbolic import expression_of
 from ascend_compile._torch.tensors import storage_id
 from ascend_compile.errors import AscendCompileError
@@ -132,7 +133,10 @@ class ExpertLifter(Lifter):
 
     def _open_routed_experts(self, runner: Any, x: Node, logits: Node) -> Node:
         config, layer, sizes = self._adapter.config, runner.layer_name, runner.moe_config
-        expert_parts.require_plain_routing(runner, config, self._variant.most_tokens)
+        expert_parts.require_plain_routing(runner, config)
+        if expert_parts.ways_to_exchange(config, self._variant.most_tokens) != [MoECommType.ALLGATHER] * 2:
+            self._speed_up_gathered_steps(runner)
+            raise Refused("vllm-ascend chooses at each step how to dispatch their tokens")
         if sizes.dp_size == 1 and not sizes.is_sequence_parallel:
             results = self.inline(layer, runner, self._trace(expert_parts.routed_experts, runner, x, logits), x, logits)
         else:
@@ -149,6 +153,12 @@ class ExpertLifter(Lifter):
         if not sizes.is_sequence_parallel:
             self._summed_at_the_end.add(layer)
         return results
+
+    def _speed_up_gathered_steps(self, runner: Any) -> None:
+        target = self._adapter.target(self._variant)
+        usable = (each for each in target.lowerings(ops.combine_experts) if each.name not in target.withheld)
+        if combine := next(usable, None):
+            vars(runner)[exchange.DISPATCHER] = expert_parts.Dispatcher(runner, combine.run)
 
     def _add_to_shared(self, results: dict[Any, Node], own: Node, *operands: Any) -> bool:
         """vllm-ascend gathers the routed results and sums the shared ones. One all-reduce of their sum does both."""

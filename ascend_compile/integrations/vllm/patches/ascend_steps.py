@@ -40,6 +40,13 @@ STEPS: Group = {
             f"{_STEPS}.mixed:build_for_a_prompt",
         )
     ],
+    "Beyond MC2's capacity its experts wait for the host, which a graph cannot.": [
+        Wrap(
+            "vllm_ascend.ascend_forward_context:select_moe_comm_method(num_tokens, vllm_config, is_draft_model, "
+            "draft_moe_quant_type)",
+            f"{_STEPS}.gathering:choose_an_exchange",
+        )
+    ],
     "Each of these makes copies of its own, to addresses that change.": [
         Subclass(f"{RUNNER}.buffer_utils:UvaBackedTensor", f"{_STEPS}.uploads:Mirrored", adds="fill"),
         Subclass(f"{RUNNER}.buffer_utils:StagedWriteTensor", f"{_STEPS}.uploads:Staged"),

@@ -77,6 +77,7 @@ class Contenders:
                     manager.graphs.update(graphs)
 
         lost = [each.tokens for each in races if each.step == MIXED and each.kept != OURS]
+        self._engine.mixed_sizes -= set(lost)
         for pieces in self.pieces:
             pieces.replace(self.mixed, lost)
             for graph in [

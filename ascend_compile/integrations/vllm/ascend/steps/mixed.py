@@ -9,10 +9,11 @@ from typing import Any
 
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
-from vllm_ascend.ascend_forward_context import MoECommType, get_standard_mc2_capacity, select_moe_comm_method
 
 from ascend_compile import foreign
 from ascend_compile.emulator.prices import HOST_BOUND_ERROR
+from ascend_compile.integrations.vllm.ascend.adapter import MIXED_SIZES
+from ascend_compile.integrations.vllm.ascend.steps import gathering
 from ascend_compile.integrations.vllm.ascend.steps.estimates import Estimates
 from ascend_compile.integrations.vllm.config import left_to_us
 from ascend_compile.integrations.vllm.engine import Engine
@@ -21,30 +22,26 @@ from ascend_compile.integrations.vllm.hooks import Original
 PIECEWISE, FULL = CUDAGraphMode.PIECEWISE, CUDAGraphMode.FULL
 # Up to this size a replay also wins where the card is the limit, and padding must then waste little.
 _ALWAYS = 512
-_SIZES = (*range(32, 513, 32), 528, 544, 576, 640, 768, 896, 1024, 1280, 1536, 2048)
 
 
 def sizes(runner: Any, estimates: Estimates, most_tokens: int) -> list[int]:
     """The user's, or ours up to the first that keeps the card busier than the host."""
     config, ranks = runner.vllm_config, runner.parallel_config.tensor_parallel_size
-    if "sizes" not in left_to_us(config):
-        wanted = config.compilation_config.prefill_cudagraph_capture_token_sizes
-        return sorted(each for each in wanted if each <= most_tokens and not _waits_for_the_host(config, each))
-    busy = next((each for each in _SIZES if each >= _ALWAYS and estimates.card(each) > estimates.host), _SIZES[-1])
-    largest = min(busy, most_tokens) if "largest size" in left_to_us(config) else most_tokens
-    if _waits_for_the_host(config, largest):
-        largest = get_standard_mc2_capacity(ranks)
+    if "largest size" in left_to_us(config):
+        busy = (each for each in MIXED_SIZES if each >= _ALWAYS and estimates.card(each) > estimates.host)
+        most_tokens = min(next(busy, most_tokens), most_tokens)
+    if (largest := gathering.most_tokens(config, most_tokens)) < most_tokens:
         Engine.of(config).report.note(
             f"Steps of more than {largest} tokens are not replayed, because their experts exchange tokens by "
             "all-to-all, which waits for the host. A larger max_prefill_cudagraph_capture_tokens moves that limit, and "
             "needs a larger HCCL_BUFFSIZE."
         )
+    if "sizes" not in left_to_us(config):
+        return sorted(
+            each for each in config.compilation_config.prefill_cudagraph_capture_token_sizes if each <= largest
+        )
     # Sequence parallelism gives each rank as many tokens.
-    return sorted({each // ranks * ranks for each in (*_SIZES, largest) if ranks <= each <= largest})
-
-
-def _waits_for_the_host(config: Any, tokens: int) -> bool:
-    return select_moe_comm_method(tokens, config) == MoECommType.ALLTOALL
+    return sorted({each // ranks * ranks for each in (*MIXED_SIZES, largest) if ranks <= each <= largest})
 
 
 class Pieces:
@@ -79,7 +76,7 @@ def advice(runner: Any, estimates: Estimates) -> str | None:
     tokens, mode = min(_ALWAYS, runner.max_num_tokens), runner.compilation_config.cudagraph_mode
     card = estimates.card(tokens)
     is_chosen = mode == CUDAGraphMode.FULL_DECODE_ONLY and not left_to_us(runner.vllm_config)
-    if not is_chosen or estimates.host < card or _waits_for_the_host(runner.vllm_config, tokens):
+    if not is_chosen or estimates.host < card or gathering.most_tokens(runner.vllm_config, tokens) < tokens:
         return None
     return (
         f"cudagraph_mode is {mode.name}, so a step with a prompt is launched from Python. Without that setting it is "

@@ -14,15 +14,15 @@ from ascend_compile.diagnostics.report import Race
 from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.ascend import verdicts
 from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
-from ascend_compile.integrations.vllm.ascend.steps import mixed, obstacles
+from ascend_compile.integrations.vllm.ascend.steps import gathering, mixed, obstacles
 from ascend_compile.integrations.vllm.ascend.steps.capture import bytes_of_logits, managers
-from ascend_compile.integrations.vllm.ascend.steps.contenders import MIXED, Contenders
+from ascend_compile.integrations.vllm.ascend.steps.contenders import Contenders
 from ascend_compile.integrations.vllm.ascend.steps.estimates import Estimates
 from ascend_compile.integrations.vllm.ascend.steps.hooks import state_of
 from ascend_compile.integrations.vllm.ascend.steps.race import Racer
 from ascend_compile.integrations.vllm.ascend.steps.serving import WholeSteps
 from ascend_compile.integrations.vllm.config import chooses_our_compiler, uses_our_compiler
-from ascend_compile.integrations.vllm.engine import OURS, STOCK_KERNELS
+from ascend_compile.integrations.vllm.engine import STOCK_KERNELS
 from ascend_compile.integrations.vllm.hooks import Original
 
 logger = init_logger(f"vllm.{__name__}")
@@ -40,13 +40,16 @@ def leave_room_for_graphs(measure: Original, worker: Any) -> int:
     available, runner = int(measure(worker)), worker.model_runner
     if not _captures_steps(runner) or worker.cache_config.kv_cache_memory_bytes:
         return available
-    if obstacles.of_the_model(runner) or obstacles.of_the_engine(runner):
+    if obstacles.of_the_model(runner):
         return available
     adapter = AscendAdapter(worker.vllm_config)
     tokens = max([adapter.replayed.most_tokens, *_mixed_sizes(runner, adapter)])
     # Graphs of many sizes share one pool, whose blocks they split.
     activations = read(worker, "peak_activation_memory") * min(_FRAGMENTATION * tokens / runner.max_num_tokens, 1)
-    worker.ascend_compile_graph_bytes = kept = int(activations) + bytes_of_logits(runner, tokens)
+    logits = 0 if obstacles.of_the_engine(runner) else bytes_of_logits(runner, tokens)
+    worker.ascend_compile_graph_bytes = kept = (
+        int(activations) + logits + gathering.bytes_of_rows(worker.vllm_config, tokens)
+    )
     logger.info("ascend_compile keeps %d MiB from the KV cache for its graphs.", kept >> 20)
     return available - kept
 
@@ -73,7 +76,7 @@ def capture_model(capture: Original, runner: Any, **kwargs: Any) -> int:
     state.pieces = state.pieces or [mixed.Pieces(each) for each in managers(runner)[:2]]
     for each in state.pieces:
         each.replace(sizes)
-    adapter.engine.replays_mixed_steps, adapter.engine.launched_contenders = bool(sizes), {}
+    adapter.engine.mixed_sizes, adapter.engine.launched_contenders = set(sizes), {}
     capture(runner, **kwargs)
 
     reason = reason or obstacles.of_the_engine(runner)
@@ -82,7 +85,7 @@ def capture_model(capture: Original, runner: Any, **kwargs: Any) -> int:
         adapter, Racer(contenders, estimates, has_whole_steps=not reason), runner
     )
     lost = _serve_the_winners(adapter, contenders, races) if races else set()
-    won = set(sizes) - {each.tokens for each in races if each.step == MIXED and each.kept != OURS}
+    won = adapter.engine.mixed_sizes
     state.most_pairs = {each: estimates.most_pairs(each) if each in won else torch.inf for each in sizes}
     if reason:
         _note(adapter, f"Inputs and sampling are launched from Python, because {reason}.")
