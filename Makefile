@@ -78,6 +78,7 @@ benchmark: .venv/.installed
 
 estimate-kernels: emulator
 	ASCEND_COMPILE_EMULATOR_SHAPES_ONLY=1 $(EMULATE) -- $(BIN)/python -m benchmarks.attention
+	ASCEND_COMPILE_EMULATOR_SHAPES_ONLY=1 $(EMULATE) -- $(BIN)/python -m benchmarks.expert_passes
 
 # vLLM's wheel pins another torch and brings CUDA. Its source package, built for no device, does neither.
 .venv/.vllm-$(VLLM):

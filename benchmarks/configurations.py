@@ -56,6 +56,8 @@ MODELS: dict[str, tuple[str, dict[str, Any], tuple[int, int]]] = {
         {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256, "max_position_embeddings": 131072},
         (32, 8),
     ),
+    "gpt-oss-120b": ("GptOss", {}, (64, 8)),
+    "Mixtral-8x7B": ("Mixtral", {}, (32, 8)),
     "DeepSeek-V3": (
         "DeepseekV3",
         {

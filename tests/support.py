@@ -36,6 +36,7 @@ NPU_ONLY_OPS = (
     ops.topk_softmax,
     ops.grouped_topk,
     ops.combine_experts,
+    ops.add_rms_norm_cast,
 )
 CPU_ONLY_OPS = (ops.linear_activation,)
 CPU_OPS = [op for op in ALL_OPS if op not in NPU_ONLY_OPS]

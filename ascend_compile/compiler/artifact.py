@@ -14,6 +14,7 @@ from ascend_compile._torch.operators import OpOverload, outside_dispatch_modes, 
 from ascend_compile.diagnostics.report import Report
 from ascend_compile.runtime.guard import InputGuard
 from ascend_compile.runtime.replay import Inputs
+from ascend_compile.targets.lowered_calls import LoweredCall
 
 
 @dataclass
@@ -28,6 +29,8 @@ class CompiledGraph:
     host_updates: int
     """How many calls take their arguments from the host at each step."""
     report: Report
+    lowered_calls: tuple[LoweredCall, ...] = ()
+    """Each distinct one, if the request lists them."""
 
     def to_bytes(self) -> bytes:
         """Names and numbers only: no address, and no weight."""

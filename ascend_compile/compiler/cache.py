@@ -100,6 +100,7 @@ class CompileCache:
             target.identity(),
             request.caller_captures,
             request.counts,
+            request.lists_calls,
             sorted(request.expected_ops),
             _global_state(target.device_type),
             _size_ranges(module),

@@ -15,6 +15,7 @@ from ascend_compile.passes.pre_aot.repeats import Trace
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.verify import Verifier
 from ascend_compile.runtime.prologue import Hoisted
+from ascend_compile.targets.lowered_calls import LoweredCall
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class State:
     traces: Sequence[Trace] = ()
     addressed_copies: Sequence[Node] = ()
     hoisted: Hoisted = field(default_factory=Hoisted)
+    lowered_calls: dict[LoweredCall, None] = field(default_factory=dict)
 
     @property
     def graph(self) -> Graph:

@@ -3,12 +3,16 @@
 import functools
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
+from ascend_compile.compiler.driver import State
 from ascend_compile.diagnostics.report import Report
 from ascend_compile.ops import Call, Op
 from ascend_compile.rewrite.emit import Context
 from ascend_compile.rewrite.inline import Inliner
+from ascend_compile.rewrite.nodes import arguments, fake, is_tensor
+from ascend_compile.rewrite.storage import current_value
+from ascend_compile.targets.lowered_calls import LoweredCall
 from ascend_compile.targets.lowering import Lowering
 from ascend_compile.targets.target import Target
 
@@ -31,8 +35,8 @@ def _call_part(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     return op.in_place(*op.bind(*args, **kwargs))
 
 
-def lower(context: Context, target: Target, report: Report) -> None:
-    routes = {}
+def lower(state: State) -> None:
+    context, target, report, routes = state.context, state.request.target, state.report, {}
     for node in context.graph.nodes:
         if not (call := Call.of(node)):
             continue
@@ -40,6 +44,11 @@ def lower(context: Context, target: Target, report: Report) -> None:
             report.fall_back(repr(call.op), f"runs as its PyTorch reference: {route}")
             continue
         routes[node] = route
+        if state.request.lists_calls:
+            operands = map_arg(arguments(node), lambda each: current_value(each) if is_tensor(each) else fake(each))
+            state.lowered_calls[LoweredCall.of(Call(call.op, tuple(operands)), route.name, guarded=target.guarded)] = (
+                None
+            )
         _count_route(node, route, report)
         for text in filter(None, (route.note, target.advice(call.op))):
             report.note(text)

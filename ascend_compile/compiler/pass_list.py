@@ -59,7 +59,7 @@ def pass_list() -> list[Pass]:
         required("write_to_copies", LATE, lambda state: reinplace.write_to_copies(state.graph)),
         *_of_targets(Place.BEFORE_LOWERING, LATE),
         required("decompose", LATE, lambda state: lower.decompose(state.context, state.request.target, state.report)),
-        required("lower", LATE, lambda state: lower.lower(state.context, state.request.target, state.report)),
+        required("lower", LATE, lower.lower),
         *_of_targets(Place.AFTER_LOWERING, LATE),
         Pass("drop_idle_copies", LATE, lambda state: addressed.drop_idle_copies(state.addressed_copies)),
         Pass("batch_counters", LATE, lambda state: batch_counters(state.context), applies=_is_not_for_ge),

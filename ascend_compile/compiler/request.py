@@ -17,6 +17,8 @@ class Request:
     """Names of the caller's own operators that it leaves in the graph on purpose."""
     counts: bool = False
     """Whether the report counts launches and bytes. That takes a dry run, so it is for callers that show a report."""
+    lists_calls: bool = False
+    """Whether the compiled graph lists its calls of lowerings, for the caller to try them."""
     draws: bool = False
     """Whether the report keeps a layer as each pass leaves it."""
     exports: bool = False

@@ -85,7 +85,8 @@ def after_tracing(
         static = {*convention.static_inputs, *range(len(placeholders), len(placeholders) + len(hoisted.derived))}
         roles = capturability.input_roles(graph, target, static, written_inputs, len(hoisted.each_step))
     _describe_result(state, survey)
-    return CompiledGraph(functional, hoisted.prologue, roles, guard, written_inputs, survey.host_updates, state.report)
+    findings = survey.host_updates, state.report, tuple(state.lowered_calls)
+    return CompiledGraph(functional, hoisted.prologue, roles, guard, written_inputs, *findings)
 
 
 def _tell(watchers: Sequence[Watcher], finished: Finished) -> None:

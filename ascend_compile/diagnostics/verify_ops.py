@@ -9,9 +9,6 @@ from torch import Tensor
 from ascend_compile._torch.tensors import tree_map_only
 from ascend_compile.errors import VerificationError
 from ascend_compile.ops import Call, Op, results_of
-from ascend_compile.targets.lowering import Lowering
-from ascend_compile.targets.served import ServedModel
-from ascend_compile.targets.trials import calls_of, trial_of
 
 
 def relative_error(op: Op, run: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, float]:
@@ -29,16 +26,12 @@ def relative_error(op: Op, run: Callable[..., Any], args: Sequence[Any]) -> tupl
     return returned, max(errors, default=0.0)
 
 
-def wrong_numbers(forms: Sequence[Lowering], model: ServedModel) -> str | None:
-    """Run the trials of the lowerings that share one kernel. Gives how it fails, if it does."""
-    forms = [each for each in forms if each.dtypes is None or model.dtype in each.dtypes]
-    pairs = [(each, call) for each in forms for call in calls_of(each.op, [trial_of(each)], model)]
-    # A kernel that is only preferred for rare operands may have no such sample, and computes the others too.
-    for form, call in [(each, call) for each, call in pairs if not each.refusal(call, None)] or pairs:
-        error, allowed = relative_error(form.op, form.run, call.args)[1], call.tolerance
-        if not error <= allowed:
-            return f"gives wrong numbers: its error is {error:.3g} of the largest value, and {allowed:.3g} is allowed"
-    return None
+def wrong_numbers(call: Call, run: Callable[..., Any]) -> str | None:
+    """How `run` differs from the op's reference, if it does."""
+    error, allowed = relative_error(call.op, run, call.args)[1], call.tolerance
+    if error <= allowed:
+        return None
+    return f"gives wrong numbers: its error is {error:.3g} of the largest value, and {allowed:.3g} is allowed"
 
 
 def error_of(actual: Tensor, expected: Tensor, rows: Any = ...) -> float:

@@ -39,6 +39,22 @@ def add_rms_norm(
     return rms_norm.reference(total, weight, eps, weight_offset).to(x.dtype), total.to(x.dtype).contiguous()
 
 
+def _router_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
+    yield *torch.randn(2, 5, 128, dtype=dtype), torch.randn(128, dtype=dtype), 1e-6
+
+
+@op(
+    fake=lambda x: (like_input(x), like_input(x), x.new_empty(x.shape, dtype=torch.float32)),
+    samples=_router_samples,
+    x="T D",
+    weight="D",
+)
+def add_rms_norm_cast(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`add_rms_norm`, and its first result again in float32."""
+    normed, total = add_rms_norm.reference(x, residual, weight, eps, 0.0)
+    return normed, total, normed.to(torch.float32, copy=True)
+
+
 def _layer_samples(dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     yield 3 + torch.randn(5, 128, dtype=dtype), *torch.randn(2, 128, dtype=dtype), 1e-5
     yield torch.randn(3, 2, 70, dtype=dtype)[..., 3:36], None, None, 0.1

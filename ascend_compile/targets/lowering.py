@@ -86,7 +86,7 @@ def lowering(op: Op | str, *, target: str = "npu", **fields: Any) -> Callable[[F
     - `source` says on whose word the limits hold, and `note` what the report says where it is taken.
     - A `last_resort` is right but slow, so vllm-ascend's own attention is preferred to it.
     """
-    op = _op_named(op) if isinstance(op, str) else op
+    op = op_named(op) if isinstance(op, str) else op
     if not isinstance(op, Op):
         raise TypeError(f"A lowering needs an op, as in @lowering(my_op), where @op has made my_op. It got {op!r}.")
     _check_declaration(op, target, fields)
@@ -108,7 +108,7 @@ def _replaces(new: Lowering, old: Lowering) -> bool:
     return same_place and bool(new.function and old.function and redefines(new.function, old.function))
 
 
-def _op_named(name: str) -> Op:
+def op_named(name: str) -> Op:
     by_name = {each.name: each for each in all_ops()}
     return by_name[require_choice("op", name, by_name)]
 

@@ -109,8 +109,3 @@ class ServedModel:
     heads: tuple[tuple[int, int, int], ...] = ()
     """Each kind of layer's query heads, KV heads and head size. A kernel is compiled for them."""
     layers: tuple[PagedLayer, ...] = ()
-    """These are known only once there are caches."""
-    is_quantised: bool = True
-    query_length: int = 1
-    """The new tokens of each request in a decode step."""
-    most_requests: int = 9

@@ -1,4 +1,4 @@
-"""The calls with which a lowering is tried against its op's reference: at start-up, by `doctor` and in tests.
+"""The calls with which a lowering is tried against its op's reference: by `doctor` and in tests.
 
 A lowering may declare a `trial` of its own. One that declares none is still tried.
 """
@@ -19,20 +19,13 @@ def samples(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
     yield from op.samples(model.dtype)
 
 
-def if_quantised(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
-    """A model with no quantised layer never takes the lowering, so its start-up need not build it."""
-    yield from samples(op, model) if model.is_quantised else ()
-
-
 def decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
-    """The largest batch and a lone long request take different paths through a kernel that splits requests."""
-    tokens = 1 if op is ops.partial_latent_attention else model.query_length
+    """A batch and a lone long request take different paths through a kernel that splits requests."""
     for layer in (each for each in model.layers if each.op is op):
         block_size, caches = layer.block_size, layer.scratch_caches(6, model.device)
-        longest = max(tokens, min(4 * block_size + 3, layer.longest_context))
-        lengths = (1, 7, block_size, block_size + 2, *[2] * (model.most_requests - 4))[: model.most_requests]
-        batch = [(tokens, max(tokens, min(length, longest))) for length in lengths]
-        yield from (layer.step(caches, requests) for requests in ([(tokens, longest)], [*batch, (tokens, 0)]))
+        longest = min(4 * block_size + 3, layer.longest_context)
+        batch = [(1, length) for length in (1, 7, block_size, block_size + 2, *[2] * 5, 0)]
+        yield from (layer.step(caches, requests) for requests in ([(1, longest)], batch))
 
 
 def mixed_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:

@@ -1,6 +1,7 @@
 """The `ascend-compile` command."""
 
 import argparse
+import csv
 import dataclasses
 import importlib.util
 import io
@@ -215,7 +216,7 @@ def _doctor(given: argparse.Namespace) -> int:
 
     from ascend_compile.targets.cpu import CpuTarget, build
     from ascend_compile.targets.npu import NpuTarget, card_name, vendor
-    from ascend_compile.tools import doctor
+    from ascend_compile.tools import calibration, doctor
 
     if importlib.util.find_spec("torch_npu") and given.target != "cpu":
         vendor.load_torch_npu()
@@ -248,4 +249,9 @@ def _doctor(given: argparse.Namespace) -> int:
             for check in doctor.checks(checked, checked.device_type):
                 print(f"| {' | '.join((checked.name, *dataclasses.astuple(check)))} |", flush=True)
                 failed |= check.failed
+    if not failed and on_card and EMULATED_CHIP_VARIABLE not in os.environ:
+        print("\nKernel times, as rows for the table to which the emulated card's clock is fitted:\n\n```csv")
+        target = NpuTarget(options, guarded=True, withheld={"flash_attn_with_kvcache": "is not ours"}, longest_query=1)
+        csv.writer(sys.stdout, lineterminator="\n").writerows((calibration.Row._fields, *calibration.rows(target)))
+        print("```")
     return failed

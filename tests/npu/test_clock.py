@@ -4,14 +4,19 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from ascend_compile import emulator
-from ascend_compile.emulator.prices import HOST, Work, card_microseconds
+from ascend_compile.emulator.prices import GAP, HOST, Work, card_microseconds
+from ascend_compile.options import Options
+from ascend_compile.targets.npu import NpuTarget
 from ascend_compile.targets.npu.kernels.paged_attention import attend
+from ascend_compile.tools import calibration
 from benchmarks.attention import rivals
+from benchmarks.clock_fit import KERNELS
 from tests.kernels.decode_cases import DecodeStep
 from tests.npu.support import environment_of_a_user, on_card
 
@@ -207,3 +212,14 @@ def test_experts_cost_the_weights_that_an_even_router_would_touch():
     (kernel,) = kernels_of(lambda: torch_npu.npu_grouped_matmul([rows], [weights], **groups))
     # This rank has a quarter of the experts, and so two of the token's eight.
     assert kernel.law == "grouped_matmul" and kernel.bytes_moved == pytest.approx(2 * weights[0].nbytes, rel=0.05)
+
+
+def test_the_rows_that_a_card_would_measure_fit_the_clock_s_table():
+    target = NpuTarget(Options(), guarded=True, longest_query=1)
+    with mock.patch.multiple(calibration, _COLD_BYTES=1, _LAUNCHES=3, _CONTEXT=256):
+        rows = list(calibration.rows(target, [2]))
+    assert ",".join(calibration.Row._fields) == KERNELS.read_text().partition("\n")[0]
+    assert [each.law for each in rows] == ["matmul", "matmul", "fused_vector", "fused_vector", "triton", "attention"]
+    for row in rows[:2]:
+        work = Work(row.law, row.bytes, row.flops, bool(row.is_int8))
+        assert row.microseconds == pytest.approx(card_microseconds(work, row.chip) - GAP, rel=0.05), row

@@ -73,20 +73,6 @@ def test_the_block_stays_whole_where_the_pass_is_disabled(tmp_path):
 
 
 @pytest.mark.sweep
-@in_a_process
-def test_a_combine_that_is_wrong_on_this_card_is_dropped(tmp_path):
-    from ascend_compile.emulator.operators import STAND_INS
-    from ascend_compile.integrations.vllm.ascend import expert_parts
-
-    right = STAND_INS[name := "npu::npu_moe_finalize_routing"]
-    STAND_INS[name], expert_parts.is_emulated = lambda *args: 2 * right(*args), lambda: False
-    with engine(model := deepseek_v3(), tmp_path, max_num_seqs=2, max_model_len=256) as llm:
-        assert engines.worst_error(generate(llm, ROUNDS), model) < TOLERANCE
-        (report,) = llm.collective_rpc("ascend_report")
-    assert [each["op"] for each in report["fallbacks"]] == ["finalize_routing"] and report["routes"]["token_unpermute"]
-
-
-@pytest.mark.sweep
 @pytest.mark.parametrize("make", [qwen3_moe, deepseek_v3])
 @in_a_process
 def test_a_ge_graph_holds_the_opened_block(tmp_path, make):

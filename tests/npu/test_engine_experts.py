@@ -17,6 +17,7 @@ from tests.vllm.engines import errors
 
 DISPATCH, FUSED = "npu::npu_moe_distribute_dispatch_v2", "_C_ascend::dispatch_ffn_combine"
 STOCK = {"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
+DECODE_ONLY = {"compilation": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
 FUSING = {"additional_config": {"enable_fused_mc2": 1}}
 UNFUSED_SWIGLU = {"additional_config": {"ascend_fusion_config": {"fusion_ops_gmmswigluquant": False}}}
 # vLLM would capture larger sizes for this model, and vllm-ascend copies its whole cache in each step that is no replay.
@@ -81,6 +82,7 @@ def sweep(*case, name):
     [
         pytest.param(qwen3_moe, "A3", {}, DISPATCH, id="A3"),
         sweep(qwen3_moe, "A3", STOCK, DISPATCH, name="stock"),
+        sweep(qwen3_moe, "A3", DECODE_ONLY, DISPATCH, name="all-to-all"),
         sweep(qwen3_moe, "A2", {}, "hccl::all_gather", name="A2"),
         sweep(qwen3_moe, "A3", FUSING, FUSED, name="fused"),
         sweep(deepseek_v3, "A3", {}, DISPATCH, name="DeepSeek"),
@@ -92,8 +94,10 @@ def test_two_ranks_share_their_experts(tmp_path, monkeypatch, make, chip, settin
     served, seen = served_by_two_ranks(chip, tmp_path, monkeypatch, settings)
     assert errors(served, model.float()).max() < TOLERANCE < errors(served, with_the_ranks_experts_swapped(model)).max()
     assert ("replayed_launch", replayed) in seen
-    # A prompt has more tokens than dispatch was sized for.
-    assert (("launch", "hccl::all_to_all") in seen) == (replayed == DISPATCH)
+    # A prompt has more tokens than dispatch was sized for. Where we replay it, its tokens are gathered.
+    is_launched = settings in (STOCK, DECODE_ONLY)
+    assert (("launch", "hccl::all_to_all") in seen) == is_launched
+    assert (("replayed_launch", "hccl::reduce_scatter") in seen) == (not is_launched and replayed != FUSED)
     assert any(kind == "host_update" for kind, _ in seen) == (settings is STOCK)
 
 

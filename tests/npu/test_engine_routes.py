@@ -1,6 +1,5 @@
-"""Which attention the real vllm-ascend engine ends up with: other routes, the option, and the start-up check."""
+"""Which attention the real vllm-ascend engine ends up with."""
 
-import re
 import sys
 from unittest import mock
 
@@ -8,7 +7,6 @@ import pytest
 import torch
 
 from ascend_compile import emulator, ops
-from ascend_compile.errors import FallbackError
 from ascend_compile.targets.limits import need
 from tests.npu.engines import (
     FLASH_PACKAGE,
@@ -119,91 +117,6 @@ def test_static_and_super_kernels_are_built_of_our_graph_with_a_cann_that_cannot
         assert_decodes_with_no_host_update(llm, model, rounds=[[(9, 7)]])
     assert torch.npu.NPUGraph.super_kernel_optimize.called
     assert any(is_super and "triton::attend_tiles" in names for is_super, names in builds)
-
-
-def wrong(attend):
-    return lambda query, *rest, **cores: attend(query, *rest, **cores) * 1.2
-
-
-def uncompilable(_):
-    return mock.Mock(side_effect=RuntimeError("MLIRCompilationError: ub overflow"))
-
-
-@in_a_process
-def test_the_start_up_check_drops_a_kernel_that_is_wrong_or_does_not_compile(tmp_path):
-    from ascend_compile.integrations.vllm.ascend import startup_check
-    from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
-    from ascend_compile.integrations.vllm.engine import Engine
-    from ascend_compile.targets.npu.kernels import attention_prolog, elementwise, paged_attention
-
-    attend, logger = paged_attention.attend, mock.Mock()
-    paged_attention.attend, startup_check.logger = wrong(attend), logger
-    with engine(model := model_of("qwen3"), tmp_path, max_num_seqs=2) as llm:
-        report = assert_keeps_the_platform_s_attention(llm, model)
-        assert re.search(
-            r"triton_attention is not used: it gives wrong numbers: its error is 0\.[12]", report["notes"][0]
-        )
-        assert report["notes"][0] in logger.warning.call_args.args
-        assert "triton_attention was dropped at start-up" in report["fallbacks"][0]["reason"]
-        config = llm.llm_engine.vllm_config
-        options = config.compilation_config.inductor_compile_config["ascend"]
-
-        def verdict(kernel, **changes):
-            paged_attention.attend = kernel
-            Engine.of(config).dropped_routes.clear()
-            with mock.patch.dict(options, changes):
-                startup_check.drop_bad_routes(config)
-            return Engine.of(config).dropped_routes.get("triton_attention")
-
-        assert "wrong numbers" in verdict(attend), "the verdict is cached"
-        assert verdict(wrong(attend), attention_route="triton_attention") is None
-        options["cache_dir"] = None
-        assert "failed to compile or run (RuntimeError: MLIRCompilationError: ub overflow)" in verdict(
-            uncompilable(attend)
-        )
-
-        def wrong_in_a_full_batch(query, *rest, **named):
-            return (wrong(attend) if len(query) > 40 else attend)(query, *rest, **named)
-
-        def wrong_on_replay(query, key_cache, value_cache, table, lengths, *rest, **named):
-            if not torch.npu.is_current_stream_capturing():
-                wrong_on_replay.lengths = lengths.clone()
-            return attend(query, key_cache, value_cache, table, wrong_on_replay.lengths, *rest, **named)
-
-        def reading_too_much(query, key_cache, *rest, **named):
-            return attend(query, key_cache, *rest, **named) + 0 * key_cache.sum()
-
-        assert verdict(wrong_in_a_full_batch) is None
-        with mock.patch.object(config.scheduler_config, "max_num_seqs", 48):
-            assert "wrong numbers" in verdict(wrong_in_a_full_batch)
-        assert "wrong numbers" in verdict(wrong_on_replay) and "wrong numbers" in verdict(reading_too_much)
-
-        def wrong_with_a_prolog(*args, **named):
-            return (wrong(attend) if "prolog" in named else attend)(*args, **named)
-
-        assert verdict(wrong_with_a_prolog) is None
-        assert "wrong numbers" in Engine.of(config).dropped_routes["decode_attention"]
-        assert not (adapter := AscendAdapter(config)).target(adapter.replayed).has_lowering(ops.decode_attention)
-
-        def uncompilable_for_prompts(*args, **named):
-            return (uncompilable(attend) if args[11] > 1 else attend)(*args, **named)
-
-        assert verdict(uncompilable_for_prompts) is None
-        assert "ub overflow" in Engine.of(config).dropped_routes["triton_attention for prompts"]
-        plans = {(each.step, each.is_ours) for each in Engine.of(config).plans.values()}
-        assert {(adapter.replayed.label, True), (adapter.mixed.label, False)} <= plans
-        assert (adapter.mixed.label, True) not in plans
-
-        prolog = attention_prolog.rope_kv_write
-        attention_prolog.rope_kv_write = lambda **operands: 1.2 * prolog(**operands)
-        startup_check.drop_bad_kernels(config)
-        assert "wrong numbers" in Engine.of(config).dropped_routes["triton_rope_kv_write"]
-        attention_prolog.rope_kv_write = prolog
-        with mock.patch.object(elementwise, "run_program", uncompilable(None)):
-            startup_check.drop_bad_kernels(config)
-            assert Engine.of(config).dropped_routes.keys() >= {"triton_elementwise", "triton_gate"}
-            with mock.patch.dict(options, strict=True), pytest.raises(FallbackError, match="dropped at start-up"):
-                startup_check.drop_bad_kernels(config)
 
 
 @in_a_process

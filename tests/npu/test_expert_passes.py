@@ -8,6 +8,7 @@ from ascend_compile import emulator, ops
 from ascend_compile.integrations.vllm.ascend.tracing import trace
 from ascend_compile.rewrite.emit import Refused
 from ascend_compile.targets.npu.runtime import side_stream
+from benchmarks import expert_passes
 from tests.npu.support import Compiled, on_card
 
 
@@ -93,3 +94,10 @@ def test_a_trace_serves_every_number_of_rows_and_reads_the_weights_where_they_li
 def test_code_that_one_graph_cannot_stand_for_is_refused(function, reason):
     with pytest.raises(Refused, match=reason):
         trace(function, [torch.empty(3, 4)], 512)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", expert_passes.CASES)
+def test_each_pass_shortens_its_benchmark_s_replay(name):
+    (off, slow), (on, quick) = (expert_passes.replayed(name, is_on=each) for each in (False, True))
+    assert on <= off and quick < slow

@@ -42,3 +42,26 @@ def test_no_layer_launches_more_than_stock_s_at_its_best(tmp_path, chip, name, w
     assert (ours[0]["host_updates"], platform[0]["host_updates"]) == (0, best[0]["host_updates"])
     lengths = [len(each["layer"]) for pair in zip(best, ours, strict=True) for each in pair]
     assert IN_CI.get((chip, name, w8a8), lengths) == lengths
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("chip", "name", "w8a8", "flags"),
+    [
+        ("A2", "Qwen3-30B-A3B", None, "-tp 2"),
+        ("A2", "Qwen3-30B-A3B", "dynamic", "-dp 2 -ep"),
+        ("A3", "Qwen3-30B-A3B", None, "-dp 2 -tp 2 -ep"),
+        ("A2", "DeepSeek-V3", "dynamic", "-tp 8 -ep"),
+        ("A3", "DeepSeek-V3", None, "-dp 4 -tp 4 -ep"),
+        ("A2", "gpt-oss-120b", None, "-tp 4"),
+        ("A3", "gpt-oss-120b", None, "-tp 4 -ep"),
+        ("A2", "Mixtral-8x7B", None, "-tp 4 -ep"),
+    ],
+)
+def test_a_layer_with_experts_launches_at_most_three_quarters_of_stock_s(tmp_path, chip, name, w8a8, flags):
+    sizes = {"num_hidden_layers": 4, "vocab_size": 256, "max_position_embeddings": 4096}
+    sizes |= {"first_k_dense_replace": 0} if name == "DeepSeek-V3" else {}
+    workload = Workload([write_configuration(tmp_path, name, w8a8, **sizes), *flags.split()], batch=16)
+    best, ours = (counted(side, workload, chip) for side in ("best", "ours"))
+    assert ours["report"]["fallbacks"] == []
+    assert 0 < len(ours["layer"]) <= 0.75 * len(best["layer"]), (ours["layer"], best["layer"])

@@ -43,6 +43,8 @@ class _RejectUndefined(TorchDispatchMode):
             raise UndefinedError("the kernel would use memory that is not its operands'")
         if op is torch.ops.aten._grouped_mm.default and (args[0].dim(), args[1].dim()) != (2, 3):
             raise UndefinedError("the offsets count rows, and would be taken for another dimension's")
+        if op is torch.ops.aten._int_mm.default and any(_races(each, ()) for each in args):
+            raise UndefinedError("with VNNI, the result of an operand whose rows overlap is left unwritten")
         return op(*args, **(kwargs or {}))
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from ascend_compile.integrations.vllm import BACKEND
 from ascend_compile.integrations.vllm.adapter import PlatformAdapter, Variant
 from ascend_compile.integrations.vllm.layers import attention_names
 from ascend_compile.integrations.vllm.lift import Lifter, has_attention
+from ascend_compile.integrations.vllm.rehearsal import kernels_of, served_calls
 from ascend_compile.rewrite.nodes import example
 from ascend_compile.targets.selection import require_device
 
@@ -77,18 +79,20 @@ class DeferredGraph:
         self.is_counted: Callable[[], bool] = lambda: True
         """Asked once, as it is reported. A graph that is not counted adds only its fallbacks and notes."""
         self._compiled: dict[Variant, Callable[[Sequence[Any]], Any]] = {}
+        self._kernels: dict[Variant, set[str]] = {}
+        self._counts: bool | None = None
 
     def __call__(self, *args: Any) -> Any:
         if (variant := self._variant_of_this_step()) is None:
             return self._module(*args)
         # A step with metadata compiles every variant, so that none is compiled while serving.
-        variant = self._adapter.in_place_of(variant)
+        variant, engine = self._adapter.in_place_of(variant), self._adapter.engine
         for each in [variant] if self._lacks_metadata() else [*self._variants, variant]:
-            if each not in self._compiled:
+            if each not in self._compiled or not self._kernels[each].isdisjoint(engine.dropped_routes):
                 self._compiled[each] = self._compile(
                     each, args, reported=self.is_reported and each is self._variants[0]
                 )
-        return self._compiled[variant](args)
+        return self._module(*args) if engine.rehearsal else self._compiled[variant](args)
 
     def is_proved_for(self, args: Sequence[Any]) -> bool:
         """Limits are proved on the assumption that no symbolic size exceeds the variant's most tokens."""
@@ -112,13 +116,16 @@ class DeferredGraph:
         require_device(target := self._adapter.target(variant), args)
         lifted = self._lifter_class(module, args, self._adapter, variant).lift()
         forbid_if_strict(variant.options, lifted.report.fallbacks)
-        counts = reported and self.is_counted()
+        if reported and self._counts is None:
+            self._counts = self.is_counted()
+        counts = reported and bool(self._counts)
         request = Request(
             dataclasses.replace(target, largest_sizes=lifted.largest_sizes, planned_routes=lifted.planned_routes),
             caller_captures=True,
             prepare=self._adapter.prepare,
             expected_ops=lifted.expected_ops,
             counts=counts,
+            lists_calls=target.device_type == "npu",
         )
         with torch.inference_mode(False), torch.no_grad():
             compilation = compile_graph(request, module, example(module.graph.find_nodes(op="placeholder")))
@@ -129,8 +136,15 @@ class DeferredGraph:
         else:
             report.follow(lifted.report)
             report.follow(compilation.report)
-        if not variant.is_rival:
-            self._publish(report, variant, is_counted=counts, from_cache=compilation.from_cache)
+        requests = min(self._adapter.config.scheduler_config.max_num_seqs, variant.most_tokens)
+        calls = served_calls(compilation, request.target, requests)
+        publish = partial(self._publish, report, variant, is_counted=counts, from_cache=compilation.from_cache)
+        self._kernels[variant] = kernels_of(calls) - self._adapter.engine.dropped_routes.keys()
+        if rehearsal := self._adapter.engine.rehearsal:
+            rehearsal.untried += calls
+            rehearsal.reports[self, variant] = publish
+        elif not variant.is_rival:
+            publish()
         compiled, arrange = compilation.run, lifted.arrange
 
         def run(args: Sequence[Any]) -> Any:
@@ -141,6 +155,9 @@ class DeferredGraph:
 
     def _publish(self, report: Report, variant: Variant, *, is_counted: bool, from_cache: bool) -> None:
         adapter, whole = self._adapter, self._adapter.engine.report
+        if is_counted:
+            # A graph that loses a kernel later on is compiled again, and counts once.
+            self._counts = False
         # A layer that no graph of ours holds keeps the platform's attention.
         for key in itertools.product(attention_names(adapter.config), [each.label for each in adapter.variants()]):
             whole.plan.setdefault(key, LayerPlan(*key))

@@ -12,6 +12,7 @@ from ascend_compile.compiler.runner import forbid_if_strict
 from ascend_compile.diagnostics.counters import stats
 from ascend_compile.diagnostics.report import Fallback, LayerPlan, Report
 from ascend_compile.integrations.vllm.config import options_of
+from ascend_compile.integrations.vllm.rehearsal import Rehearsal
 from ascend_compile.targets.npu.runtime.schedules import Schedules
 
 logger = init_logger(f"vllm.{__name__}")
@@ -30,6 +31,7 @@ class Engine:
     plans: dict[Hashable, LayerPlan] = field(default_factory=dict)
     dropped_routes: dict[str, str] = field(default_factory=dict)
     """Why the start-up check has dropped each of these routes."""
+    rehearsal: Rehearsal | None = None
     schedules: Schedules = field(default_factory=Schedules)
     most_host_updates: int = 0
     """Of any graph that was really captured, which also covers attention that we were never shown."""

@@ -16,6 +16,8 @@ from ascend_compile.compiler.request import Request
 from ascend_compile.integrations.vllm.config import options_of, why_uncompiled
 from ascend_compile.integrations.vllm.engine import Engine
 from ascend_compile.integrations.vllm.lift import COLLECTIVES
+from ascend_compile.integrations.vllm.rehearsal import kernels_of, served_calls
+from ascend_compile.rewrite.snapshot import Snapshot
 from ascend_compile.targets.selection import select_target
 
 logger = init_logger(f"vllm.{__name__}")
@@ -41,11 +43,21 @@ def compile_towers(model: torch.nn.Module, config: VllmConfig) -> None:
     options = dataclasses.replace(options, graph_mode="eager")
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        target = select_target(options, inputs, guarded=True)
-        compilation = compile_graph(Request(target, expected_ops=COLLECTIVES, counts=True), module, inputs)
-        Engine.of(config).report.absorb(compilation.report)
+        engine, eager = Engine.of(config), Snapshot(module)
+        target = dataclasses.replace(select_target(options, inputs, guarded=True), withheld=dict(engine.dropped_routes))
+        request = Request(target, expected_ops=COLLECTIVES, counts=True, lists_calls=target.device_type == "npu")
+        compilation = compile_graph(request, module, inputs)
+        engine.report.absorb(compilation.report)
         logger.info("ascend_compile compiled a block of the vision tower: %s", compilation.report.summary())
-        return compilation.run
+        kernels = kernels_of(calls := served_calls(compilation, target, 1))
+        if engine.rehearsal:
+            engine.rehearsal.untried += calls
+
+        def run(*args: Any) -> Any:
+            is_safe = not engine.rehearsal and kernels.isdisjoint(engine.dropped_routes)
+            return (compilation.run if is_safe else eager)(*args)
+
+        return run
 
     for block in _blocks(model):
         block.forward = torch.compile(block.forward, backend=backend, dynamic=True)

@@ -62,8 +62,7 @@ def _trust_our_kernels() -> None:
     from ascend_compile.integrations.vllm.ascend import startup_check
     from ascend_compile.integrations.vllm.ascend.steps import startup
 
-    for check in ("drop_bad_kernels", "drop_bad_routes"):
-        foreign.replace(startup_check, check, lambda _: None)
+    foreign.replace(startup_check, "is_checked", lambda _: False)
     # It compiles the model once more, so it is for a card whose kernels of ours were made slow.
     if SLOW_KERNELS_VARIABLE not in os.environ:
         foreign.replace(startup, "race", lambda *_: [])

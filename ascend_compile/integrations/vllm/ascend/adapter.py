@@ -120,8 +120,8 @@ class AscendAdapter(PlatformAdapter):
         if not self.is_main_model:
             reason = "makes its schedule outside the graph, and a draft model takes several steps in one graph"
             withheld.setdefault(paged.flash_attn_with_kvcache.__name__, reason)
-        if variant in self.replayed_variants():
-            withheld[collectives.mm_all_reduce.__name__] = "is for prefills"
+        if variant.is_rival or variant in self.replayed_variants():
+            withheld[collectives.mm_all_reduce.__name__] = "is for our own prefills"
         elif self.config.parallel_config.enable_expert_parallel:
             withheld[collectives.mm_all_reduce.__name__] = "must share its group with the experts' fused collectives"
         longest_query = {

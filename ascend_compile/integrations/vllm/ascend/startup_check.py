@@ -1,23 +1,25 @@
-"""Try each attention route and Triton kernel on this card before a graph takes it.
+"""Try on this card every kernel that the engine's graphs will launch, before any of them does.
 
-A route that fails to run or gives wrong numbers is dropped, and the next one is tried. Speed is for `steps/race.py`.
+A kernel that fails to run or gives wrong numbers is dropped, and its graphs are compiled without it. Speed is for
+`steps/race.py`.
 """
 
-import itertools
+import inspect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
+from vllm_ascend.ops.activation import AscendSwigluOAIAndMul
 
-from ascend_compile import ops
-from ascend_compile.foreign import read
+from ascend_compile import foreign, ops
+from ascend_compile.diagnostics.verify_ops import error_of, wrong_numbers
 from ascend_compile.integrations.vllm.ascend import verdicts
-from ascend_compile.integrations.vllm.ascend.adapter import AscendAdapter
 from ascend_compile.integrations.vllm.ascend.kernel_trials import wrong_in_a_graph
-from ascend_compile.integrations.vllm.ascend.layers import AscendLayer, attention_layers
+from ascend_compile.integrations.vllm.ascend.layers import attention_layers
 from ascend_compile.integrations.vllm.config import (
     BATCH_INVARIANCE,
     options_of,
@@ -25,30 +27,38 @@ from ascend_compile.integrations.vllm.config import (
     wants_ascend,
     why_uncompiled,
 )
-from ascend_compile.integrations.vllm.engine import Engine, fall_back
+from ascend_compile.integrations.vllm.engine import STOCK_ATTENTION, Engine, fall_back
 from ascend_compile.integrations.vllm.hooks import Original
 from ascend_compile.integrations.vllm.layers import wrong_results
-from ascend_compile.integrations.vllm.plan import plan_of
-from ascend_compile.targets import packages
-from ascend_compile.targets.lowering import LOWERINGS, Lowering
+from ascend_compile.integrations.vllm.rehearsal import Rehearsal, ServedCall
+from ascend_compile.ops.definition import TOLERANCE
 from ascend_compile.targets.npu.lowerings.combine import finalize_routing
-from ascend_compile.targets.served import PAGED_ATTENTIONS, ServedModel
+from ascend_compile.targets.served import PAGED_ATTENTIONS
 
 logger = init_logger(f"vllm.{__name__}")
 
-_NEED_CACHES = (*PAGED_ATTENTIONS, ops.decode_attention)
+# vllm-ascend launches these on the same weights.
+_STOCK_S_OWN = (ops.linear, ops.int8_linear, ops.prepared_mla_prolog, ops.linear_all_reduce, ops.linear_reduce_scatter)
+
+
+def is_checked(config: VllmConfig) -> bool:
+    return wants_ascend(config) and uses_our_compiler(config)
 
 
 def check_and_measure(measure: Original, worker: Any) -> Any:
-    if wants_ascend(config := read(worker, "vllm_config")):
+    if wants_ascend(config := foreign.read(worker, "vllm_config")):
         _check_uncompiled_model(config)
-        drop_bad_kernels(config)
-    return measure(worker)
+    if not is_checked(config):
+        return measure(worker)
+    _try_operators_of_experts(config)
+    available = rehearse(config, partial(measure, worker))
+    # A graph derives its weights as it first runs, and the KV cache must leave room for them.
+    return measure(worker) if options_of(config).freeze_weights else available
 
 
 def check_and_warm_up(warm_up: Original, worker: Any) -> Any:
-    if wants_ascend(config := read(worker, "vllm_config")):
-        drop_bad_routes(config)
+    if is_checked(config := foreign.read(worker, "vllm_config")):
+        rehearse(config, partial(reach_every_graph, worker.model_runner))
     times, engine = warm_up(worker), Engine.of(config)
     engine.report.host_updates = engine.most_host_updates
     return times
@@ -65,97 +75,80 @@ def _check_uncompiled_model(config: VllmConfig) -> None:
         fall_back(config, "the whole model", f"stays vllm-ascend's own: {reason}")
 
 
-def drop_bad_kernels(config: VllmConfig) -> None:
-    """Those that are not attention. They need no KV cache, and graphs without attention are compiled first."""
-    if not uses_our_compiler(config) or packages.TRITON.why_unusable():
-        return
-    model, kernels = _served(config, ()), defaultdict(list)
-    for each in (each for each in LOWERINGS if each.package == packages.TRITON and each.op not in _NEED_CACHES):
-        kernels[each.name].append(each)
-    # vllm-ascend does not call this operator, so nothing else vouches for it.
-    if config.compilation_config.static_all_moe_layers:
-        kernels[finalize_routing.__name__] = [each for each in LOWERINGS if each.function is finalize_routing]
-    for name, reason in _failures(config, {name: (forms, model) for name, forms in kernels.items()}).items():
-        _drop(config, name, reason, f"The kernel {name} is not used: it {reason}.")
+def reach_every_graph(runner: Any) -> None:
+    """Pieces have been compiled already, unless they have lost a kernel since."""
+    engine, dummy_step = Engine.of(runner.vllm_config), foreign.read(runner, "_dummy_run")
+    for contender in (None, STOCK_ATTENTION) if engine.dropped_routes else (None,):
+        with foreign.replaced(engine, contender=contender):
+            dummy_step(runner.decode_query_len, uniform_decode=True, skip_eplb=True)
 
 
-def drop_bad_routes(config: VllmConfig) -> None:
-    """Plan every layer, and plan again without each route that fails, until all that the plan names have passed."""
-    if not uses_our_compiler(config) or options_of(config).attention_route != "auto":
-        return
-    engine, tried = Engine.of(config), set[str]()
+def rehearse(config: VllmConfig, step: Callable[[], Any]) -> Any:
+    """Repeat the step until all that it has compiled has passed. Every rank repeats it as often."""
+    engine, rehearsal = Engine.of(config), Rehearsal()
     while True:
-        engine.plans.clear()
-        routes, failed = _planned_routes(config), dict[str, str]()
-        # A route's other forms are worth trying only once its first has passed.
-        for is_first in (True, False):
-            trials = {
-                name: ([form], _served(config, layers.values()))
-                for route, (forms, layers) in routes.items()
-                for name, form in forms.items()
-                if (name == route) == is_first and name not in tried and route not in failed
-            }
-            tried |= trials.keys()
-            failed |= _failures(config, trials)
-        if not failed:
+        with foreign.replaced(engine, rehearsal=rehearsal):
+            result = step()
+        calls, rehearsal.untried = rehearsal.untried, []
+        if not try_calls(config, calls):
             break
-        for name, reason in failed.items():
-            message = f"The attention route {name} is not used: it {reason}. The option attention_route can force it."
-            _drop(config, name, reason, message)
-    _drop_bad_fusion(config)
+        engine.plans.clear()
+    for publish in rehearsal.reports.values():
+        publish()
+    return result
 
 
-def _drop_bad_fusion(config: VllmConfig) -> None:
-    """If attention fails with the KV write inside it, the two stay apart."""
-    op, adapter, trials = ops.decode_attention, AscendAdapter(config), {}
-    target = adapter.target(adapter.replayed)
-    if target.has_lowering(op) and op.name not in target.options.disable_passes:
-        form = target.lowerings(op)[0]
-        model = _served(config, _planned_routes(config).get(form.name, ({}, {}))[1].values())
-        trials[op.name] = [form], model
-    for name, reason in _failures(config, trials).items():
-        _drop(config, name, reason, f"Attention and its KV write stay two kernels: as one, it {reason}.")
+def try_calls(config: VllmConfig, calls: list[ServedCall]) -> bool:
+    """Whether a kernel has been dropped."""
+    by_kernel: dict[str, dict[str, ServedCall]] = defaultdict(dict)
+    for each in filter(_needs_a_trial, calls):
+        form = vars(each.target)["longest_query"], each.most_requests
+        by_kernel[each.kernel][repr((each.call, form if "block_table" in each.op.parameters else None))] = each
+    device = config.device_config.device
+    trials = {name: (sorted(own), partial(wrong_in_a_graph, own.values(), device)) for name, own in by_kernel.items()}
+    return _drop_failures(config, trials)
 
 
-def _served(config: VllmConfig, layers: Iterable[AscendLayer]) -> ServedModel:
-    modules = [each.module for each in attention_layers(config) if each.op is ops.paged_attention]
-    heads = tuple(sorted({(each.num_heads, each.num_kv_heads, each.head_size) for each in modules}))
-    kinds, device = tuple(dict.fromkeys(each.kind() for each in layers)), str(config.device_config.device)
-    settings = bool(config.quant_config), config.uniform_decode_query_len, config.scheduler_config.max_num_seqs
-    return ServedModel(config.model_config.dtype, device, heads, kinds, *settings)
+def _needs_a_trial(served: ServedCall) -> bool:
+    """A user who forces a route takes it as it is. What only GE can run is compiled by GE."""
+    op, options = served.op, served.target.options
+    is_forced = options.attention_route != "auto" and op in (*PAGED_ATTENTIONS, ops.decode_attention)
+    can_launch = any(each.name == served.call.route and "eager" in each.modes for each in served.target.lowerings(op))
+    return op.is_built_in and op not in _STOCK_S_OWN and not is_forced and (can_launch or options.graph_mode != "ge")
 
 
-def _drop(config: VllmConfig, name: str, reason: str, message: str) -> None:
-    Engine.of(config).dropped_routes[name] = f"was dropped at start-up: it {reason}"
-    fall_back(config, name, f"{name} was dropped at start-up: it {reason}")
-    logger.warning("ascend_compile: %s", message)
-    Engine.of(config).report.note(message)
+def _try_operators_of_experts(config: VllmConfig) -> None:
+    """A block of experts that stays vllm-ascend's calls these two where no graph shows them."""
+    compilation, dtype, device = config.compilation_config, config.model_config.dtype, config.device_config.device
+    blocks = [compilation.static_forward_context[name].moe_config for name in compilation.static_all_moe_layers]
+    swiglu = AscendSwigluOAIAndMul.swiglu_oai_forward
+
+    def combine() -> str | None:
+        samples = (
+            [each.to(device) if torch.is_tensor(each) else each for each in args]
+            for args in ops.combine_experts.samples(dtype)
+        )
+        calls = (ops.Call(ops.combine_experts, tuple(args)) for args in samples)
+        return next(filter(None, (wrong_numbers(each, finalize_routing) for each in calls)), None)
+
+    def activate() -> str | None:
+        x = torch.linspace(-9, 9, 5 * 256).view(5, -1).to(device, dtype)
+        is_right = error_of(swiglu(x), inspect.unwrap(swiglu)(x).cpu()) <= TOLERANCE[dtype]
+        return None if is_right else "gives wrong numbers"
+
+    trials = {finalize_routing.__name__: (dtype, combine)} if blocks else {}
+    if any(each.activation.name == "SWIGLUOAI" for each in blocks):
+        trials["npu_clipped_swiglu"] = dtype, activate
+    _drop_failures(config, trials)
+    if "npu_clipped_swiglu" in Engine.of(config).dropped_routes:
+        foreign.replace(AscendSwigluOAIAndMul, "swiglu_oai_forward", inspect.unwrap(swiglu))
 
 
-def _planned_routes(config: VllmConfig) -> dict[str, tuple[dict[str, Lowering], dict[str, AscendLayer]]]:
-    """Each with its forms by name, of which the first has the route's, and the layers that take it in some step."""
-    routes: dict[str, tuple[dict[str, Lowering], dict[str, AscendLayer]]] = {}
-    # A draft model's routes may differ from the main model's, and nothing here tells their layers apart.
-    for is_main_model in (False, True) if config.speculative_config else (True,):
-        adapter = AscendAdapter(config, is_main_model=is_main_model)
-        for variant, layer in itertools.product(adapter.variants(), attention_layers(config)):
-            if (
-                layer.cache_owner
-                and variant.options.graph_mode != "ge"
-                and (plan := plan_of(adapter, variant, layer)).is_ours
-            ):
-                target = adapter.target(variant)
-                form = next(each for each in target.lowerings(layer.op) if each.name == plan.route)
-                forms, layers = routes.setdefault(plan.route, ({plan.route: form}, {}))
-                layers[layer.name] = layer
-                if form.trial is not forms[plan.route].trial:
-                    forms.setdefault(target.name_of_form(plan.route), form)
-    return routes
-
-
-def _failures(config: VllmConfig, trials: Mapping[str, tuple[list[Lowering], ServedModel]]) -> dict[str, str]:
-    runs = {}
-    for name, (forms, model) in trials.items():
-        kinds = [getattr(each.trial, "__name__", None) for each in forms]
-        runs[name] = (model, kinds), partial(wrong_in_a_graph, forms, model)
-    return verdicts.failures(options_of(config).cache_dir, runs)
+def _drop_failures(config: VllmConfig, trials: Mapping[str, tuple[Any, verdicts.Trial]]) -> bool:
+    engine, failures = Engine.of(config), verdicts.failures(options_of(config).cache_dir, trials)
+    for name, reason in failures.items():
+        engine.dropped_routes[name] = f"was dropped at start-up: it {reason}"
+        fall_back(config, name, f"{name} {engine.dropped_routes[name]}")
+        logger.warning("ascend_compile: %s", message := f"The kernel {name} is not used: it {reason}.")
+        engine.report.note(message)
+    return bool(failures)

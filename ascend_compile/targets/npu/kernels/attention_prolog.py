@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ascend_compile.ops.rotary import INTERLEAVED, NEOX
+from ascend_compile.targets.npu.kernels.tiling import head_strides
 
 # With a dozen float32 temporaries of this size, a tile stays well within the 192 KiB of UB on A2 and A3.
 _TILE_ELEMENTS = 2048
@@ -188,9 +189,9 @@ def rope_kv_write(
     rope_and_cache[(min(tasks, vector_cores),)](
         *(query, key, value, key_cache, value_cache, slot_mapping, cos, sin, positions),
         *(query_norm, key_norm, query_bias, key_bias, out, tokens, float(eps), float(weight_offset)),
-        *((0, 0) if query is None else query.stride()[:2]),
-        *key.stride()[:2],
-        *value.stride()[:2],
+        *((0, 0) if query is None else head_strides(query)),
+        *head_strides(key),
+        *head_strides(value),
         *(0 if each is None else each.stride(0) for each in (key_cache, value_cache, cos, sin)),
         HEADS=heads,
         KV_HEADS=kv_heads,

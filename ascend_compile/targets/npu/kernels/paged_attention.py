@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ascend_compile.ops.rotary import INTERLEAVED
 from ascend_compile.targets.npu.kernels.flash_decoding import RECORD_SIZE, attend_tiles, merge_splits
-from ascend_compile.targets.npu.kernels.tiling import MIN_SLOTS, Tile, plan
+from ascend_compile.targets.npu.kernels.tiling import MIN_SLOTS, Tile, head_strides, plan
 
 
 class Prolog(NamedTuple):
@@ -47,7 +47,7 @@ def _prolog_arguments(prolog: Prolog | None) -> dict[str, Any]:
     key, value, _, cos, sin, rope_style, *_, positions = prolog
     given = prolog._asdict() | {"new_keys": key, "new_values": value}
     pairs = cos.shape[-1] // (2 if positions is None else 1)
-    sizes = *key.stride()[:2], *value.stride()[:2], cos.stride(0), sin.stride(0), pairs, rope_style == INTERLEAVED
+    sizes = *head_strides(key), *head_strides(value), cos.stride(0), sin.stride(0), pairs, rope_style == INTERLEAVED
     return {name: given[name] for name in operands} | dict(zip(layout, sizes, strict=True))
 
 
@@ -56,7 +56,7 @@ def _rotary_layout(rotary: tuple[Tensor, Tensor] | None) -> dict[str, int]:
     if rotary is None:
         return dict.fromkeys(names, 0)
     query, cache = rotary
-    return dict(zip(names, (*query.stride()[:2], *cache.stride()[:2], cache.shape[-1]), strict=True))
+    return dict(zip(names, (*head_strides(query), *cache.stride()[:2], cache.shape[-1]), strict=True))
 
 
 def attend(
@@ -140,7 +140,7 @@ def attend(
         max_length,
         block_table.stride(0),
         float(scale),
-        QUERY_TOKEN_STRIDE=query.stride(0),
+        QUERY_TOKEN_STRIDE=head_strides(query)[0],
         QUERY_HEAD_STRIDE=query.stride(1),
         KEY_BLOCK_STRIDE=key_cache.stride(0),
         KEY_SLOT_STRIDE=key_cache.stride(1),

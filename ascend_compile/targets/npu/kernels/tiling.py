@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 # The cube unit multiplies 16 rows at a time, but the softmax costs by the row. Eight float32s fill a 32-byte UB block.
 MIN_ROWS = 8
 CUBE_ROWS = 16
@@ -80,6 +82,11 @@ def plan(
 def most_fused_rows(head_size: int) -> int:
     """The most that a request's tokens times a KV head's query heads may be, where attention takes in its KV write."""
     return MAX_FUSED_ROWS if head_size <= MAX_HEAD_SIZE // 2 else MAX_FUSED_ROWS // 2
+
+
+def head_strides(heads: Tensor) -> tuple[int, int]:
+    """Between tokens, and between heads. A lone token's may be any number, and each would be another binary."""
+    return heads.stride(0) if len(heads) > 1 else heads.shape[1] * heads.stride(1), heads.stride(1)
 
 
 def _power_of_2(least: int) -> int:

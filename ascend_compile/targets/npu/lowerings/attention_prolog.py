@@ -67,7 +67,7 @@ def triton_rope_kv_write(**operands: Any) -> Tensor:
 
 def _decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
     """A request that is split over cores, a new one, and padding. A layer does not say whether it norms its heads."""
-    tokens, layers = model.query_length, [each for each in model.layers if each.op is ops.paged_attention]
+    tokens, layers = 1, [each for each in model.layers if each.op is ops.paged_attention]
     for layer, normed in itertools.product(layers, (False, True)):
         if any(tokens * layer.heads > tiling.most_fused_rows(size) * heads for (_, heads, size), _ in layer.caches):
             continue

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ascend_compile import ops
 from ascend_compile.rewrite.inline import once_per_step
-from ascend_compile.targets.limits import need, size_symbols
+from ascend_compile.targets.limits import FLOAT16S, need, size_symbols
 from ascend_compile.targets.lowering import lowering
 from ascend_compile.targets.npu import vendor
 from ascend_compile.targets.npu.limits import AT_MOST_8_DIMENSIONS, LARGE_CHIPS, RESIDUAL_LIKE_X
@@ -15,7 +15,7 @@ from ascend_compile.targets.npu.lowerings import triton_ops
 from ascend_compile.targets.npu.lowerings.matmul import as_matrix
 from ascend_compile.targets.npu.runtime.derived import from_weights
 
-rows, D = size_symbols("rows D")
+rows, T, D = size_symbols("rows T D")
 
 
 @once_per_step
@@ -89,6 +89,20 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     normed, _, total = vendor.npu_add_rms_norm(x, residual, gamma(x, weight, weight_offset, x.dtype), eps)
     return normed, total
+
+
+@lowering(
+    ops.add_rms_norm_cast,
+    chips=LARGE_CHIPS,
+    modes=("aclgraph", "eager"),
+    dtypes=FLOAT16S,
+    needs=[RESIDUAL_LIKE_X, need("a weight of its dtype", lambda call: _of_one_dtype(call, "weight"))],
+    limits=(T > 0, D > 0),
+    source="ops-nn docs, aclnnAddRmsNormCast",
+)
+def add_rms_norm_cast(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    widened, normed, _, total = vendor.npu_add_rms_norm_cast(x, residual, weight, eps)
+    return normed, total, widened
 
 
 def _launch_add_rms_norm(

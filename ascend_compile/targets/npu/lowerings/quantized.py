@@ -18,7 +18,6 @@ from ascend_compile.targets.npu.lowerings.activation import SILU_GATE, gate_then
 from ascend_compile.targets.npu.lowerings.matmul import as_matrix, matmul
 from ascend_compile.targets.npu.lowerings.norm import derives_gamma, gamma
 from ascend_compile.targets.npu.runtime.derived import from_weights
-from ascend_compile.targets.trials import if_quantised
 
 rows, D, K, N, quant_min, min_scale = size_symbols("rows D K N quant_min min_scale")
 
@@ -169,22 +168,19 @@ def swiglu_quant(x: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return _shaped_like(x, *vendor.npu_dequant_swiglu_quant(gate_then_up(x, up), activate_left=True, quant_mode=1))
 
 
-_TRITON: dict[str, Any] = triton_ops.DECLARATION | {"trial": if_quantised}
-
-
-@lowering(ops.quantize, priority=1, needs=[_DERIVED_OPERANDS], limits=[rows > 0], **_TRITON)
+@lowering(ops.quantize, priority=1, needs=[_DERIVED_OPERANDS], limits=[rows > 0], **triton_ops.DECLARATION)
 def triton_quantize(x: Tensor, **scheme: Any) -> tuple[Tensor, ...]:
     return _in_triton(x, None, kind="identity", **_NO_NORM, **scheme)[:2]
 
 
-@lowering(ops.norm_quant, priority=1, needs=[_DERIVED_OPERANDS], limits=[rows > 0], **_TRITON)
-@lowering(ops.norm_quant, limits=[rows > 0], **_TRITON)
+@lowering(ops.norm_quant, priority=1, needs=[_DERIVED_OPERANDS], limits=[rows > 0], **triton_ops.DECLARATION)
+@lowering(ops.norm_quant, limits=[rows > 0], **triton_ops.DECLARATION)
 def triton_norm_quant(x: Tensor, residual: Tensor | None, **operands: Any) -> tuple[Tensor, ...]:
     quantized, scales, total = _in_triton(x, residual, kind="rms_norm", **operands)
     return quantized, scales, total if residual is None else total.view(x.shape)
 
 
-@lowering(ops.activation_quant, limits=[rows > 0], **_TRITON)
+@lowering(ops.activation_quant, limits=[rows > 0], **triton_ops.DECLARATION)
 def triton_activation_quant(x: Tensor, up: Tensor | None, activation: str, **scheme: Any) -> tuple[Tensor, ...]:
     gate, up = x.chunk(2, dim=-1) if up is None else (x, up)
     return _in_triton(gate, up, kind=activation, **_NO_NORM, **scheme)[:2]

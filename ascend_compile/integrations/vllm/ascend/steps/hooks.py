@@ -72,7 +72,8 @@ def dispatch(choose: Original, manager: Any, *args: Any, need_eager: bool = Fals
     if steps and graph.cg_mode == CUDAGraphMode.FULL and (shape := steps.shape_for(graph, requests)):
         # Ranks that take vLLM's own graphs must draft for as many requests as those that take ours.
         agreed = agreed and dataclasses.replace(agreed, num_reqs=shape.num_reqs)
-        skips_drafts = agreed and agreed.skip_drafts and runner.speculator
+        # Ranks that agree to skip the drafts still run the first, for its KV cache.
+        skips_drafts = agreed and agreed.skip_drafts and runner.num_speculative_steps > 1
         if batch and not skips_drafts and not obstacles.has_rare_options(runner, state.scheduled, batch):
             shape = dataclasses.replace(shape, is_filtered=is_filtered(runner, batch.idx_mapping_np))
             state.output = steps.replay(runner, state.scheduled, batch, shape)
