@@ -95,7 +95,7 @@ def test_two_ranks_share_their_experts(tmp_path, monkeypatch, make, chip, settin
     assert errors(served, model.float()).max() < TOLERANCE < errors(served, with_the_ranks_experts_swapped(model)).max()
     assert ("replayed_launch", replayed) in seen
     # A prompt has more tokens than dispatch was sized for. Where we replay it, its tokens are gathered.
-    is_launched = settings in (STOCK, DECODE_ONLY)
+    is_launched = settings in (STOCK, DECODE_ONLY, FOR_GPT_OSS)
     assert (("launch", "hccl::all_to_all") in seen) == is_launched
     assert (("replayed_launch", "hccl::reduce_scatter") in seen) == (not is_launched and replayed != FUSED)
     assert any(kind == "host_update" for kind, _ in seen) == (settings is STOCK)
