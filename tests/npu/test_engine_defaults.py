@@ -18,7 +18,6 @@ from tests.npu.engines import (
     worst_error,
 )
 from tests.npu.test_engine_decode import LOCAL_THEN_GLOBAL
-from tests.npu.test_engine_routes import uncompilable
 
 
 @pytest.mark.parametrize(
@@ -50,7 +49,7 @@ def test_a_rank_with_more_heads_than_the_vendor_s_joint_rope_takes(tmp_path, hea
 def test_start_up_stops_where_no_attention_has_the_model_s_softcap(tmp_path, settings, cause):
     from ascend_compile.targets.npu.kernels import paged_attention
 
-    paged_attention.attend = uncompilable(None)
+    paged_attention.attend = mock.Mock(side_effect=RuntimeError("MLIRCompilationError: ub overflow"))
     model = model_of("gemma2", attention="eager", **LOCAL_THEN_GLOBAL)
     with pytest.raises(AscendCompileError, match=f"ignores the softcap.*{cause}"), engine(model, tmp_path, **settings):
         pass
