@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ascend_compile import foreign
 from ascend_compile.emulator import installation
 from ascend_compile.tools.compare.workload import Side, Workload
@@ -57,7 +59,9 @@ def _start_an_engine(side: Any, folder: str, *command: str) -> None:
         figures.update({"launches": 0, "seconds of races": 0, "modelled seconds": -seconds()})
         size = capture(runner)
         figures["modelled seconds"] += seconds() - figures["seconds of races"]
-        figures["MiB"] = size / 2**20
+        # vLLM's own figure has the warm-ups' memory too, which a card frees and the emulator does not.
+        pooled = (each for each in vars(torch)["npu"].memory_snapshot() if any(each["segment_pool_id"]))
+        figures["MiB"] = sum(each["total_size"] for each in pooled) / 2**20
         return size
 
     def raced(run: Callable[..., Any], racer: Any) -> Any:

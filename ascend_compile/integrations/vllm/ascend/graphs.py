@@ -18,7 +18,13 @@ _capturing: ContextVar[Engine] = ContextVar("capturing")
 """A graph does not know its engine."""
 
 
-def capture(as_acl_graphs: Original, manager: Any, create_forward_fn: Original, *args: Any, **kwargs: Any) -> None:
+def capture(
+    as_acl_graphs: Original,
+    manager: Any,
+    create_forward_fn: Original,
+    progress_bar_desc: str = "Capturing graphs",
+    stream: Any = None,
+) -> None:
     if uses_ge(config := read(manager, "vllm_config")):
         ge_steps.compile_each_size(manager, create_forward_fn)
         return
@@ -26,7 +32,8 @@ def capture(as_acl_graphs: Original, manager: Any, create_forward_fn: Original, 
     # Whole steps are captured later, and run the model in the same way.
     engine.is_capturing, manager.create_forward = True, create_forward_fn
     try:
-        as_acl_graphs(manager, create_forward_fn, *args, **kwargs)
+        # Graphs share their pool's memory only if they are captured on one stream.
+        as_acl_graphs(manager, create_forward_fn, progress_bar_desc, stream or read(manager, "capture_stream"))
     finally:
         engine.is_capturing = False
         _capturing.reset(token)

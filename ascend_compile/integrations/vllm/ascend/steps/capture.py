@@ -92,7 +92,7 @@ def capture_steps(runner: Any, inputs: StepInputs, lost: Collection[tuple[int, i
     inputs.describe_padding()
     # The copy shares the graphs and their pool, so whatever releases vLLM's graphs releases these.
     foreign.replace(of_steps := copy.copy(model), "_capture_descs", {CUDAGraphMode.FULL: list(parts)})
-    CudaGraphManager.capture(of_steps, create_step, "Capturing whole steps", model.capture_stream)
+    CudaGraphManager.capture(of_steps, create_step, "Capturing whole steps")
     return captured
 
 
