@@ -86,7 +86,7 @@ def test_every_lowering_gives_the_reference_s_results():
             seen |= {(op, each.name) for each, _ in routes}
     assert seen >= {(each.op, each.name) for each in LOWERINGS if each.op in ALL_OPS and each.target == "npu"}
     needs_ranks = {vendor.npu_mm_all_reduce_base, vendor.npu_mm_reduce_scatter_base}
-    called_by_passes = {vendor.npu_apply_rotary_pos_emb, vendor.npu_add_rms_norm_cast}
+    called_by_passes = {vendor.npu_apply_rotary_pos_emb}
     assert set(vendor.REAL_NAMES) - CHECKED_BY_META == called_by_passes | needs_ranks
 
 

@@ -7,6 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 from ascend_compile.foreign import read
 from ascend_compile.integrations.vllm.ascend.layers import IGNORES_SOFTCAP, SOFTCAP_ATTRIBUTE, WINDOW_ATTRIBUTE
+from ascend_compile.integrations.vllm.engine import Engine
 from ascend_compile.integrations.vllm.hooks import Original
 from ascend_compile.integrations.vllm.layers import wrong_results
 
@@ -32,7 +33,7 @@ class _EarlierKeys(TorchFunctionMode):
 def attend(forward: Original, impl: Any, query: Any, key: Any, value: Any, *rest: Any, **kwargs: Any) -> Any:
     """A causal window of W keys has W - 1 earlier ones. The first call shows whether vllm-ascend asks for W."""
     # Start-up refuses such a layer. This is for a graph that falls back to eager PyTorch later.
-    if vars(impl).get(SOFTCAP_ATTRIBUTE):
+    if vars(impl).get(SOFTCAP_ATTRIBUTE) and not Engine.of(read(impl, "vllm_config")).rehearsal:
         raise wrong_results("a layer", IGNORES_SOFTCAP, "it runs outside our graphs")
     window, step = vars(impl).get(WINDOW_ATTRIBUTE) or 0, rest[1]
     if window <= 1 or not read(step, "causal") or read(step, "diffusion_causal") is not None:

@@ -30,8 +30,9 @@ def operands_of(op: ops.Op, args: Sequence[Any], longest_query: int | None, most
     size, pages = sized(described[_caches(described)[0]].shape[1], 0), sized(described["block_table"].shape[1], 1 << 20)
     for requests in _steps(1 if op is ops.partial_latent_attention else longest_query, most_requests, size):
         fitting = [(min(tokens, pages * size), min(length, pages * size)) for tokens, length in requests]
-        blocks = sum(-(-length // size) for _, length in fitting)
-        operands = _random_operands(described, sum(tokens for tokens, _ in fitting), blocks)
+        wanted = sum(tokens for tokens, _ in fitting)
+        fitting = _first_tokens(fitting, sized(described["query"].shape[0], wanted))
+        operands = _random_operands(described, wanted, blocks=sum(-(-length // size) for _, length in fitting))
         yield _as_a_step(_with_valid_indices(operands), fitting, size, pages)
 
 
@@ -48,6 +49,13 @@ def _steps(longest_query: int | None, most_requests: int, block: int) -> list[li
     lengths = (1, 7, block, block + 2, *[2] * most_requests)[:most_requests]
     batch = [(longest_query, max(longest_query, each)) for each in lengths]
     return [[(1, 4 * block + 3)], [*batch, (longest_query, 0)]]
+
+
+def _first_tokens(requests: Sequence[Request], most: int) -> list[Request]:
+    """A graph that we have traced ourselves may be for a fixed number of tokens."""
+    starts = itertools.accumulate((tokens for tokens, _ in requests), initial=0)
+    pairs = zip(starts, requests, strict=False)
+    return [(min(tokens, most - start), length) for start, (tokens, length) in pairs if start < most + (not tokens)]
 
 
 def _caches(operands: Operands) -> list[str]:

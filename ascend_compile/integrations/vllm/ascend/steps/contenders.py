@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch_npu
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm_ascend.compilation import acl_graph
 
@@ -49,6 +50,9 @@ class Contenders:
         for piece in foreign.read(acl_graph, "_acl_graph_wrappers"):
             if piece.compilation_config is self.runner.compilation_config:
                 foreign.read(piece, "concrete_aclgraph_entries").clear()
+        # Pieces share the pool's memory with our graphs only if they are captured on the same stream.
+        stream = self.runner.cudagraph_manager.capture_stream
+        foreign.replace(torch_npu.npu.graph, "default_capture_stream", stream)
         self._captured(contender, wanted)
 
     def _captured(self, contender: str, wanted: dict[Any, Any]) -> Graphs:
