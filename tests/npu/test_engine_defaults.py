@@ -40,7 +40,7 @@ def test_a_rank_with_more_heads_than_the_vendor_s_joint_rope_takes(tmp_path, hea
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({}, "triton_attention was dropped at start-up"),
+        ({}, "triton_attention for prompts was dropped at start-up"),
         pytest.param({"options": {"attention_route": "platform"}}, '"platform"', marks=pytest.mark.sweep),
         pytest.param({"enforce_eager": True}, "enforce_eager is set", marks=pytest.mark.sweep),
     ],
