@@ -129,6 +129,21 @@ def test_drafts_are_accepted_and_rejected_and_the_tokens_stay_the_greedy_ones(
         assert graphs == 2 and counts["replays"] > 2 * steps, "the draft model's steps are replayed too"
 
 
+def test_a_step_in_which_no_ngram_matches_verifies_nothing(tmp_path, monkeypatch):
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    model, drafting = ngram(tmp_path)
+    drafting, sizes, replay = drafting | {"prompt_lookup_min": 3}, [], CudaGraphManager.run_fullgraph
+    with engine(tmp_path, speculative_config={**drafting, "num_speculative_tokens": DRAFTS}, max_num_seqs=1) as llm:
+        monkeypatch.setattr(
+            CudaGraphManager, "run_fullgraph", lambda *args: sizes.append(args[1].num_tokens) or replay(*args)
+        )
+        ((prompt, completion),) = serve(llm, [(0, [5, 6, 7], 60)])
+        assert metric(llm, "spec_decode_num_accepted_tokens") > 0
+    assert list(completion.token_ids) == logprobs(model, prompt, completion).argmax(-1).tolist()
+    assert sizes[0] == 1 and set(sizes) == {1, 1 + DRAFTS}
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("prepare", [ngram, eagle, deepseek_mtp, qwen3_next_mtp])
 def test_the_same_engine_without_speculation_gives_the_same_tokens(prepare, tmp_path):

@@ -19,7 +19,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from ascend_compile._torch.tensors import tree_leaves
 from ascend_compile.integrations.vllm import fit, patches
 from ascend_compile.integrations.vllm.config import has_sparse_attention, wants_ascend
-from ascend_compile.integrations.vllm.cpu_platform import sleep
+from ascend_compile.integrations.vllm.cpu_platform import ngram, sleep
 from ascend_compile.integrations.vllm.engine import ascend_report
 from ascend_compile.targets.cpu.build import native
 from ascend_compile.targets.cpu.lowerings.matmul import linear
@@ -88,6 +88,11 @@ class CpuWorker(Worker):
         set_random_seed(self.model_config.seed)
         freeze_gc_heap()
         return CompilationTimes(language_model=self.compilation_config.compilation_time, encoder=0.0)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if ngram.may_skip_drafts(self.vllm_config):
+            scheduler_output = ngram.without_idle_drafts(scheduler_output, self.model_runner.speculator)
+        return super().execute_model(scheduler_output)
 
     def sleep(self, level: int = 1) -> None:
         """Level 1 would move the weights to the host, where they are already."""

@@ -93,6 +93,22 @@ CPU_WORKER: Group = {
             lambda backend, _: backend,
         )
     ],
+    "With ngram speculation it captures no step without drafts.": [
+        Wrap(
+            "vllm.config.vllm:VllmConfig.get_decode_cudagraph_query_lens(self, decode_query_len)",
+            f"{_CPU}.ngram:also_without_drafts",
+        )
+    ],
+    "It stores Dynamo's trace of its own models, and not of those that it takes from transformers.": [
+        Wrap(
+            "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper.__init__(self, compile_prefix, is_encoder)",
+            f"{_CPU}.stored_traces:allow",
+        ),
+        Wrap(
+            "torch._dynamo.aot_compile:AOTCompilePickler.reducer_override(...)",
+            f"{_CPU}.stored_traces:through_decorators",
+        ),
+    ],
     "It leaves torch one thread, as suits a GPU.": [
         Replace("vllm.v1.worker.gpu_worker:set_torch_threads_for_runtime()", lambda: None)
     ],
