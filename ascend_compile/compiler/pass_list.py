@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 import ascend_compile.passes.fusion  # noqa: F401 - it registers our rules
@@ -22,7 +23,7 @@ from ascend_compile.passes.pre_aot.hyperparameters import specialise_hyperparame
 from ascend_compile.passes.pre_aot.repeats import fold_repeats
 from ascend_compile.passes.pre_aot.retarget import retarget
 from ascend_compile.registration import load_extensions
-from ascend_compile.rewrite.nodes import source_line
+from ascend_compile.rewrite.nodes import calls, operands, source_line
 from ascend_compile.rewrite.rule import RULES, Rule, Stage, apply_rule, rules_of
 from ascend_compile.rewrite.sizes import materialise
 from ascend_compile.runtime.hoist import hoist
@@ -148,7 +149,12 @@ def _fuse_chains(state: State) -> bool:
         route = (call := Call.of(node)) and state.request.target.choose(call)
         return node in state.addressed_copies or (isinstance(route, Lowering) and not route.is_built_in)
 
-    fused, refused = fuse_chains(state.context, is_kept)
+    def goes_alone(node: Node) -> bool:
+        """With AVX-512, ATen's exact GELU makes NaN of infinity, which the formula that it has replaced does not."""
+        is_exact_gelu = calls(node, torch.ops.aten.gelu.default) and operands(node)["approximate"] == "none"
+        return is_exact_gelu and isinstance(state.request.target, CpuTarget)
+
+    fused, refused = fuse_chains(state.context, is_kept, goes_alone)
     state.report.fused.update(["elementwise"] * fused)
     state.report.refused += [Refusal("elementwise", reason, source_line(node)) for node, reason in refused]
     return fused > 0

@@ -9,11 +9,13 @@ from ascend_compile.passes.chains.translation import replace_by_one_call
 from ascend_compile.rewrite.emit import Context, Emit, Refused
 
 
-def fuse_chains(context: Context, kept: Callable[[Node], bool]) -> tuple[int, Collection[tuple[Node, str]]]:
+def fuse_chains(
+    context: Context, kept: Callable[[Node], bool], goes_alone: Callable[[Node], bool]
+) -> tuple[int, Collection[tuple[Node, str]]]:
     """How many chains became one launch, and why each other did not. Calls that are `kept` join none."""
     fused, refused = 0, []
     for chain in chains_of(context, kept):
-        if chain.launches > 1:
+        if chain.launches > 1 or goes_alone(chain.last):
             emit = Emit(context, chain.last)
             try:
                 replace_by_one_call(chain, emit)
