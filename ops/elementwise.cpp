@@ -1,10 +1,12 @@
-// Interprets a row program, which ascend_compile/ops/row_program.py describes. Each instruction makes one
-// vectorised pass over part of a row, in the core's own cache, so a new chain needs no compiler.
+// Interprets a row program, which ascend_compile/ops/row_program.py describes. So a new chain needs
+// no compiler. Cheap instructions that follow each other share a pass over the row, and any other has its
+// own.
 #include <array>
 #include <cmath>
 #include <numeric>
 
 #include "activation.h"
+#include "chain_plan.h"
 #include "norm.h"
 
 #if defined(__AVX__)
@@ -21,23 +23,6 @@ extern "C" __m256 Sleef_expf8_u10(__m256), Sleef_logf8_u10(__m256), Sleef_sinf8_
 
 namespace ascend {
 namespace {
-
-// clang-format off
-enum Operation {
-  kLoad, kConstant, kSum, kMax, kMean, kVariance, kDeviation, kWidth, kAdd, kSub, kMul, kDiv, kMaximum, kMinimum,
-  kLess, kLessEqual, kEqual, kWhere, kMulAdd, kNeg, kAbs, kSqrt, kFloor, kExp, kLog, kSin, kCos, kTanh, kErf,
-  kSigmoid, kExactGelu, kTanhGelu, kToBFloat16, kToHalf, kOperationCount
-};
-// clang-format on
-
-constexpr int64_t kTile = 1024;
-
-struct Instruction {
-  int operation;
-  std::array<int, 3> operands;  // the last is repeated if there are fewer
-  float literal;
-  int64_t width = 1;  // a value of width 1 is held as a whole vector of copies
-};
 
 template <typename T>
 void gather(const char* source, int64_t stride, int64_t count, float* out) {
@@ -81,12 +66,6 @@ void write(const float* values, bool is_single, int64_t count, const Tensor& out
         *reinterpret_cast<decltype(type)*>(target + i * stride) = values[i * step];
     });
   }
-}
-
-ASCEND_INLINE Vec rounded_to_half(Vec x) {
-  Half narrowed[kLanes];
-  store(narrowed, x);
-  return load(narrowed);
 }
 
 float mean_of(const float* row, int64_t count) {
@@ -143,44 +122,25 @@ ASCEND_INLINE void compute(int operation, const std::array<const float*, 3>& in,
     for (int64_t i = 0; i < count; i += kLanes)
       store(out + i, function(load(a + (i & masks[0])), load(b + (i & masks[1])), load(c + (i & masks[2]))));
   };
-  const Vec one = splat(1), zero{};
+  const auto apply = [=]<typename F>(F function) {
+    if constexpr (std::is_invocable_v<F, Vec>) return unary(function);
+    if constexpr (std::is_invocable_v<F, Vec, Vec>) return binary(function);
+    if constexpr (std::is_invocable_v<F, Vec, Vec, Vec>) return ternary(function);
+  };
   switch (operation) {
-    case kAdd:
-      return binary([](Vec x, Vec y) { return x + y; });
-    case kSub:
-      return binary([](Vec x, Vec y) { return x - y; });
-    case kMul:
-      return binary([](Vec x, Vec y) { return x * y; });
+#define ASCEND_CASE(name, ...) \
+  case name:                   \
+    return apply(__VA_ARGS__);
+    ASCEND_CHEAP_OPERATIONS(ASCEND_CASE)
+#undef ASCEND_CASE
     case kDiv:
       return binary([](Vec x, Vec y) { return x / y; });
-    case kMaximum:
-      return binary([](Vec x, Vec y) { return (x >= y) | (x != x) ? x : y; });
-    case kMinimum:
-      return binary([](Vec x, Vec y) { return (x <= y) | (x != x) ? x : y; });
-    case kLess:
-      return binary([&](Vec x, Vec y) { return x < y ? one : zero; });
-    case kLessEqual:
-      return binary([&](Vec x, Vec y) { return x <= y ? one : zero; });
-    case kEqual:
-      return binary([&](Vec x, Vec y) { return x == y ? one : zero; });
-    case kNeg:
-      return unary([](Vec x) { return -x; });
-    case kAbs:
-      return unary([](Vec x) { return (Vec)((Bits)x & 0x7fffffff); });
     case kSigmoid:
-      return unary([&](Vec x) { return times_sigmoid(one, x); });
+      return unary([](Vec x) { return times_sigmoid(splat(1), x); });
     case kExactGelu:
       return unary([](Vec x) { return activate(kGelu, x); });
     case kTanhGelu:
       return unary([](Vec x) { return activate(kGeluTanh, x); });
-    case kToBFloat16:
-      return unary([](Vec x) { return (Vec)(nearest_bfloat16(x) & 0xffff0000); });
-    case kToHalf:
-      return unary([](Vec x) { return rounded_to_half(x); });
-    case kWhere:
-      return ternary([](Vec condition, Vec x, Vec y) { return condition != 0 ? x : y; });
-    case kMulAdd:
-      return ternary([](Vec x, Vec y, Vec z) { return x * y + z; });
     case kSqrt:
       std::transform(a, a + count, out, [](float x) { return std::sqrt(x); });
       return;
@@ -208,21 +168,9 @@ ASCEND_INLINE void compute(int operation, const std::array<const float*, 3>& in,
   }
 }
 
-class Chain {
+class Chain : ChainPlan {
  public:
-  explicit Chain(const Arguments& arguments) {
-    for (const auto& [prefix, tensors] : {std::pair{"in_", &inputs_}, {"out_", &outputs_}}) {
-      while (const Tensor& next = arguments.optional_tensor(prefix + std::to_string(tensors->size())))
-        tensors->push_back(next);
-    }
-    require(!outputs_.empty() && outputs_[0].rank() > 0, "elementwise: expected a result with dimensions");
-    decode(arguments.tensor("code"));
-    align_with_results();
-    merge_dimensions();
-    find_widths();
-    find_fixed_values();
-    assign_slots();
-  }
+  explicit Chain(const Arguments& arguments) : ChainPlan(arguments) {}
 
   void run(Team& team) const {
     static thread_local Scratch scratch;
@@ -232,17 +180,29 @@ class Chain {
     float* memory = scratch.get<float>(floats_);
     static thread_local std::vector<Value> values;
     values.assign(code_.size(), {});
+    Value* const current = values.data();
     for (int64_t item = items.begin; item < items.end; ++item) {
       const int64_t row = item / tiles, first = item % tiles * tile;
       if (item == items.begin) {
-        for (const int index : fixed_) update(index, row, first, tile, values.data(), memory + slots_[index]);
-        for (const int index : fixed_) values[index].is_new = false;
+        for (const int index : fixed_) update(index, row, first, tile, current, memory + slots_[index]);
+        for (const int index : fixed_) current[index].is_new = false;
       }
-      for (const int index : moving_) update(index, row, first, tile, values.data(), memory + slots_[index]);
+      const int64_t count = std::min(tile, widest_ - first);
+      const bool in_registers = count % kLanes == 0 && count >= kHeldVectors * kLanes;
+      const auto one_by_one = [&](const std::vector<int>& indices) {
+        for (const int index : indices) update(index, row, first, tile, current, memory + slots_[index]);
+      };
+      if (in_registers) {
+        for (const Pass& pass : passes_)
+          pass.steps.empty() ? one_by_one(pass.members)
+                             : run_in_registers(pass, row, first, count, current, memory);
+      } else {
+        one_by_one(moving_);
+      }
       for (size_t index = 0; index < outputs_.size(); ++index) {
         const Tensor& out = outputs_[index];
-        if (first >= out.width()) continue;
-        write(values[stored_[index]].floats, code_[stored_[index]].width == 1,
+        if (first >= out.width() || (in_registers && is_written_by_a_step_[index])) continue;
+        write(current[stored_[index]].floats, code_[stored_[index]].width == 1,
               std::min(tile, out.width() - first), out, out.row(row) + first * out.strides.back());
       }
     }
@@ -257,7 +217,34 @@ class Chain {
     bool is_new = false;
   };
 
-  int64_t tile_width() const { return has_reductions_ ? widest_ : std::min(widest_, kTile); }
+  void run_in_registers(const Pass& pass, int64_t row, int64_t first, int64_t count, Value* values,
+                        float* memory) const {
+    const auto place = [&](const Tensor& tensor) { return tensor.row(row) + first * tensor.strides.back(); };
+    for (const int index : pass.members) {
+      values[index] = {memory + slots_[index], nullptr, count, true};
+      if (is_read_in_place(index))
+        values[index].floats = reinterpret_cast<const float*>(place(input_of(index)));
+    }
+    for (const int index : pass.numbers) {
+      float* copies = memory + slots_[index];
+      for (int at = 1; at < kHeldVectors; ++at) store(copies + at * kLanes, load(copies));
+    }
+    ChainStep steps[kMostSteps], *step = steps;
+    for (const auto& [planned, index] : pass.steps) {
+      *step = planned;
+      if (step->operation == kStepWrite) {
+        step->memory = place(outputs_[index]);
+      } else if (step->operation == kLoad) {
+        step->memory = place(input_of(index));
+      } else if (step->operation > kOperationCount) {
+        step->memory = reinterpret_cast<char*>(const_cast<float*>(values[index].floats));
+      } else {
+        for (int at = 0; at < 3; ++at) step->operands[at] = values[code_[index].operands[at]].floats;
+      }
+      ++step;
+    }
+    run_steps({steps, step}, count);
+  }
 
   void update(size_t index, int64_t row, int64_t first, int64_t tile, Value* values, float* out) const {
     const auto& [operation, operands, literal, width] = code_[index];
@@ -288,167 +275,6 @@ class Chain {
     }
     if (width == 1 && value.is_new) store(out, splat(out[0]));
   }
-
-  // A row for each instruction: its operation, three operands and a literal. Then one for each result.
-  void decode(const Tensor& code) {
-    require(code.dtype == DType::kFloat && code.rank() == 2 && code.width() == 5 && code.holds_rows() &&
-                code.sizes[0] > std::ssize(outputs_),
-            "elementwise: wrong code");
-    for (int64_t row = 0; row < code.sizes[0]; ++row) {
-      const auto words = read_as<std::array<float, 5>>(code.at(row));
-      const Instruction each{int(words[0]), {int(words[1]), int(words[2]), int(words[3])}, words[4]};
-      const bool is_store = row >= code.sizes[0] - std::ssize(outputs_);
-      require_index(each.operation, 0, kOperationCount, "operation");
-      for (int operand : each.operands) {
-        if (is_store || each.operation > kConstant) require_index(operand, 0, code_.size(), "operand");
-      }
-      if (!is_store && each.operation == kLoad) require_index(each.literal, 0, inputs_.size(), "input");
-      is_store ? stored_.push_back(each.operands[0]) : code_.push_back(each);
-      has_reductions_ |= each.operation >= kSum && each.operation <= kWidth;
-    }
-  }
-
-  // Gives every input the results' leading sizes, with a stride of 0 where it broadcasts.
-  void align_with_results() {
-    const std::vector<int64_t> shape = outputs_[0].sizes;
-    for (const Tensor& out : outputs_) {
-      require(out.rank() == std::ssize(shape) &&
-                  std::equal(shape.begin(), shape.end() - 1, out.sizes.begin()) &&
-                  (out.dtype <= DType::kHalf || out.dtype == DType::kBool),
-              "elementwise: wrong results");
-    }
-    for (Tensor& x : inputs_) {
-      require(x.rank() > 0 && x.rank() <= std::ssize(shape), "elementwise: an input has the wrong rank");
-      x.strides.insert(x.strides.begin(), shape.size() - x.rank(), 0);
-      x.sizes.insert(x.sizes.begin(), shape.size() - x.rank(), 1);
-      for (int dim = 0; dim < x.rank(); ++dim) {
-        if (x.sizes[dim] == 1) x.strides[dim] = 0;
-        if (dim + 1 == x.rank()) break;
-        require(x.sizes[dim] == 1 || x.sizes[dim] == shape[dim], "elementwise: an input does not broadcast");
-        x.sizes[dim] = shape[dim];
-      }
-    }
-  }
-
-  // Makes rows few and long. Where no row is reduced, they may lie along any dimension.
-  void merge_dimensions() {
-    std::vector<Tensor*> all;
-    for (auto* tensors : {&inputs_, &outputs_}) {
-      for (Tensor& each : *tensors) all.push_back(&each);
-    }
-    const Tensor first = outputs_[0];
-    const bool is_flat = !has_reductions_ && std::all_of(all.begin(), all.end(), [&](const Tensor* each) {
-      return each->width() == first.width() ||
-             (each->width() == 1 && each->strides.back() == 0 && is_input(each));
-    });
-    std::vector<int> order;
-    for (int dim = 0; dim < first.rank() - !is_flat; ++dim) {
-      if (first.sizes[dim] != 1) order.push_back(dim);
-    }
-    std::stable_sort(order.begin(), order.end(),
-                     [&](int a, int b) { return first.strides[a] > first.strides[b]; });
-    if (is_flat && order.empty()) order.push_back(0);
-    std::vector<bool> joins_outer(order.size());
-    for (size_t at = 1; at < order.size(); ++at) {
-      joins_outer[at] = std::all_of(all.begin(), all.end(), [&](const Tensor* each) {
-        return each->strides[order[at - 1]] == each->strides[order[at]] * first.sizes[order[at]];
-      });
-    }
-    for (Tensor* each : all) {
-      const Tensor old = *each;
-      each->sizes.clear(), each->strides.clear();
-      for (size_t at = 0; at < order.size(); ++at) {
-        if (!joins_outer[at]) each->sizes.push_back(1), each->strides.push_back(0);
-        each->sizes.back() *= first.sizes[order[at]], each->strides.back() = old.strides[order[at]];
-      }
-      if (!is_flat) each->sizes.push_back(old.width()), each->strides.push_back(old.strides.back());
-      if (is_flat && is_input(each) && each->strides.back() == 0) each->sizes.back() = 1;
-    }
-  }
-
-  bool is_input(const Tensor* tensor) const {
-    return std::any_of(inputs_.begin(), inputs_.end(), [&](const Tensor& each) { return &each == tensor; });
-  }
-
-  void find_widths() {
-    const auto joined = [](int64_t a, int64_t b) {
-      require(a == b || a == 1 || b == 1, "elementwise: the widths differ");
-      return a == 1 ? b : a;
-    };
-    for (Instruction& each : code_) {
-      if (each.operation == kLoad) each.width = inputs_[static_cast<int>(each.literal)].width();
-      for (int operand : each.operands) {
-        if (each.operation > kWidth) each.width = joined(each.width, code_[operand].width);
-      }
-      widest_ = std::max(widest_, each.width);
-    }
-    for (size_t index = 0; index < outputs_.size(); ++index) {
-      const int64_t width = outputs_[index].width();
-      require(joined(width, code_[stored_[index]].width) == width, "elementwise: a result is too narrow");
-      widest_ = std::max(widest_, width);
-    }
-  }
-
-  // Those that are the same in every row and tile, as constants and weights are.
-  void find_fixed_values() {
-    std::vector<char> moves;
-    for (const Instruction& each : code_) {
-      bool own = each.width != 1 && widest_ > tile_width();
-      if (each.operation == kLoad) {
-        const Tensor& x = inputs_[static_cast<int>(each.literal)];
-        own |=
-            std::any_of(x.strides.begin(), x.strides.end() - 1, [](int64_t stride) { return stride != 0; });
-      }
-      for (int operand : each.operands) own |= each.operation > kConstant && moves[operand];
-      (own ? moving_ : fixed_).push_back(moves.size());
-      moves.push_back(own);
-    }
-  }
-
-  // A value that is new in each row gives up its memory after its last use, so that a row's work stays in the
-  // first-level cache.
-  void assign_slots() {
-    const int count = code_.size();
-    const bool is_tiled = !has_reductions_ && widest_ > kTile;
-    std::vector<int> last_uses(count);
-    for (int index = 0; index < count; ++index) {
-      const Instruction& each = code_[index];
-      bool varies = false;
-      if (each.operation == kLoad) {
-        const Tensor& x = inputs_[static_cast<int>(each.literal)];
-        varies = is_tiled ? x.width() > 1 : x.rank() > 1 && x.strides[x.rank() - 2] != 0;
-      }
-      for (int operand : each.operands) {
-        if (each.operation > kConstant) varies |= varies_[operand], last_uses[operand] = index;
-      }
-      varies_.push_back(varies);
-    }
-    for (int stored : stored_) last_uses[stored] = count;
-    // The extra vector keeps the rows of different values in different sets of the cache.
-    const int64_t row_floats = round_up(tile_width(), kLanes) + kLanes;
-    const auto shares_a_slot = [&](int index) { return varies_[index] && code_[index].width != 1; };
-    std::vector<int64_t> free;
-    for (int index = 0; index < count; ++index) {
-      if (shares_a_slot(index) && !free.empty()) {
-        slots_.push_back(free.back());
-        free.pop_back();
-      } else {
-        slots_.push_back(floats_);
-        floats_ += code_[index].width == 1 ? kLanes : row_floats;
-      }
-      for (int earlier = 0; earlier < index; ++earlier) {
-        if (shares_a_slot(earlier) && last_uses[earlier] == index) free.push_back(slots_[earlier]);
-      }
-    }
-  }
-
-  std::vector<Tensor> inputs_, outputs_;
-  std::vector<Instruction> code_;
-  std::vector<int> stored_, fixed_, moving_;
-  std::vector<int64_t> slots_;  // where each value starts in a thread's floats
-  std::vector<char> varies_;
-  int64_t widest_ = 1, floats_ = 0;
-  bool has_reductions_ = false;
 };
 
 }  // namespace

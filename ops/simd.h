@@ -110,12 +110,12 @@ ASCEND_INLINE void store(BFloat16* target, Vec values) {
 }
 
 ASCEND_INLINE void store(Half* target, Vec values) {
-#if defined(__F16C__)
-  for (int lane = 0; lane < kLanes; lane += 8) {
-    const __m128i narrow =
-        _mm256_cvtps_ph(read_as<__m256>(reinterpret_cast<const float*>(&values) + lane), 0);
-    std::memcpy(static_cast<void*>(target + lane), &narrow, sizeof narrow);
-  }
+#if defined(__AVX512F__)
+  const __m256i narrow = _mm512_cvtps_ph(values, 0);
+  std::memcpy(static_cast<void*>(target), &narrow, sizeof narrow);
+#elif defined(__F16C__)
+  const __m128i narrow = _mm256_cvtps_ph(values, 0);
+  std::memcpy(static_cast<void*>(target), &narrow, sizeof narrow);
 #else
   for (int lane = 0; lane < kLanes; ++lane) target[lane] = values[lane];
 #endif

@@ -187,3 +187,23 @@ def test_a_chain_over_strided_rows_whose_count_is_unbacked():
     torch._dynamo.decorators.mark_unbacked(x, 1)
     found = torch.compile(model, backend="ascend", fullgraph=True)(x)
     torch.testing.assert_close(found, model(x), check_stride=True)
+
+
+def long_chain(x, y, bias):
+    """It holds each operand of a step in the registers in turn, reads values twice, and has results of three kinds."""
+    product = x * y
+    chosen = torch.where(product < bias, y - product, 2 - x)
+    for _ in range(12):
+        chosen = torch.where(x < 0, chosen, bias).abs().minimum(product * product) + x
+    return product, (chosen - chosen.amax(-1, keepdim=True)).float(), chosen.neg() / y, chosen <= x
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("width", [128, 176, 1152, 1160])
+def test_values_that_stay_in_registers_are_eager_s(dtype, width):
+    # Small integers make every result exact, whichever products are fused with a sum.
+    x, y, bias = (torch.randint(-4, 5, shape).to(dtype) for shape in ((5, width), (5, 2 * width), (width,)))
+    for function in (long_chain, lambda x, y, bias: (x * y + bias, (bias - x).abs() * 3)):
+        result = run(function, x, y[:, :width], bias, chains=True)
+        assert set(result.ops) == {"elementwise"}
+        torch.testing.assert_close(result.output, function(x, y[:, :width], bias), rtol=0, atol=0, equal_nan=True)

@@ -22,6 +22,12 @@ inline __m512 _mm512_cvtph_ps(__m256i values) {
   return wide;
 }
 
+inline __m256i _mm512_cvtps_ph(__m512 values, int) {
+  __m256i narrow;
+  for (int lane = 0; lane < 16; ++lane) narrow[lane] = c10::Half(values[lane]).x;
+  return narrow;
+}
+
 inline __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) {
   const auto widen = [](uint32_t bits) { return std::bit_cast<float>(bits << 16); };
   for (int index = 31; index >= 0; --index) sum[index / 2] += widen(a[index]) * widen(b[index]);
