@@ -18,7 +18,7 @@ from ascend_compile.emulator.costs import cost_of, cost_of_implicit_copy
 from ascend_compile.emulator.errors import CardError, NotEmulatedError
 from ascend_compile.emulator.host_memory import each_operand, host_view, is_on_card, on_host, tensors_in
 from ascend_compile.emulator.implicit_kernels import implicit_kernels, is_idle_copy
-from ascend_compile.emulator.operators import CARD_CHECKS, HOST_FUNCTIONS, HOST_STEPS, STAND_INS, UNREAD_RESULTS
+from ascend_compile.emulator.operators import CARD_CHECKS, HOST_FUNCTIONS, HOST_STEPS, RETURNED_OPERANDS, STAND_INS
 
 _NAMESPACES = ("aten", "npu", "atb", "air", "_C_ascend")
 _LAUNCH_NOTHING = {
@@ -116,7 +116,8 @@ class _Kernel:
             graphs.launch(self._name, lambda: _store(places, run()), cost(values), [*on_card, *tensors_in(results)])
         else:
             _store(places, None if skipped else values)
-        return results
+        caches = [by_name[each] for each in RETURNED_OPERANDS.get(self._name, ())]
+        return (*caches, *results[len(caches) :]) if caches else results
 
     def _is_asynchronous(self, args: Any, kwargs: dict[str, Any], on_cpu: list[Tensor]) -> bool:
         is_asked = self._packet in _COPIES and (args[2] if len(args) > 2 else kwargs.get("non_blocking"))
@@ -148,7 +149,7 @@ class _Kernel:
         return all(any(each is index for index in indices) for each in on_cpu)
 
     def _result_shapes(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        results, unread = self._on_meta(args, kwargs)[0], UNREAD_RESULTS.get(self._name)
+        results, unread = self._on_meta(args, kwargs)[0], len(RETURNED_OPERANDS.get(self._name, ()))
         return (*(each.new_empty(0) for each in results[:unread]), *results[unread:]) if unread else results
 
     def _on_meta(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -23,8 +23,8 @@ from ascend_compile.emulator.operators.registry import (
     CARD_CHECKS,
     HOST_FUNCTIONS,
     HOST_STEPS,
+    RETURNED_OPERANDS,
     STAND_INS,
-    UNREAD_RESULTS,
 )
 
-__all__ = ["CARD_CHECKS", "HOST_FUNCTIONS", "HOST_STEPS", "STAND_INS", "UNREAD_RESULTS"]
+__all__ = ["CARD_CHECKS", "HOST_FUNCTIONS", "HOST_STEPS", "RETURNED_OPERANDS", "STAND_INS"]

@@ -14,7 +14,7 @@ from ascend_compile.emulator.operators.norm import normalised
 from ascend_compile.emulator.operators.registry import (
     CARD_CHECKS,
     FLOAT16S,
-    UNREAD_RESULTS,
+    RETURNED_OPERANDS,
     covers_only,
     is_chip,
     require,
@@ -67,7 +67,7 @@ def npu_kv_rmsnorm_rope_cache(
     return torch.empty(0), torch.empty(0), *write_latents(*operands, epsilon=epsilon, cache_mode=cache_mode)
 
 
-UNREAD_RESULTS["npu::npu_kv_rmsnorm_rope_cache"] = 2
+RETURNED_OPERANDS["npu::npu_kv_rmsnorm_rope_cache"] = ("k_cache", "ckv_cache")
 
 
 @stand_in()

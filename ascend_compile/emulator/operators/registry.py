@@ -27,8 +27,8 @@ HOST_STEPS: dict[str, Callable[..., tuple[Any, ...]]] = {}
 """For operators that take tensors on the host. Each turns the positional arguments into those of the launch."""
 CARD_CHECKS: dict[str, Callable[..., None]] = {}
 """Limits on what only the card's own tensors show, such as their format."""
-UNREAD_RESULTS: dict[str, int] = {}
-"""How many of an operator's first results are caches that it was given. Nobody reads them, so they are left empty."""
+RETURNED_OPERANDS: dict[str, tuple[str, ...]] = {}
+"""The caches that an operator writes and gives as its first results. Its stand-in gives empty tensors for them."""
 
 
 def stand_in(*names: str) -> Callable[[Function], Function]:
