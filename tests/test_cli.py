@@ -102,7 +102,7 @@ def test_experts_are_planned_in_float16_for_a_card_as_its_label_names_it(tmp_pat
         ("llama", {"num_attention_heads": 0}, [], "num_attention_heads is 0, and must be positive"),
         ("llama", {"model_type": "own"}, [], "knows neither the model_type 'own'"),
         ("llama", {"rope_parameters": {"rope_theta": None}}, [], "rope_theta"),
-        ("llama", {"hidden_act": "gelu2"}, [], "gelu2"),
+        ("llama", {"hidden_act": "gelu2"}, [], 'hidden_act is "gelu2", which'),
         ("llama", {}, ["--context", "9" * 20], "The context may be at most 16,777,216"),
         ("llama", {}, ["--html", "missing/page.html"], "There is no folder missing"),
         ("mamba", {"num_attention_heads": None}, ["--tensor-parallel-size", "2"], "has no attention heads"),

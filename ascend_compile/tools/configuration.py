@@ -97,6 +97,16 @@ def nulls_behind(error: str, settings: Settings) -> str:
     return f". Give a value for whichever of these nulls it needs: {', '.join(nulls)}" if is_unexplained else ""
 
 
+def unknown_names(error: Exception, settings: Settings) -> list[str]:
+    """transformers looks up an activation or a kind of RoPE by name, and its KeyError does not give the field."""
+    names = error.args if isinstance(error, KeyError) else ()
+    return [
+        f'{key} is "{value}", which transformers does not know'
+        for key, value in _fields(settings)
+        if isinstance(value, str) and value in names
+    ]
+
+
 def configuration(settings: Settings) -> Any:
     """A model that ships its own code is planned as transformers' class of the same architecture."""
     kind, architectures = settings.get("model_type"), settings.get("architectures") or []

@@ -21,6 +21,7 @@ from ascend_compile.tools.configuration import (
     nulls_behind,
     quoted_numbers,
     read_settings,
+    unknown_names,
 )
 
 logger = logging.getLogger(__name__)
@@ -79,7 +80,8 @@ def _failing_in_one_line(heading: str, settings: dict[str, Any]) -> Iterator[Non
         text = " ".join(str(error).split("\n\n")[0].split())[:300]
         is_ours = isinstance(error, ConfigurationError)
         cause = text if is_ours else f"{type(error).__name__}: {text}{nulls_behind(text, settings)}"
-        raise AscendCompileError(f"{heading}: {'; '.join(quoted_numbers(settings)) or cause}") from error
+        fields = quoted_numbers(settings) or unknown_names(error, settings)
+        raise AscendCompileError(f"{heading}: {'; '.join(fields) or cause}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
 
