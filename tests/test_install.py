@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.configurations import write_configuration
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -50,7 +52,9 @@ def install(folder, requirement):
     shutil.rmtree(source)
 
     def python(program):
-        output = run(folder, sys.executable, "-c", f"{program}\nimport ascend_compile; print(ascend_compile.__file__)")
+        # The demo sends later output to its log.
+        first = "import ascend_compile; print(ascend_compile.__file__, flush=True)"
+        output = run(folder, sys.executable, "-c", f"{first}\n{program}")
         assert str(folder / "site" / "ascend_compile" / "__init__.py") in output
         return output
 
@@ -101,6 +105,17 @@ def test_an_install_runs_the_emulator(tmp_path, requirement):
 def test_an_install_runs_the_vllm_example(tmp_path, requirement):
     output = install(tmp_path, requirement)("import vllm_chat; vllm_chat.main()")
     assert "attention_kv_write x30" in output and "host updates: 0" in output
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("requirement", [from_a_wheel, from_git])
+def test_an_install_runs_the_readme_s_model_and_compares(tmp_path, requirement):
+    (snippet,) = re.findall(r"```python\n(import torch.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "1 x rms_norm" in install(tmp_path, requirement)(snippet)
+    command = tmp_path / "site" / "bin" / "ascend-compile"
+    run(tmp_path, command, "emulate", "--install")
+    model = write_configuration(tmp_path, "Qwen3-0.6B", num_hidden_layers=2)
+    assert "as fast as" in run(tmp_path, command, "compare", model)
 
 
 @pytest.mark.sweep
