@@ -1,4 +1,4 @@
-"""A transformers Llama in llama.cpp, in bfloat16 or quantised. docs/performance.md says how to install it."""
+"""A transformers Llama in llama.cpp, in bfloat16 or quantised. docs/cpu.md says how to install it."""
 
 import ctypes
 import functools

@@ -58,8 +58,9 @@ def test_the_manual_s_extension_works():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("passes/*.md")]:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    beside_code = [page for each in ("ascend_compile", "ops", "tests") for page in (ROOT / each).rglob("README.md")]
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("passes/*.md"), *beside_code]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]

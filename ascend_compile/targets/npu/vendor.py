@@ -38,7 +38,7 @@ def load_torch_npu() -> Any:
     except ImportError as error:
         raise AscendCompileError(
             f"The NPU target needs CANN and the torch_npu of your torch, and importing it failed: {error}. "
-            "See docs/npu.md. explain() plans for an NPU without either."
+            "See docs/first-day.md. explain() plans for an NPU without either."
         ) from error
 
 

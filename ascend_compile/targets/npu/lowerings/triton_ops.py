@@ -29,7 +29,7 @@ DECLARATION: dict[str, Any] = {
     "modes": ("aclgraph", "eager"),
     "dtypes": FLOAT16S,
     "package": packages.TRITON,
-    "source": "docs/kernels.md",
+    "source": "our kernel",
 }
 """What every lowering to one of these operators declares."""
 
