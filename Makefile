@@ -6,6 +6,8 @@ VLLM := 0.36.0
 OLDER_VLLM := vllm==0.35.0 orjson
 # Tests of one file share their engines, and vLLM's must come last in each process.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# Builds warn of their own tools' deprecations, which a user can do nothing about.
+INSTALL := PYTHONWARNINGS=ignore $(BIN)/pip install --quiet
 EMULATE := $(BIN)/ascend-compile emulate
 NATIVE_SOURCES := $(wildcard ops/*.cpp ops/*.h ascend_compile/emulator/*.[ch])
 
@@ -84,19 +86,19 @@ estimate-kernels: emulator
 .venv/.vllm-$(VLLM):
 	@echo "Installing torch and building vLLM in .venv, which takes a few minutes..."
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/pip install --quiet --upgrade pip
-	@$(BIN)/pip install --quiet $(TORCH) "setuptools>=78,<81" setuptools-scm setuptools-rust wheel cmake
+	@$(INSTALL) --upgrade pip
+	@$(INSTALL) $(TORCH) "setuptools>=78,<81" setuptools-scm setuptools-rust wheel cmake
 	@VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM) \
-		$(BIN)/pip install --quiet --no-binary vllm --no-build-isolation vllm==$(VLLM) $(TORCH)
+		$(INSTALL) --no-binary vllm --no-build-isolation vllm==$(VLLM) $(TORCH)
 	@touch $@
 
 .venv/.installed: .venv/.vllm-$(VLLM) pyproject.toml
 	@echo "Installing ascend_compile in .venv..."
-	@$(BIN)/pip install --quiet --editable ".[vllm,dev]" $(TORCH)
+	@$(INSTALL) --editable ".[vllm,dev]" $(TORCH)
 	@touch $@
 
 .venv-older-vllm/.installed: | .venv/.installed
-	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) $(OLDER_VLLM)
+	$(INSTALL) --no-deps --no-compile --upgrade --target $(@D) $(OLDER_VLLM)
 	find $(@D)/vllm -name '*.so' -delete
 	touch $@
 
