@@ -1,12 +1,13 @@
 """vllm-ascend's block of experts, opened into our graph, on one and on two ranks. transformers judges the tokens."""
 
 import json
+from functools import partial
 
 import pytest
 
 from ascend_compile.emulator.installation import SOC_NAMES
 from ascend_compile.options import EMULATED_CHIP_VARIABLE
-from tests.npu import engines
+from tests.npu import engines, int4_experts
 from tests.npu.engines import TOLERANCE, engine, generate, in_a_process, launches_of_a_layer, model_of
 from tests.npu.test_engine_experts import FOR_GPT_OSS, gpt_oss, qwen3_moe, sweep, with_the_ranks_experts_swapped
 from tests.npu.test_engine_quantized import is_within_bounds
@@ -52,14 +53,16 @@ def test_the_scale_and_the_shared_experts_cost_the_combine_no_launch(tmp_path):
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("bits", [8, 4])
 @in_a_process
-def test_int8_experts_are_counted_by_their_sort(tmp_path):
-    w8a8.quantise(model := qwen3_moe(), tmp_path / "model")
+def test_experts_on_int8_rows_are_counted_by_their_sort(tmp_path, bits):
+    quantise = w8a8.quantise if bits == 8 else partial(int4_experts.quantise, scheme=int4_experts.W4A8)
+    quantise(model := qwen3_moe(), tmp_path / "model")
     with engine(model, tmp_path, max_num_seqs=2, max_model_len=256) as llm:
         served, layer = generate(llm, ROUNDS), launches_of_a_layer(llm)
     assert is_within_bounds(errors(served, model))
     assert not is_within_bounds(errors(served, with_the_ranks_experts_swapped(model)))
-    fused = "_C_ascend::grouped_matmul_swiglu_quant_weight_nz"
+    fused = f"_C_ascend::grouped_matmul_swiglu_quant_{'weight_nz' if bits == 8 else 'v2'}"
     assert between_the_norms(layer) == [*ROUTED[:-1], fused, *COMBINE], layer
 
 

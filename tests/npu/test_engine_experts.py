@@ -116,6 +116,15 @@ def test_int8_experts_on_an_a3(tmp_path, monkeypatch, settings, replayed):
 
 
 @pytest.mark.sweep
+def test_w4a8_experts_on_an_a3(tmp_path, monkeypatch):
+    int4_experts.quantise(model := qwen3_moe(), tmp_path / "model", int4_experts.W4A8)
+    served, seen = served_by_two_ranks("A3", tmp_path, monkeypatch, {})
+    assert is_within_bounds(found := errors(served, model)), (found.mean(), found.max())
+    assert not is_within_bounds(errors(served, with_the_ranks_experts_swapped(model)))
+    assert ("replayed_launch", DISPATCH) in seen
+
+
+@pytest.mark.sweep
 def test_int4_experts_on_an_a3(tmp_path, monkeypatch):
     int4_experts.quantise(model := qwen3_moe(), tmp_path / "model")
     served, seen = served_by_two_ranks("A3", tmp_path, monkeypatch, {})

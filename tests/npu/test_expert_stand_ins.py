@@ -172,6 +172,24 @@ def grouped_matmul(x, weight, counts, **options):
     return torch_npu.npu_grouped_matmul([x.npu()], [weight.npu()], **groups, **on_card(options))[0]
 
 
+def test_int8_rows_by_int4_weights_need_their_correction():
+    x, codes = torch.randint(-128, 128, (3, 64), dtype=torch.int8), torch.randint(-8, 8, (2, 64, 16), dtype=torch.int32)
+    scales, owners = torch.rand(2, 1, 16), [0, 1, 1]
+    words = torch_npu.npu_convert_weight_to_int4pack(codes.flatten(0, 1).npu()).view(2, 64, 2)
+
+    def product(correction):
+        operands = {"scale": scales.view(torch.int32).long(), "bias": correction, "per_token_scale": torch.ones(3)}
+        listed = {name: [each.npu()] for name, each in operands.items()}
+        groups = {"group_list": torch.tensor([1, 2]).npu(), "group_list_type": 1, "group_type": 0, "split_item": 2}
+        return torch_npu.npu_grouped_matmul([x.npu()], [words], **listed, **groups, output_dtype=torch.bfloat16)[
+            0
+        ].cpu()
+
+    expected = torch.einsum("tk,tkn->tn", x.float(), (codes * scales)[owners]).bfloat16()
+    torch.testing.assert_close(product(8 * (codes * scales).sum(1)), expected)
+    assert not torch.allclose(product(torch.zeros(2, 16)), expected, rtol=0.05)
+
+
 def test_int4_experts_are_packed_and_scaled_by_groups_of_inputs():
     x, codes = torch.randn(5, 64).bfloat16(), torch.randint(-8, 8, (3, 64, 16), dtype=torch.int32)
     codes[0, 0, :8] = torch.tensor([1, 2, 3, 4, 5, 6, 7, -8])

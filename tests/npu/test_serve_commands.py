@@ -15,6 +15,7 @@ from ascend_compile.errors import AscendCompileError
 from ascend_compile.options import require_chip
 from ascend_compile.tools.compare import Workload, blame
 from benchmarks.configurations import write_configuration
+from tests.npu import int4_experts
 from tests.npu.support import counted, environment_of_a_user
 
 SMALL = {"num_hidden_layers": 2, "vocab_size": 256, "max_position_embeddings": 4096}
@@ -162,13 +163,7 @@ def test_an_int8_cache_takes_its_scales_shapes_from_the_configuration(dense):
 
 @sweep
 def test_int4_experts_are_counted_at_half_a_byte(tmp_path):
-    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
-    quantization = {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "ignore": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-    }
+    quantization = int4_experts.settings(int4_experts.W4A16)
     model = write_configuration(tmp_path, "Qwen3-30B-A3B", **SMALL, quantization_config=quantization)
     experts = 2 * 128 * 3 * 2048 * 768
     assert experts / 2 < counted("baseline", Workload([model]))["memory_bytes"] < experts

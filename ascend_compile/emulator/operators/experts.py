@@ -112,6 +112,19 @@ def _dequantised(weight: Tensor, scale: Tensor, offset: Tensor | None, dtype: to
     return ((codes.unflatten(1, (scale.shape[1], -1)) + offset) * scale).flatten(1, 2).to(dtype)
 
 
+def _int8_by_int4(x: Tensor, weight: Tensor, scale: Tensor, correction: Tensor, counts: Tensor) -> Tensor:
+    """The kernel multiplies x as two signed nibbles, which takes 8 from it. The caller's correction gives that back."""
+    codes = unpacked_int4(weight)
+    columns = len(codes), codes.shape[2]
+    require(scale.dtype == torch.int64, "the bits of each float32 scale in an int64")
+    covers_only(scale.shape in (columns, (len(codes), 1, columns[1])), "a scale for each expert and column")
+    require((correction.shape, correction.dtype) == (columns, torch.float32), "a float32 correction for each column")
+    scales = scale.int().view(torch.float32).reshape(columns)
+    groups = zip(x[: int(counts.sum())].split(counts.tolist()), codes, scales, correction, strict=True)
+    result = torch.cat([(rows.double() - 8) @ matrix.double() * factor + more for rows, matrix, factor, more in groups])
+    return torch.nn.functional.pad(result, (0, 0, 0, len(x) - len(result))).float()
+
+
 @stand_in()
 def npu_grouped_matmul(
     x: list[Tensor],
@@ -135,9 +148,13 @@ def npu_grouped_matmul(
     if antiquant_scale:
         offset = antiquant_offset[0] if antiquant_offset else None
         weight = [_dequantised(weight[0], antiquant_scale[0], offset, x[0].dtype)]
-    covers_only(weight[0].dtype == x[0].dtype, "weights in the rows' dtype, or with scales that bring them to it")
     counts = group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
     dtype = x[0].dtype if output_dtype is None else DTYPE_OF_CODE[output_dtype]
+    if (x[0].dtype, weight[0].dtype) == (torch.int8, torch.int32):
+        require(scale and bias and per_token_scale and group_list_type == 1, "for int4: scales, a bias, and counts")
+        assert scale and bias and per_token_scale
+        return [(_int8_by_int4(x[0], weight[0], scale[0], bias[0], counts) * per_token_scale[0][:, None]).to(dtype)]
+    covers_only(weight[0].dtype == x[0].dtype, "weights in the rows' dtype, or with scales that bring them to it")
     grouped = int(counts.sum())
     groups = zip(x[0][:grouped].split(counts.tolist()), weight[0], strict=True)
     result = torch.cat([rows.double() @ matrix.double() for rows, matrix in groups])
@@ -167,6 +184,10 @@ def _matmul_swiglu_quant(
     (both,) = npu_grouped_matmul(
         [x], [weight], scale=[weight_scale], per_token_scale=[x_scale], output_dtype=_FLOAT32, **groups
     )
+    return _swiglu_quant(both)
+
+
+def _swiglu_quant(both: Tensor) -> tuple[Tensor, Tensor]:
     gate, up = both.chunk(2, -1)
     return per_token(gate * gate.sigmoid() * up)
 
@@ -191,6 +212,34 @@ def grouped_matmul_swiglu_quant(
 ) -> tuple[Tensor, Tensor, Tensor]:
     covers_only(not swiglu_limit, "SwiGLU with no limit")
     return *_matmul_swiglu_quant(x, weight, weight_scale, x_scale, group_list, 0), torch.empty(0)
+
+
+@stand_in("_C_ascend::grouped_matmul_swiglu_quant_v2")
+def int4_matmul_swiglu_quant(
+    x: Tensor,
+    weight: list[Tensor],
+    weight_scale: list[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    smoothing: Tensor | None = None,
+    correction: list[Tensor] | None = None,
+    bias: Tensor | None = None,
+    dequant_mode: int = 0,
+    dequant_dtype: int = 0,
+    quant_mode: int = 0,
+    quant_dtype: int = 0,
+    is_transposed: bool = False,
+    group_list_type: int = 0,
+    _tuning: Sequence[int] = (),
+    swiglu_limit: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    covers_only(len(weight) == 1 and weight[0].dtype == torch.int32 and not is_transposed, "one tensor of int4 weights")
+    covers_only(smoothing is None and bias is None and not swiglu_limit, "no smoothing, bias or limit")
+    covers_only(not (dequant_mode or dequant_dtype or quant_mode or quant_dtype), "the default kinds of quantisation")
+    require(x.dtype == torch.int8 and correction, "int8 rows, and a correction for the weights")
+    assert correction
+    counts = group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
+    return _swiglu_quant(_int8_by_int4(x, weight[0], weight_scale[0], correction[0], counts) * x_scale[:, None])
 
 
 def _require_nz_weights(x: Tensor, weight: list[Tensor], *rest: Any, **options: Any) -> None:
