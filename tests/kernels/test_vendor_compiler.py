@@ -60,9 +60,12 @@ def test_an_oversized_tile_is_refused(chip):
         planned_ub_bytes(replace(launch, arguments={**launch.arguments, "ROWS": 256}), chip)
 
 
-def test_attention_compiles_one_variant_over_all_batch_sizes():
+def test_attention_compiles_one_variant_for_a_lone_token_and_one_for_all_other_batches():
     batches = [
         Step(((count, 16),) * requests, cores=24) for requests in (1, 2, 3, 7, 16, 48, 64) for count in (1, 2, 3, 5, 16)
     ]
     launches = [launch for step in batches for launch in launches_of(step) if launch.name == "attend_tiles"]
-    assert len({tuple(launch.constants.items()) for launch in launches}) == 1
+    lone, *others = (launch.constants for launch in launches)
+    assert all(each == others[0] for each in others)
+    # A view of one token may have any stride between tokens, so the kernel is always given the dense one.
+    assert {name for name in lone if lone[name] != others[0][name]} == {"QUERY_TOKEN_STRIDE"}
