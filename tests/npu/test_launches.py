@@ -70,3 +70,12 @@ def test_the_share_of_stock_s_launches_in_a_layer_with_experts(tmp_path, chip, n
         assert counts == (15, 19)
     else:
         assert 0 < counts[0] <= 0.75 * counts[1], (ours["layer"], best["layer"])
+
+
+@pytest.mark.sweep
+def test_experts_whose_load_is_balanced_stay_whole_and_the_report_says_why(tmp_path):
+    model = write_configuration(tmp_path, "Qwen3-30B-A3B", num_hidden_layers=2, vocab_size=256)
+    step = counted("ours", Workload([model, "-tp", "4", "-ep", "--enable-eplb"], batch=4))
+    assert (step["replays"], step["host_updates"]) == (1, 0)
+    assert "vllm::ascend_compile_routed_experts" in step["blocks_in_layer"]
+    assert any("their load is balanced dynamically" in each for each in step["report"]["notes"])
