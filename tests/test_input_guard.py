@@ -52,10 +52,10 @@ def test_interleaved_caches_are_written_in_place_and_replayed(dynamic):
         return keys[5] @ values[1].T
 
     function = Watched(write, dynamic=dynamic)
+    # All are kept alive. Where the allocator repeats some addresses, five calls can all go to sightings and captures.
+    caches = iter([torch.empty(8, 2, 3, 4) for _ in range(10)])
     with counting() as counts:
-        function.check(
-            lambda: (*torch.randn(8, 2, 3, 4).unbind(1), torch.tensor([5, 1]), torch.randn(2, 3, 4)), calls=5
-        )
+        function.check(lambda: (*next(caches).normal_().unbind(1), torch.tensor([5, 1]), torch.randn(2, 3, 4)), calls=5)
     assert function.fallbacks == [] and counts["replays"] > 0
 
 
