@@ -8,3 +8,5 @@ if not torch.__version__.startswith(("2.13.", "2.14.")):
     raise AscendCompileError(
         f"ascend_compile needs torch 2.13 or 2.14, and this is {torch.__version__}. Run: pip install 'torch==2.14.*'"
     )
+
+TRACE_PICKLER = "torch._dynamo.aot_compile:AOTCompilePickler"

@@ -33,7 +33,7 @@ def find_ngrams(
     block_l: int,
 ) -> None:
     """For each block of starts, the longest and then the latest earlier copy of the text's end."""
-    scratch[:] = 0
+    scratch[: grid[0]] = 0
     for request, state in enumerate(idx_mapping[: grid[0]]):
         text = token_ids[state, : total_len[state] if num_sampled[request] > 0 else 0]
         for length, ends in earlier_copies(text, max_n):

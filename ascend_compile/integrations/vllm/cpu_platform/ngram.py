@@ -20,8 +20,11 @@ def also_without_drafts(query_lengths: Original, config: Any, decode_query_len: 
 
 def without_idle_drafts(scheduled: Any, speculator: Any) -> Any:
     """The scheduler then takes them for rejected. A grammar's mask has a row for each draft, so there they stay."""
-    drafts = scheduled.scheduled_spec_decode_tokens
-    if not drafts or scheduled.has_structured_output_requests or speculator.scratch.any():
+    drafts, has_matched = scheduled.scheduled_spec_decode_tokens, speculator.scratch.any()
+    if scheduled.total_num_scheduled_tokens:
+        # This step's search writes only its own requests' rows, and would leave a larger batch's matches behind.
+        speculator.scratch.zero_()
+    if not drafts or scheduled.has_structured_output_requests or has_matched:
         return scheduled
     tokens = {name: count - len(drafts.get(name, ())) for name, count in scheduled.num_scheduled_tokens.items()}
     return dataclasses.replace(

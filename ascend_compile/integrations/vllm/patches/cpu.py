@@ -1,5 +1,6 @@
 """The patches that let vLLM's GPU model runner serve on a CPU."""
 
+from ascend_compile._torch import TRACE_PICKLER
 from ascend_compile.integrations.vllm.patches.common import LAYERS, LINEAR, RUNNER, Group
 from ascend_compile.integrations.vllm.patching import Add, Replace, StandIn, Subclass, Wrap
 
@@ -105,7 +106,7 @@ CPU_WORKER: Group = {
             f"{_CPU}.stored_traces:allow",
         ),
         Wrap(
-            "torch._dynamo.aot_compile:AOTCompilePickler.reducer_override(...)",
+            f"{TRACE_PICKLER}.reducer_override(...)",
             f"{_CPU}.stored_traces:through_decorators",
         ),
     ],
