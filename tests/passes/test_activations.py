@@ -59,6 +59,21 @@ def test_a_dtype_that_the_target_lacks_is_refused():
     assert torch.equal(result.output, QUICK_GELU["transformers"](x))
 
 
+def test_a_float64_gelu_keeps_its_rounded_constant():
+    def model(x):
+        return 0.5 * x * (1 + torch.erf(x * 0.707107))
+
+    result = run(model, x := torch.randn(4, 8, dtype=torch.float64))
+    assert result.refusals("gelu") == ["the result is float64, in which a rounded constant would show"]
+    assert torch.equal(result.output, model(x))
+
+
+def test_a_written_out_gelu_keeps_infinity():
+    x = torch.tensor([torch.inf, 1.0]).repeat(32)
+    result = run(lambda x: 0.5 * x * (1 + torch.erf(x / 2**0.5)), x, chains=True)
+    assert result.fused["gelu"] == 1 and result.output[::2].isposinf().all()
+
+
 def test_the_result_keeps_eager_strides():
     x = torch.randn(5, 9, 3).permute(2, 0, 1)
     result = run(QUICK_GELU["transformers"], x)

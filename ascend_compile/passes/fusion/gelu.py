@@ -28,6 +28,7 @@ def _require_constant(name: str, found: float, wanted: float) -> None:
 
 @rule(0.5 * x * _sum | x * _sum / 2, stage=Stage.RECOGNISE)
 def gelu(emit: Emit, x: Node, slope: float | None, divisor: float, cubic: float | None) -> Node:
+    require(emit.dtype != torch.float64, "the result is float64, in which a rounded constant would show")
     if cubic is not None:
         _require_constant("cubic term", cubic, 0.044715)
     if slope is None:
