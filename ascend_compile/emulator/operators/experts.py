@@ -112,6 +112,11 @@ def _dequantised(weight: Tensor, scale: Tensor, offset: Tensor | None, dtype: to
     return ((codes.unflatten(1, (scale.shape[1], -1)) + offset) * scale).flatten(1, 2).to(dtype)
 
 
+def _rows_of_each_group(group_list: Tensor, group_list_type: int) -> Tensor:
+    """Type 1 lists counts, and type 0 their running totals."""
+    return group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
+
+
 def _int8_by_int4(x: Tensor, weight: Tensor, scale: Tensor, correction: Tensor, counts: Tensor) -> Tensor:
     """The kernel multiplies x as two signed nibbles, which takes 8 from it. The caller's correction gives that back."""
     codes = unpacked_int4(weight)
@@ -148,7 +153,7 @@ def npu_grouped_matmul(
     if antiquant_scale:
         offset = antiquant_offset[0] if antiquant_offset else None
         weight = [_dequantised(weight[0], antiquant_scale[0], offset, x[0].dtype)]
-    counts = group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
+    counts = _rows_of_each_group(group_list, group_list_type)
     dtype = x[0].dtype if output_dtype is None else DTYPE_OF_CODE[output_dtype]
     if (x[0].dtype, weight[0].dtype) == (torch.int8, torch.int32):
         require(scale and bias and per_token_scale and group_list_type == 1, "for int4: scales, a bias, and counts")
@@ -238,7 +243,7 @@ def int4_matmul_swiglu_quant(
     covers_only(not (dequant_mode or dequant_dtype or quant_mode or quant_dtype), "the default kinds of quantisation")
     require(x.dtype == torch.int8 and correction, "int8 rows, and a correction for the weights")
     assert correction
-    counts = group_list if group_list_type == 1 else group_list.diff(prepend=group_list.new_zeros(1))
+    counts = _rows_of_each_group(group_list, group_list_type)
     return _swiglu_quant(_int8_by_int4(x, weight[0], weight_scale[0], correction[0], counts) * x_scale[:, None])
 
 

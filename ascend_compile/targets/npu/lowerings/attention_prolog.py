@@ -67,22 +67,15 @@ def triton_rope_kv_write(**operands: Any) -> Tensor:
 
 def _decode_steps(op: ops.Op, model: ServedModel) -> Iterator[tuple[Any, ...]]:
     """A request that is split over cores, a new one, and padding. A layer does not say whether it norms its heads."""
-    tokens, layers = 1, [each for each in model.layers if each.op is ops.paged_attention]
+    layers = [each for each in model.layers if each.op is ops.paged_attention]
     for layer, normed in itertools.product(layers, (False, True)):
-        if any(tokens * layer.heads > tiling.most_fused_rows(size) * heads for (_, heads, size), _ in layer.caches):
+        if any(layer.heads > tiling.most_fused_rows(size) * heads for (_, heads, size), _ in layer.caches):
             continue
-        requests = [
-            (tokens, max(tokens, min(layer.block_size + 2, layer.longest_context))),
-            (tokens, tokens),
-            (tokens, 0),
-        ]
+        requests = [(1, min(layer.block_size + 2, layer.longest_context)), (1, 1), (1, 0)]
         step = ops.Call(layer.op, layer.step(caches := layer.scratch_caches(4, model.device), requests))
         table, size = step["block_table"].tolist(), layer.block_size
-        slots = [
-            table[request][position // size] * size + position % size if position >= 0 else -1
-            for request, (_, length) in enumerate(requests)
-            for position in range(length - tokens, length)
-        ]
+        last = [length - 1 for _, length in requests]
+        slots = [row[at // size] * size + at % size if at >= 0 else -1 for row, at in zip(table, last, strict=True)]
         query = step["query"].cpu()
         key, value = (torch.randn(len(slots), *each.shape[2:], dtype=model.dtype) for each in caches)
         rotation = sample_rotation(query, query.shape[-1] // 32 * 32, ops.NEOX, normed=normed, looked_up=True)
