@@ -48,15 +48,27 @@ def _add_mask(first, second):
     return total
 
 
-def _weigh_values(weights, value):
-    if weights.dim() > 2 and value.dim() > 1 and not value.isfinite().all():
-        value = torch.where((weights == 0).all(-2)[..., None], 0, value)
-    return weights @ value
-
-
-_STAND_INS = {F.scaled_dot_product_attention: _sdpa, Tensor.add: _add_mask, Tensor.matmul: _weigh_values}
-
-
 class HiddenKeysUnread(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self._stand_ins = {
+            F.scaled_dot_product_attention: _sdpa,
+            Tensor.add: _add_mask,
+            Tensor.softmax: self._softmax,
+            Tensor.matmul: self._weigh_values,
+        }
+        self._hidden = None
+
+    def _softmax(self, scores, *args, **kwargs):
+        # The weights cannot tell which keys were hidden: one score that is not finite makes its whole row NaN.
+        self._hidden = scores == -torch.inf
+        return scores.softmax(*args, **kwargs)
+
+    def _weigh_values(self, weights, value):
+        follows_softmax = self._hidden is not None and self._hidden.shape == weights.shape
+        if follows_softmax and weights.dim() > 2 and value.dim() > 1 and not value.isfinite().all():
+            value = torch.where(self._hidden.all(-2)[..., None], 0, value)
+        return weights @ value
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        return _STAND_INS.get(function, function)(*args, **(kwargs or {}))
+        return self._stand_ins.get(function, function)(*args, **(kwargs or {}))

@@ -136,6 +136,17 @@ def test_a_nan_may_be_lost_only_in_a_key_hidden_from_every_query(hidden_from, fo
     assert aspects(attend, lambda model, x, y: attend(model, x, y, poison=0)) == found
 
 
+@pytest.mark.parametrize(("hidden_from", "found"), [(slice(None), set()), (slice(1, None), {"values"})])
+def test_a_query_of_nan_does_not_change_which_values_are_hidden(hidden_from, found):
+    def attend(model, x, y, poison=torch.nan):
+        mask, first = torch.zeros(16, 16), torch.tensor(0)
+        mask[hidden_from, 0] = -torch.inf
+        scores = x.index_fill(0, first, torch.nan) @ y[None].mT
+        return [(scores + mask).softmax(-1) @ y.index_fill(0, first, poison)]
+
+    assert aspects(attend, lambda model, x, y: attend(model, x, y, poison=0)) == found
+
+
 def test_a_failure_shrinks_and_prints_as_a_script_that_repeats_it(monkeypatch):
     scripts, checked = [], []
 
