@@ -101,20 +101,20 @@ def test_a_step_has_one_time_and_waits_for_the_card_without_asynchronous_schedul
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("chip", "name", "w8a8", "flags", "most_in_a_layer"),
+    ("chip", "name", "w8a8", "flags", "launches_in_a_layer"),
     [
-        ("A2", "Qwen3-8B", None, [], 10),
-        ("A3", "Qwen3-32B", "static", [], 11),
-        ("A2", "Qwen3-32B", "dynamic", [], 11),
+        ("A2", "Qwen3-8B", None, [], 9),
+        ("A3", "Qwen3-32B", "static", [], 10),
+        ("A2", "Qwen3-32B", "dynamic", [], 10),
         ("A3", "Qwen3-30B-A3B", None, [], None),
         ("A2", "DeepSeek-V3", "dynamic", ["-tp", 16, "--enable-expert-parallel"], None),
         ("A3", "DeepSeek-V3", None, ["-tp", 16, "--speculative-config", MTP], None),
     ],
 )
-def test_well_known_models_at_their_real_widths(tmp_path, chip, name, w8a8, flags, most_in_a_layer):
+def test_well_known_models_at_their_real_widths(tmp_path, chip, name, w8a8, flags, launches_in_a_layer):
     sides = compare(write_configuration(tmp_path, name, w8a8, num_hidden_layers=6), "--chip", chip, *flags)
     assert_ours_launches_no_more(sides)
-    assert most_in_a_layer in (None, len(sides["ours"]["layer"]))
+    assert launches_in_a_layer in (None, len(sides["ours"]["layer"]))
 
 
 @pytest.mark.sweep
