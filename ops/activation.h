@@ -16,7 +16,8 @@ ASCEND_INLINE Vec gelu(Vec x) {
   const Vec z = (x < 0 ? -x : x) * 0.70710678f, t = 1.f / (1.f + 0.3275911f * z);
   Vec series = splat(1.061405429f);
   for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
-  const Vec tail = 0.5f * series * t * exp(-z * z);
+  // A smaller tail is 0 in eager too. As a subnormal it would slow the matmul that follows many times over.
+  const Vec tail = z > 6.f ? Vec{} : 0.5f * series * t * exp(-z * z);
   return x * (x < 0 ? tail : 1.f - tail);
 }
 

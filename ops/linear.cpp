@@ -225,35 +225,49 @@ void multiply_by_columns(Rows& part, const Tensor& x, const Tensor& weight, Rang
 }  // namespace
 
 void multiply(const Linear& linear, int64_t count, const int64_t* chosen, Team& team) {
-  const int64_t width = linear.out.width();
+  const int64_t width = linear.out.width(), depth = linear.x.width();
+  const bool by_columns = !linear.weight.holds_rows();
+  const int64_t batch =
+      std::min(kMostRows, round_up(ceil_div(kPackedBytes, 4 * depth + 64), kFewestPanelRows));
+  const auto with_input_type = [&](auto&& body) {
+    linear.x.dtype == DType::kInt8 ? body(int8_t()) : with_float_type(linear.x.dtype, body);
+  };
+  // Each batch reads the whole weight anyway. Threads that have a batch each need not all pack every row.
+  if (team.size > 1 && count >= team.size * batch && depth > 0 && !by_columns) {
+    Pieces pieces = team.pieces(count, kFewestPanelRows, depth * width);
+    while (const auto rows = pieces.take()) {
+      for (int64_t top = rows->begin; top < rows->end; top += batch) {
+        Rows part(linear, chosen, {top, std::min(top + batch, rows->end)});
+        Pieces columns({0, width});
+        with_input_type(
+            [&]<typename T>(T) { pack_and_multiply_panels<InPanels<T>>(part, linear.weight, columns); });
+      }
+    }
+    return;
+  }
   // Threads split the weight, so that each byte of it is read once; a narrow weight splits the rows too.
   const int64_t column_parts = std::clamp<int64_t>(width / (2 * kColumnGrain), 1, team.size);
   const int64_t row_parts = team.size / column_parts;
   if (team.rank >= column_parts * row_parts) return;
-  const bool by_columns = !linear.weight.holds_rows();
   const Range columns =
       split(width, team.rank % column_parts, column_parts, by_columns ? 4 * kLanes : kColumnGrain);
   const Range rows = split(count, team.rank / column_parts, row_parts, kTileRows);
-  const int64_t batch =
-      std::min(kMostRows, round_up(ceil_div(kPackedBytes, 4 * linear.x.width() + 64), 4 * kLanes));
-  const auto multiply_as = [&](auto type) {
+  with_input_type([&]<typename T>(T) {
     for (int64_t top = rows.begin; top < rows.end; top += batch) {
       Rows part(linear, chosen, {top, std::min(top + batch, rows.end)});
-      if constexpr (!std::is_same_v<decltype(type), int8_t>) {
+      if constexpr (!std::is_same_v<T, int8_t>) {
         if (by_columns) {
-          multiply_by_columns<decltype(type)>(part, linear.x, linear.weight, columns);
+          multiply_by_columns<T>(part, linear.x, linear.weight, columns);
           continue;
         }
       }
-      const bool in_panels = part.count >= kFewestPanelRows && linear.x.width() > 0;
-      Pieces pieces = column_parts < team.size
-                          ? Pieces(columns)
-                          : team.pieces(width, kColumnGrain, linear.x.width() * part.count);
-      (in_panels ? pack_and_multiply_panels<InPanels<decltype(type)>>
-                 : pack_and_multiply_tiles<decltype(type)>)(part, linear.weight, pieces);
+      const bool in_panels = rows.end - rows.begin >= kFewestPanelRows && depth > 0;
+      Pieces pieces =
+          column_parts < team.size ? Pieces(columns) : team.pieces(width, kColumnGrain, depth * part.count);
+      (in_panels ? pack_and_multiply_panels<InPanels<T>> : pack_and_multiply_tiles<T>)(part, linear.weight,
+                                                                                       pieces);
     }
-  };
-  linear.x.dtype == DType::kInt8 ? multiply_as(int8_t()) : with_float_type(linear.x.dtype, multiply_as);
+  });
 }
 
 void Linear::check() const {

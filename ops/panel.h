@@ -6,10 +6,10 @@
 
 namespace ascend {
 
-constexpr int kPanelColumns = kRegisters == 32 ? 12 : 6;
+constexpr int kPanelColumns = 6, kPanelsAtOnce = kRegisters == 32 ? 4 : 2;
 
-// An int8 that is multiplied four to a lane. The instruction wants one side unsigned, so the columns are
-// raised by 128, and a panel takes off again what a column of zeros would give.
+// An int8 that is multiplied four to a lane. The instruction wants one side unsigned, so the rows are
+// raised by 128, and each column takes off again what a row of zeros would give.
 struct QuadByte {
   int8_t value;
 };
@@ -20,10 +20,10 @@ struct Step<QuadByte> : Step<int8_t> {
 
   static int64_t packed_vectors(int64_t depth) { return ceil_div(depth, kValues); }
   static ASCEND_INLINE Vec vector(const QuadByte* values, int) { return read_as<Vec>(values); }
-  static ASCEND_INLINE Vec raised(Vec column) { return (Vec)((Bits)column ^ 0x80808080); }
+  static ASCEND_INLINE Vec raised(Vec rows) { return (Vec)((Bits)rows ^ 0x80808080); }
 
   static ASCEND_INLINE Vec accumulate(Vec sum, Vec rows, Vec column) {
-    return add_quad_dot(sum, (Bits)column, (Bits)rows);
+    return add_quad_dot(sum, (Bits)rows, (Bits)column);
   }
 };
 
@@ -46,6 +46,9 @@ Vec* pack_panels(int64_t count, int64_t depth, Scratch& memory, RowAt&& row_at) 
     for (int64_t first = 0; first < depth; first += Step<T>::kValues) {
       Vec squares[Step<T>::kVectors * kLanes];
       for (int row = 0; row < kLanes; ++row) read_step(rows[row], depth, first, squares + row, kLanes);
+      if constexpr (std::is_same_v<T, QuadByte>) {
+        for (Vec& row : squares) row = Step<T>::raised(row);
+      }
       for (int part = 0; part < Step<T>::kVectors; ++part, target += kLanes)
         transpose(squares + part * kLanes, target);
     }
@@ -64,12 +67,18 @@ class PanelColumns {
     const int64_t end = std::min(depth, first + kValues);
     all_cells_ = cell_count<T>(depth), first_cell_ = cell_count<T>(first),
     vectors_ = Step<T>::packed_vectors(end - first);
+    // Whole vectors of floats are their own cells, and waiting for them then overlaps with the arithmetic.
+    const bool in_place = std::is_same_v<T, float> && (end - first) % kLanes == 0;
     for (int column = 0; column < kPanelColumns; ++column) {
-      Vec* target = cells_[column];
+      sources_[column] = in_place ? static_cast<const void*>(columns[column] + first) : cells_[column];
+      if (in_place) continue;
+      Vec *target = cells_[column], excess{};
       for (int64_t at = first; at < end; at += Step<T>::kValues, target += Step<T>::kVectors) {
         read_step(columns[column], depth, at, target, 1);
-        if constexpr (kRaised) *target = Step<T>::raised(*target);
+        if constexpr (kRaised) excess = Step<T>::accumulate(excess, Step<T>::raised(Vec{}), *target);
       }
+      excess_[column] = 0;
+      for (int lane = 0; kRaised && lane < kLanes; ++lane) excess_[column] += ((Bits)excess)[lane];
     }
   }
 
@@ -77,53 +86,60 @@ class PanelColumns {
   // columns' earlier values came before. Meanwhile prefetches kValues from each of `coming`.
   void multiply(const Vec* panels, int64_t count, Vec* sums, int64_t sums_stride,
                 const T* const* coming) const {
-    for (int64_t panel = 0; panel < count; panel += 2, coming = nullptr) {
-      (this->*(panel + 1 < count ? &PanelColumns::multiply_some<2> : &PanelColumns::multiply_some<1>))(
-          panels + panel * all_cells_ + first_cell_, sums + panel * sums_stride, sums_stride, coming);
+    for (int64_t panel = 0; panel < count; panel += kPanelsAtOnce, coming = nullptr) {
+      with_tile_rows<kPanelsAtOnce>(count - panel, [&](auto some) {
+        multiply_some<some>(panels + panel * all_cells_ + first_cell_, sums + panel * sums_stride,
+                            sums_stride, coming);
+      });
     }
   }
 
  private:
   static constexpr bool kRaised = std::is_same_v<T, QuadByte>;
 
+  // A constant distance between the columns is quicker than a pointer to each.
+  const float* cells_of(int column) const {
+    return static_cast<const float*>(std::is_same_v<T, float> ? sources_[column] : cells_[column]);
+  }
+
   template <int kPanels>
-  void multiply_some(const Vec* panels, Vec* sums, int64_t sums_stride, const T* const* coming) const {
-    Vec totals[kPanels][kPanelColumns] = {}, excess[kPanels] = {};
-    const char* cell = reinterpret_cast<const char*>(cells_);
+  __attribute__((noinline)) void multiply_some(const Vec* panels, Vec* sums, int64_t sums_stride,
+                                               const T* const* coming) const {
+    Vec totals[kPanels][kPanelColumns] = {};
+    int64_t cell = 0;
     for (int64_t vector = 0; vector < vectors_; ++vector) {
       if (coming && vector % (64 * kVectors / (kValues * sizeof(T))) == 0) {
         for (int column = 0; column < kPanelColumns; ++column)
           prefetch(coming[column] + vector * kValues / kVectors);
       }
 #pragma GCC unroll 2
-      for (int lane = 0; lane < kLanes; ++lane, ++panels, cell += 4) {
+      for (int lane = 0; lane < kLanes; ++lane, ++panels, ++cell) {
         Vec rows[kPanels];
-        for (int panel = 0; panel < kPanels; ++panel) {
-          rows[panel] = panels[panel * all_cells_];
-          if constexpr (kRaised)
-            excess[panel] = Step<T>::accumulate(excess[panel], rows[panel], Step<T>::raised(Vec{}));
-        }
-#pragma GCC unroll 12
+#pragma GCC unroll 4
+        for (int panel = 0; panel < kPanels; ++panel) rows[panel] = panels[panel * all_cells_];
+#pragma GCC unroll 6
         for (int column = 0; column < kPanelColumns; ++column) {
-          const Vec factor = (Vec)(read_as<uint32_t>(cell + column * sizeof cells_[0]) + Bits{});
-#pragma GCC unroll 2
+          const Vec factor = (Vec)(read_as<uint32_t>(cells_of(column) + cell) + Bits{});
+#pragma GCC unroll 4
           for (int panel = 0; panel < kPanels; ++panel)
             totals[panel][column] = Step<T>::accumulate(totals[panel][column], rows[panel], factor);
         }
       }
     }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {
-#pragma GCC unroll 12
+#pragma GCC unroll 6
       for (int column = 0; column < kPanelColumns; ++column) {
         Vec& sum = sums[panel * sums_stride + column];
-        const Vec total = (Vec)((Bits)totals[panel][column] - (Bits)excess[panel]);
+        const Vec total = (Vec)((Bits)totals[panel][column] - (kRaised ? excess_[column] : 0));
         sum = Step<T>::as_floats(total) + (first_cell_ ? sum : Vec{});
       }
     }
   }
 
   Vec cells_[kPanelColumns][kVectors + 1];  // one more, so that the columns lie in different cache sets
+  const void* sources_[kPanelColumns];
+  uint32_t excess_[kPanelColumns];
   int64_t all_cells_ = 0, first_cell_ = 0, vectors_ = 0;
 };
 

@@ -38,10 +38,11 @@ class PanelSoftmax {
 
   // Follows `weigh` for every panel. It reads up to kPanelColumns floats past the end of a key's values.
   void add_values(const Vec* weights, const float* values, int64_t value_stride, int64_t keys) {
-    for (int64_t panel = 0; panel < panels_; panel += 2) {
+    for (int64_t panel = 0; panel < panels_; panel += kPanelsAtOnce) {
       for (int64_t first = 0; first < width_; first += kPanelColumns) {
-        (this->*(panel + 1 < panels_ ? &PanelSoftmax::add_some<2> : &PanelSoftmax::add_some<1>))(
-            panel, first, weights + panel * score_stride_, values + first, value_stride, keys);
+        with_tile_rows<kPanelsAtOnce>(panels_ - panel, [&](auto some) {
+          add_some<some>(panel, first, weights + panel * score_stride_, values + first, value_stride, keys);
+        });
       }
     }
   }
@@ -65,24 +66,25 @@ class PanelSoftmax {
 
  private:
   template <int kPanels>
-  void add_some(int64_t top, int64_t first, const Vec* weights, const float* values, int64_t value_stride,
-                int64_t keys) {
+  __attribute__((noinline)) void add_some(int64_t top, int64_t first, const Vec* weights, const float* values,
+                                          int64_t value_stride, int64_t keys) {
     Vec products[kPanels][kPanelColumns] = {};
 #pragma GCC unroll 2
     for (int64_t key = 0; key < keys; ++key, values += value_stride) {
       Vec rows[kPanels];
+#pragma GCC unroll 4
       for (int panel = 0; panel < kPanels; ++panel) rows[panel] = weights[panel * score_stride_ + key];
-#pragma GCC unroll 12
+#pragma GCC unroll 6
       for (int column = 0; column < kPanelColumns; ++column) {
         const Vec value = splat(values[column]);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int panel = 0; panel < kPanels; ++panel) products[panel][column] += rows[panel] * value;
       }
     }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int panel = 0; panel < kPanels; ++panel) {
       Vec *const sums = sums_ + (top + panel) * sums_stride_ + first, shrink = shrinks_[top + panel];
-#pragma GCC unroll 12
+#pragma GCC unroll 6
       for (int column = 0; column < kPanelColumns; ++column)
         sums[column] = sums[column] * shrink + products[panel][column];
     }

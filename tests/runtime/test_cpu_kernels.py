@@ -62,6 +62,11 @@ def matmuls(draw):
     scales = torch.rand(many, 1) / 99, torch.rand(columns) / 99
     long = size(2500)
     yield ops.int8_linear, (random_int8(many, long), scales[0], random_int8(columns, long), scales[1], None, dtype)
+    # With a batch of rows for each thread, the threads share the rows.
+    most = size(1300, 1024)
+    yield ops.linear_activation, (values(most, width), values(columns, width), values(columns), "gelu")
+    scales = torch.rand(most, 1) / 99, scales[1]
+    yield ops.int8_linear, (random_int8(most, width), scales[0], random_int8(columns, width), scales[1], None, dtype)
 
 
 def weight_only_matmuls(draw):
@@ -209,6 +214,14 @@ def test_threads_that_take_each_other_s_work_and_sleep_change_no_result_and_keep
     assert all(os.sched_getaffinity(thread.id) == cores for thread in psutil.Process().threads())
 
 
+def test_a_matmul_is_the_same_whether_threads_share_its_rows_or_its_weight():
+    x, weight, results = torch.randn(1030, 300), torch.randn(200, 300), []
+    for threads in (1, 7, 3, 2):
+        torch.set_num_threads(threads)
+        results.append(native_kernel(ops.linear)(x, weight, None))
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
 @pytest.mark.parametrize("activation", ops.ACTIVATIONS)
 def test_activations_over_the_whole_range(activation):
     x = torch.cat((torch.linspace(-120, 120, 4001), torch.tensor([0.0, 1e-30, 1e30, -1e10, torch.nan])))
@@ -217,3 +230,8 @@ def test_activations_over_the_whole_range(activation):
     torch.testing.assert_close(
         native_kernel(ops.gated_activation)(*args), expected, rtol=2e-6, atol=1e-6, equal_nan=True
     )
+
+
+def test_gelu_gives_the_next_matmul_no_subnormal():
+    result = native_kernel(ops.linear_activation)(torch.linspace(-20, -1, 999)[:, None], torch.ones(1, 1), None, "gelu")
+    assert ((result == 0) | (result < -torch.finfo(torch.float32).tiny)).all() and result[-1] < -0.15
