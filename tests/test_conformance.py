@@ -38,7 +38,7 @@ def modules(share, dtype):
     from torch.testing._internal.common_modules import module_db
 
     for info in drawn(module_db, int(share * len(module_db))):
-        if dtype in info.dtypes:
+        if torch.float32 in info.dtypes:
             for sample in drawn(info.module_inputs_func(info, "cpu", dtype, requires_grad=False, training=False), 2):
                 made, given = sample.constructor_input, sample.forward_input
                 module = info.module_cls(*made.args, **made.kwargs).to(dtype).eval()
@@ -51,7 +51,8 @@ def cause_of(outcome):
 
 
 def outcome(function, args, kwargs, tolerance):
-    """Either "replayed" or "right"; "untraced" if the fault is Dynamo's own; otherwise what went wrong."""
+    """Either "replayed" or "right"; "untraced" if the fault is Dynamo's own; None if eager has no kernel for the dtype;
+    otherwise what went wrong."""
 
     def model(*args, **kwargs):
         return function(*args, **kwargs)
@@ -84,8 +85,10 @@ def outcome(function, args, kwargs, tolerance):
         return "untraced"
     try:
         expected = results(model)
-    except (NotImplementedError, RuntimeError):
-        return "untraced"  # eager has no kernel for this dtype either
+    except NotImplementedError:
+        return None
+    except RuntimeError:
+        return "untraced"
     with counting() as counts:
         found = results_or_error(compiled(model, fullgraph=False))
     if fault := difference(found, expected):
@@ -112,8 +115,17 @@ sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
     ids=lambda each: getattr(each, "__name__", str(each)),
 )
 def test_samples_equal_eager(samples, share, dtype):
-    outcomes = [(name, outcome(*call, TOLERANCE[dtype])) for name, *call in samples(share, dtype)]
+    outcomes = [(name, found) for name, *call in samples(share, dtype) if (found := outcome(*call, TOLERANCE[dtype]))]
     assert [each for each in outcomes if each[1] not in ("replayed", "right", "untraced")] == []
     names, replayed = {name for name, _ in outcomes}, {name for name, result in outcomes if result == "replayed"}
     print(f"{len(replayed)} of {len(names)} replayed; not {sorted(names - replayed)}")
-    assert len(replayed) >= (0.9 if share == 1 else 0.75) * len(names)
+    assert names and len(replayed) >= (0.9 if share == 1 else 0.75) * len(names)
+
+
+@pytest.mark.parametrize("shape", [(4,), (1, 4)])
+def test_a_lone_sample_s_multilabel_loss_has_eager_s_shape(shape):
+    loss, args = (
+        torch.nn.MultiLabelMarginLoss(reduction="none"),
+        (torch.randn(shape), torch.tensor([3, 0, -1, 1]).view(shape)),
+    )
+    assert outcome(loss, args, {}, 1e-6) == "replayed"

@@ -26,6 +26,8 @@ def retarget(module: GraphModule, refusal: Refusals, disabled: tuple[str, ...]) 
     """Each kind of call is left alone if the rule of its name is disabled."""
     has_tangents, refused = has_dual_tensors(module), []
     for node, autocasts in nodes_with_autocasts(module.graph):
+        if calls(node, F.multilabel_margin_loss):
+            node.target = _multilabel_margin_loss
         for function, name, rewrite in _CALLS:
             if calls(node, function) and name not in disabled and isinstance(example(node), Tensor):
                 try:
@@ -35,6 +37,12 @@ def retarget(module: GraphModule, refusal: Refusals, disabled: tuple[str, ...]) 
                 except Refused as reason:
                     refused.append(Refusal(name, str(reason), source_line(node)))
     return refused
+
+
+def _multilabel_margin_loss(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """torch 2.13 and 2.14 trace a lone sample's unreduced loss as a vector, where eager gives a scalar."""
+    loss = F.multilabel_margin_loss(input, *args, **kwargs)
+    return loss if input.dim() == 2 else loss.reshape(())
 
 
 def _require_plain_tensors(node: Node, has_tangents: bool) -> None:
