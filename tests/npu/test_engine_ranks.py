@@ -118,7 +118,8 @@ if __name__ == "__main__":
 _SEQUENCE_PARALLEL = {"enable_expert_parallel": True, "additional_config": {"enable_flashcomm1": True}}
 # Only a layer with experts scatters its attention's result, and the operator needs 256 channels on each rank.
 _WITH_EXPERTS = {"first_k_dense_replace": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
-_FUSED_ALL_REDUCE = {"max_num_batched_tokens": 320, "options": {"fused_all_reduce": True}}
+_LAUNCHED_PREFILL = {"max_num_batched_tokens": 320, "compilation": {"cudagraph_mode": "FULL_DECODE_ONLY"}}
+_FUSED_ALL_REDUCE = {**_LAUNCHED_PREFILL, "options": {"fused_all_reduce": True}}
 _QUANTISED_ALL_REDUCE = {"quantized_all_reduce_config": {"enable": True, "min_numel": 4096}}
 
 
@@ -126,7 +127,7 @@ _QUANTISED_ALL_REDUCE = {"quantized_all_reduce_config": {"enable": True, "min_nu
 @pytest.mark.parametrize(
     ("family", "settings", "launched"),
     [
-        ("qwen3", {"max_num_batched_tokens": 320}, None),
+        ("qwen3", _LAUNCHED_PREFILL, None),
         ("qwen3", _FUSED_ALL_REDUCE, "npu::npu_mm_all_reduce_base"),
         ("qwen3", {**_FUSED_ALL_REDUCE, "additional_config": _QUANTISED_ALL_REDUCE}, None),
         ("qwen3_moe", {"enable_expert_parallel": True}, None),

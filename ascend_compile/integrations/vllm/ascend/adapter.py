@@ -121,7 +121,7 @@ class AscendAdapter(PlatformAdapter):
             reason = "makes its schedule outside the graph, and a draft model takes several steps in one graph"
             withheld.setdefault(paged.flash_attn_with_kvcache.__name__, reason)
         if variant.is_rival or variant in self.replayed_variants():
-            withheld[collectives.mm_all_reduce.__name__] = "is for our own prefills"
+            withheld[collectives.mm_all_reduce.__name__] = "is for our own prefills that are not replayed"
         elif self.config.parallel_config.enable_expert_parallel:
             withheld[collectives.mm_all_reduce.__name__] = "must share its group with the experts' fused collectives"
         longest_query = {

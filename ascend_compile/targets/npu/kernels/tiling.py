@@ -70,6 +70,9 @@ def plan(
     widest = tile_for(max_rows // tile_heads)
     if longest_query and longest_query <= min(widest.tokens, MAX_DECODE_TOKENS):
         narrow, wide = tile_for(longest_query), None
+    elif columns > MAX_HEAD_SIZE and not shares_rows:
+        # A5's UB does not hold the buffers of two MLA tiles.
+        narrow, wide = widest, None
     else:
         narrow = tile_for(max(CUBE_ROWS // tile_heads, 1))
         wide = widest if widest.tokens > narrow.tokens else None
