@@ -96,6 +96,8 @@ class PanelColumns {
 
  private:
   static constexpr bool kRaised = std::is_same_v<T, QuadByte>;
+  // GCC would hold an integer sum that has the type Vec twice, and spill.
+  using Sum = std::conditional_t<sizeof(T) == 1, Ints, Vec>;
 
   // A constant distance between the columns is quicker than a pointer to each.
   const float* cells_of(int column) const {
@@ -105,7 +107,7 @@ class PanelColumns {
   template <int kPanels>
   __attribute__((noinline)) void multiply_some(const Vec* panels, Vec* sums, int64_t sums_stride,
                                                const T* const* coming) const {
-    Vec totals[kPanels][kPanelColumns] = {};
+    Sum totals[kPanels][kPanelColumns] = {};
     int64_t cell = 0;
     for (int64_t vector = 0; vector < vectors_; ++vector) {
       if (coming && vector % (64 * kVectors / (kValues * sizeof(T))) == 0) {
@@ -122,7 +124,7 @@ class PanelColumns {
           const Vec factor = (Vec)(read_as<uint32_t>(cells_of(column) + cell) + Bits{});
 #pragma GCC unroll 4
           for (int panel = 0; panel < kPanels; ++panel)
-            totals[panel][column] = Step<T>::accumulate(totals[panel][column], rows[panel], factor);
+            totals[panel][column] = (Sum)Step<T>::accumulate((Vec)totals[panel][column], rows[panel], factor);
         }
       }
     }

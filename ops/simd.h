@@ -99,8 +99,12 @@ ASCEND_INLINE Bits nearest_bfloat16(Vec values) {
 }
 
 ASCEND_INLINE void store(BFloat16* target, Vec values) {
-  const Bits wide = nearest_bfloat16(values) >> 16;
-#if defined(__AVX__) && !defined(__AVX512F__)
+  [[maybe_unused]] const Bits bits = nearest_bfloat16(values), wide = bits >> 16;
+#if defined(__AVX512BW__)
+  constexpr Words kHighHalves{1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+  const __m256i narrow =
+      _mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)kHighHalves, (__m512i)bits));
+#elif defined(__AVX__) && !defined(__AVX512F__)
   const __m128i narrow =
       _mm_packus_epi32(_mm256_castsi256_si128((__m256i)wide), _mm256_extracti128_si256((__m256i)wide, 1));
 #else
@@ -139,9 +143,7 @@ Vec add_pair_dot(Vec sum, Vec a, Vec b);
 constexpr bool kHasQuadDot = true;
 // Adds to each lane the dot product of that lane's four unsigned and four signed bytes.
 ASCEND_INLINE Vec add_quad_dot(Vec sum, Bits unsigned_bytes, Bits signed_bytes) {
-  sum = (Vec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
-  keep_in_register(sum);  // or GCC holds each sum twice, as integers and as floats, and spills
-  return sum;
+  return (Vec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
 }
 #else
 constexpr bool kHasQuadDot = false;
