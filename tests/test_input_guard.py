@@ -59,6 +59,28 @@ def test_interleaved_caches_are_written_in_place_and_replayed(dynamic):
     assert function.fallbacks == [] and counts["replays"] > 0
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("view", "overlaps"),
+    [
+        (lambda memory: memory.unfold(0, 4, 2), True),
+        (lambda memory: memory.expand(3, -1), True),
+        (lambda memory: memory.unfold(0, 3, 4), False),
+        (lambda memory: memory.view(3, 4).T[::2], False),
+    ],
+    ids=["overlapping windows", "expanded", "windows apart", "columns"],
+)
+def test_a_write_to_one_row_shows_in_the_rows_that_share_its_memory(view, overlaps, dynamic):
+    def double_a_row(rows):
+        rows[1].mul_(2)
+        return rows + 1
+
+    function, ours, theirs = Watched(double_a_row, dynamic=dynamic), torch.arange(12.0), torch.arange(12.0)
+    for _ in range(3):
+        assert torch.equal(function(view(ours)), double_a_row(view(theirs))) and torch.equal(ours, theirs)
+    assert bool(function.fallbacks) == overlaps
+
+
 def test_inputs_of_two_dtypes_may_overlap():
     def args():
         state = torch.randn(6)

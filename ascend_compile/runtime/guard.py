@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ascend_compile.runtime.spans import share_elements, span_bytes
+from ascend_compile.runtime.spans import may_overlap_itself, share_elements, span_bytes
 
 
 class GuardError(Exception):
@@ -28,6 +28,9 @@ class InputGuard:
         for index in self.whole:
             if args[index].nbytes != args[index].untyped_storage().nbytes():
                 raise GuardError(f"as_strided is used on {self.names[index]}, which is written and is part of a tensor")
+        for index in self.written.intersection(self.names):
+            if may_overlap_itself(args[index]):
+                raise GuardError(f"the elements of {self.names[index]} may share memory, and the graph writes to it")
         self._check_overlap(args)
 
     def _check_overlap(self, args: Sequence[Any]) -> None:

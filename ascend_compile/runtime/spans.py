@@ -37,6 +37,18 @@ class Spans:
         return self._ends[bisect.bisect_left(self._starts, start + size)] > start
 
 
+def may_overlap_itself(tensor: Tensor) -> bool:
+    """False if each dimension steps over all that the finer ones cover, as in any slice or permutation."""
+    if tensor.is_contiguous():
+        return False
+    covered = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < covered:
+            return True
+        covered += stride * (size - 1)
+    return False
+
+
 def share_elements(first: Tensor, second: Tensor) -> bool:
     """Not if their elements only interleave, as the keys and values of one cache may. True if too hard to decide."""
     distance = second.data_ptr() - first.data_ptr()
