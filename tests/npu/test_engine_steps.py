@@ -33,13 +33,17 @@ def model_and_drafts(kind, folder):
     return model_of(kind), None
 
 
+# A chosen mode keeps vLLM's own sizes, which would end before a prompt's.
+_FULL = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [1, 2, 4, 8, 48, 96]}
+
+
 @pytest.mark.parametrize(
     ("kind", "steps", "settings"),
     [
         ("qwen3", 20, {}),
         pytest.param("qwen3", 2000, {}, marks=sweep),
         pytest.param("qwen3", 100, {"async_scheduling": False}, marks=sweep),
-        pytest.param("qwen3", 100, {"compilation": {"cudagraph_mode": "FULL"}}, marks=sweep),
+        pytest.param("qwen3", 100, {"compilation": _FULL}, marks=sweep),
         *(pytest.param(kind, 60, {}, marks=sweep) for kind in ("qwen3_moe", "deepseek_v3", "eagle", "mtp")),
     ],
     ids=str,
