@@ -19,8 +19,8 @@ inline void load_gains(const Tensor& weight, float offset, int64_t width, float*
 
 // Sums in runs, so that rounding errors do not grow with the width, and two vectors at a time, so that one
 // addition need not wait for the last.
-template <typename Term>
-ASCEND_INLINE double sum_of(const float* values, int64_t count, Term term) {
+template <typename T, typename Term>
+ASCEND_INLINE double sum_of(const T* values, int64_t count, Term term) {
   constexpr int64_t kRun = 32 * kLanes;
   double total = 0;
   int64_t i = 0;
@@ -30,7 +30,7 @@ ASCEND_INLINE double sum_of(const float* values, int64_t count, Term term) {
       even += term(load(values + i)), odd += term(load(values + i + kLanes));
     total += sum(even + odd);
   }
-  for (; i < count; ++i) total += term(values[i]);
+  for (; i < count; ++i) total += term(float(values[i]));
   return total;
 }
 
@@ -38,7 +38,8 @@ inline float sum_of(const float* values, int64_t count) {
   return sum_of(values, count, [](auto value) { return value; });
 }
 
-inline float sum_of_squares(const float* values, int64_t count) {
+template <typename T>
+float sum_of_squares(const T* values, int64_t count) {
   return sum_of(values, count, [](auto value) { return value * value; });
 }
 
@@ -63,7 +64,8 @@ inline double squared_distances_in_double(const float* values, int64_t count, do
   return total;
 }
 
-inline float norm_scale(const float* values, int64_t width, float eps) {
+template <typename T>
+float norm_scale(const T* values, int64_t width, float eps) {
   return 1 / std::sqrt(sum_of_squares(values, width) / width + eps);
 }
 

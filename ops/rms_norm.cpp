@@ -17,8 +17,8 @@ void add_row(const T* x, const T* residual, int64_t width, T* total, float* valu
   }
 }
 
-template <typename T>
-void write_normalised(const float* values, float scale, const float* gains, const float* biases,
+template <typename Source, typename T>
+void write_normalised(const Source* values, float scale, const float* gains, const float* biases,
                       int64_t width, T* out) {
   for (int64_t i = 0; i < width; i += kLanes) {
     const Vec scaled = load(values + i) * scale * load(gains + i);
@@ -64,6 +64,7 @@ ASCEND_KERNEL(rms_norm) {
   const bool adds_directly =
       residual && x.width() % kLanes == 0 && residual.dtype == x.dtype && (!total || total.dtype == x.dtype);
   const bool writes_directly = x.width() % kLanes == 0 && !output.quantizes();
+  const bool reads_directly = writes_directly && !residual && !centred && out.dtype == x.dtype;
 
   return [=](Team& team) {
     static thread_local Scratch scratch;
@@ -92,6 +93,14 @@ ASCEND_KERNEL(rms_norm) {
     };
 
     for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if (reads_directly) {
+        with_float_type(x.dtype, [&]<typename T>(T) {
+          const T* source = x.row_as<T>(row);
+          write_normalised(source, norm_scale(source, width, eps), gains, bias ? biases : nullptr, width,
+                           out.row_as<T>(row));
+        });
+        continue;
+      }
       read(row);
       std::optional<float> scale = centred ? centre(values, width, eps) : norm_scale(values, width, eps);
       if (!scale) {
