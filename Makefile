@@ -37,7 +37,7 @@ test-quick: .venv/.installed
 
 test-full: test test-kernels-full test-torch-2.14
 	command -v chromium || (apt-get update && apt-get install --yes chromium)
-	$(EMULATE) -- $(BIN)/pytest -n 2 -m sweep tests/npu
+	$(MAKE) test-npu ARGS="-m sweep"
 	$(BIN)/pytest -n 2 -m sweep
 
 # Does every patch fit it, and does an engine speculate? test-torch-2.14 runs all the tests on that vLLM.
