@@ -107,7 +107,9 @@ def test_a_decode_node_runs_alone_and_contacts_none_of_its_addresses(tmp_path, m
 def test_a_pipeline_is_counted_by_its_last_stage(tmp_path):
     model = write_configuration(tmp_path, "Qwen3-8B", **SMALL | {"num_hidden_layers": 6})
     whole, stage = (counted("ours", Workload([model, "-pp", each, "-dp", "2"], batch=2)) for each in "13")
-    assert stage["layer"] == whole["layer"] and whole["launches"] - stage["launches"] in range(38, 44)
+    assert stage["layer"] == whole["layer"] and stage["launches"] // len(stage["layer"]) == 2
+    # A stage's graph holds the model alone, so its inputs and its sampling are launched from Python.
+    assert stage["host_launches"] > whole["host_launches"]
 
 
 @sweep
