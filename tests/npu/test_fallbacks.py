@@ -82,7 +82,8 @@ def test_it_is_in_an_engine_s_report(tmp_path):
         run_program(*args, **kwargs)
 
     run_program, kernels.run_program = kernels.run_program, passes_only_its_trial
-    with engine(model := model_of("granite"), tmp_path, max_num_seqs=1) as llm:
+    # No rule names this activation, so it is a chain.
+    with engine(model := model_of("llama", hidden_act="relu2"), tmp_path, max_num_seqs=1) as llm:
         assert worst_error(generate(llm, [[(9, 3)]]), model) < TOLERANCE
         (report,) = llm.collective_rpc("ascend_report")
     assert [each["op"] for each in report["fallbacks"]] == ["a fused chain"], report
