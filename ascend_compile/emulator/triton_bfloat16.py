@@ -9,8 +9,13 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from ascend_compile import foreign
 
 
+def _is_bfloat16(kind: Any) -> bool:
+    """Types are slow to compare, and every operation asks."""
+    return bool(kind.scalar.name == "bf16")
+
+
 def _widened(value: Any) -> Any:
-    if value.dtype.scalar != tl.bfloat16:
+    if not _is_bfloat16(value.dtype):
         return value
     return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
@@ -25,14 +30,14 @@ def _rounded(data: Any) -> Any:
 
 def mend_interpreter() -> None:
     def cast_through_float32(cast: Any, builder: Any, value: Any, dtype: Any) -> Any:
-        return _rounded(_widened(value).data) if dtype.scalar == tl.bfloat16 else cast(builder, _widened(value), dtype)
+        return _rounded(_widened(value).data) if _is_bfloat16(dtype) else cast(builder, _widened(value), dtype)
 
     def binary_through_float32(binary: Any, builder: Any, left: Any, right: Any, operation: Any) -> Any:
         result = binary(builder, _widened(left), _widened(right), operation)
         # The interpreter gives a comparison its operands' dtype, to which a later broadcast would convert it.
         if result.data.dtype == bool:
             return TensorHandle(result.data, tl.int1)
-        return _rounded(result.data) if left.dtype.scalar == tl.bfloat16 else result
+        return _rounded(result.data) if _is_bfloat16(left.dtype) else result
 
     foreign.wrap(InterpreterBuilder, "cast_impl", cast_through_float32)
     foreign.wrap(InterpreterBuilder, "binary_op", binary_through_float32)

@@ -1,5 +1,6 @@
 """The emulated card is as strict as a real one, and records what it does."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -161,6 +162,26 @@ def test_fresh_memory_is_nan_and_a_huge_cache_costs_the_host_nothing():
         torch.empty_like(cache)
     del cache
     torch.npu.empty_cache()
+
+
+@triton.jit
+def scaled(source, result, length, fill, factor: tl.constexpr, size: tl.constexpr):
+    index = tl.arange(0, size)
+    tl.store(result + index, tl.load(source + index, index < length, other=fill) * factor)
+
+
+def test_a_triton_operation_follows_each_call_s_types_constants_and_data():
+    """The emulator plans an operation once for calls that look alike."""
+    factors = (1, 1.0, True, 0.0, -0.0, 3)
+    for dtype, size, factor, fill in itertools.product((torch.int32, torch.float32), (3, 5), factors, (0, 7)):
+        # Only an integer product keeps the last bit of these.
+        source, result = (torch.arange(size) + 2**24 + 1).to(dtype), torch.empty(size, dtype=torch.int64, device="npu")
+        signs = torch.empty(size, device="npu")
+        for each in (result, signs):
+            scaled[(1,)](source.npu(), each, size - 1, fill, factor, size)
+        source[-1] = fill
+        assert result.tolist() == (source * factor).long().tolist(), (dtype, size, factor, fill)
+        assert signs.cpu().signbit().tolist() == (source * factor).signbit().tolist(), (dtype, size, factor, fill)
 
 
 def test_the_card_s_seed_decides_its_random_numbers():
