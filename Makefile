@@ -6,6 +6,8 @@ VLLM := 0.36.0
 OLDER_VLLM := vllm==0.35.0 orjson
 # Tests of one file share their engines, and vLLM's must come last in each process.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+# In larger portions, one process could get a whole run of slow tests.
+ONE_BY_ONE := --dist load --maxschedchunk 1
 # Builds warn of their own tools' deprecations, which a user can do nothing about.
 INSTALL := PYTHONWARNINGS=ignore $(BIN)/pip install --quiet
 EMULATE := $(BIN)/ascend-compile emulate
@@ -38,7 +40,7 @@ test-quick: .venv/.installed
 test-full: test test-kernels-full test-torch-2.14
 	command -v chromium || (apt-get update && apt-get install --yes chromium)
 	$(MAKE) test-npu ARGS="-m sweep"
-	$(BIN)/pytest -n 2 -m sweep
+	$(PYTEST) $(ONE_BY_ONE) -m sweep
 
 # Does every patch fit it, and does an engine speculate? test-torch-2.14 runs all the tests on that vLLM.
 test-older-vllm: .venv-older-vllm/.installed

@@ -1,6 +1,7 @@
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 # The tests keep a cache of their own. Downloaded models stay where the user has them.
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "huggingface"))
@@ -15,6 +16,7 @@ os.environ.update(
     TRITON_INTERPRET="1",
     # Several test processes share the cores.
     OMP_WAIT_POLICY="PASSIVE",
+    OPENBLAS_NUM_THREADS="1",
     # Inductor would start a pool of workers, which import torch, in each engine's process.
     TORCHINDUCTOR_COMPILE_THREADS="1",
     RAY_USAGE_STATS_ENABLED="0",
@@ -31,6 +33,13 @@ def pytest_sessionstart(session):
         return
     for stale in (CACHE / "ascend_compile" / "graphs", CACHE / "vllm"):
         shutil.rmtree(stale, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _untimed_guards():
+    """Dynamo flushes the CPU's caches to time each set of guards for a log, a seventh of a small compilation."""
+    with mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0):
+        yield
 
 
 @pytest.fixture(autouse=True)

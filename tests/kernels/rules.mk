@@ -2,7 +2,7 @@
 TOOLCHAIN := $(CURDIR)/.venv-kernels
 WITH_TOOLCHAIN := PYTHONPATH=$(TOOLCHAIN)/site
 # The vendor's compiler takes most of the time, and its builds are independent.
-KERNEL_PYTEST := $(PYTEST) --dist load tests/kernels
+KERNEL_PYTEST := $(PYTEST) $(ONE_BY_ONE) tests/kernels
 
 .PHONY: test-kernels test-kernels-full
 

@@ -89,9 +89,9 @@ def test_static_kernels_with_pipeline_parallelism(tmp_path):
 
 
 def on_two_ranks(program, folder, *arguments):
-    """Gives each rank's events. Spawned workers import the program again, so it is a file."""
+    """Gives each rank's events. The workers are forks, as by vLLM's default, and so make no imports again."""
     (script := folder / "ranks.py").write_text(program)
-    environment = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    environment = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
     environment["ASCEND_COMPILE_EMULATOR_RECORD"] = str(record := folder / "record.jsonl")
     environment["PYTHONPATH"] += os.pathsep + str(ROOT)
     subprocess.run([sys.executable, script, folder, *arguments], env=environment, check=True)

@@ -1,6 +1,5 @@
 """Generated programs behave as they do in eager."""
 
-import gc
 from collections import Counter
 
 import pytest
@@ -11,17 +10,6 @@ from tests.programs.oracle import check
 
 CI_BATCHES = 18
 SHARDS, SHARD_BATCHES = 20, 28
-
-
-@pytest.fixture(autouse=True)
-def _fewer_collections():
-    """Tracing makes much garbage, and each full collection would also walk all that has been imported."""
-    thresholds = gc.get_threshold()
-    gc.freeze()
-    gc.set_threshold(50_000)
-    yield
-    gc.set_threshold(*thresholds)
-    gc.unfreeze()
 
 
 def assert_programs_match_eager(batches):
